@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+VOCABULARY := .venv/vocabulary/o200k_base.tiktoken
+GRPC := middleware/harmony_sse/grpc
+
+.PHONY: demo test lint bench bench-engines fuzz corpus soak stubs test-engines test-clients test-install
+
+demo: .venv/.server
+	$(BIN)/harmony-sse demo
+
+test: $(VOCABULARY)
+	$(BIN)/python -m pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+stubs: .venv/.dev
+	$(BIN)/python -m grpc_tools.protoc -I $(GRPC) --include_imports --descriptor_set_out=$(GRPC)/service.binpb service.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.server: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) install -c constraints.txt -e ".[server]"
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) install -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(VOCABULARY): | .venv/.dev
+	$(BIN)/python tests/support/vocabulary.py $(@D)

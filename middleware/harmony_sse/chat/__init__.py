@@ -1,0 +1,1 @@
+"""The Chat Completions wire: requests to the upstream, and its chunks into a turn and out again."""

@@ -1,0 +1,258 @@
+"""Chat chunks and messages from the upstream, into one turn a choice, and on to a sink."""
+
+from __future__ import annotations
+
+from array import array
+
+from ..asked import Asked
+from ..codec import Json, as_objects, load_object
+from ..engines import Served
+from ..errors import Failure, LimitExceeded
+from ..harmony.ending import Ending, Stop, conclude, give_up
+from ..harmony.events import Answer, Reasoning
+from ..harmony.markers import PATIENCE, TERMINATOR_IDS
+from ..harmony.reader import TurnReader
+from ..harmony.turn import Turn
+from ..plan import Leg
+from ..repairs import Repair
+from ..reply import Reply
+from ..settings import Settings
+from ..sse import data_of, event_of
+from ..usage import Ledger
+from . import tap
+from .chunk_writer import ChunkWriter
+from .completions import as_chat
+from .exclusion import hide_reasoning
+from .lane import Lanes
+from .message_writer import MessageWriter
+from .pieces import Piece, read_choice
+from .sink import ReasoningField, Sink
+
+
+class _Choice:
+    __slots__ = ("ending", "reader", "stop")
+
+    def __init__(self, reader: TurnReader, stop: Stop) -> None:
+        self.reader = reader
+        self.stop = stop
+        self.ending: Ending | None = None
+
+
+class ChatReply(Reply):
+    def __init__(self, asked: Asked, settings: Settings, served: Served) -> None:
+        super().__init__(asked, settings, Ledger("prompt_tokens", "completion_tokens"))
+        self.prompt: array[int] | None = None  # the ids that come before the reader's
+        self.keeps_text = False  # for a resume without token ids
+        self.at_least = 0  # tokens that this generation's text is known to take
+        self._served = served
+        self._leg = Leg("chat/completions", b"")
+        self._as_sent = True  # whether the upstream's events can be fit for the client as they are
+        self._choices: dict[int, _Choice] = {}
+        self._finishing: int | None = None  # with n > 1, the choice whose finish chunk came last
+        self._ended: set[int] = set()
+        self._done_event: bytes | None = None
+        self._lanes = Lanes()
+        self._sink: Sink | None = None
+
+    @property
+    def reader(self) -> TurnReader:
+        return self._choice(0).reader
+
+    @property
+    def sink(self) -> Sink:
+        if self._sink is None:
+            self._sink = self._make_sink()
+        return self._sink
+
+    @property
+    def generated(self) -> int:
+        counts = (choice.reader.id_count or choice.reader.deltas for choice in self._choices.values())
+        return self.ledger.reported or max(sum(counts), self.at_least)
+
+    @property
+    def has_finished(self) -> bool:
+        return len(self._choices) >= self.asked.choices and all(c.stop.reason for c in self._choices.values())
+
+    @property
+    def ids_missing(self) -> bool:
+        """Whether token ids were asked for, and text came without them."""
+        readers = [choice.reader for choice in self._choices.values()]
+        return bool(self._leg.vocabulary) and any(reader.deltas and not reader.id_count for reader in readers)
+
+    def _make_sink(self) -> Sink:
+        field = ReasoningField(self.asked.reasoning_field, self._served.engine.reasoning_field)
+        if self.streaming:
+            return ChunkWriter(self.asked, field, self.settings.keepalive, self.repairs)
+        return MessageWriter(self.asked, field, self.settings.max_body_bytes, self.repairs)
+
+    def begin(self, leg: Leg) -> None:
+        super().begin(leg)
+        self._leg, self._lanes, self._done_event, self.prompt = leg, Lanes(), None, leg.prompt
+        self._as_sent = not (leg.step or leg.hide_ids or leg.route == "completions")
+        self.at_least = 0
+        if not leg.step:
+            self._choices = {}
+            self.ledger.prompt = len(leg.prompt) if leg.prompt else None
+            return
+        reader = self.reader
+        if leg.continues:
+            reader.continue_raw()
+        self._choices[0] = self._new_choice(reader.turn, reader if leg.continues else None)
+
+    def _new_choice(self, turn: Turn, reader: TurnReader | None = None) -> _Choice:
+        leg = self._leg
+        reader = reader or TurnReader(
+            turn, spellings=self.asked.matched, raw=leg.route == "completions", vocabulary=leg.vocabulary
+        )
+        return _Choice(reader, Stop(stop_strings=self.asked.stop_strings))
+
+    def _choice(self, index: int) -> _Choice:
+        if index not in self._choices:
+            if len(self._choices) >= (limit := self.settings.max_choices):
+                raise LimitExceeded("the number of choices", f"max_choices={limit}")
+            turn = Turn(self.asked.tools, self.settings, self.repairs)
+            if self.keeps_text:
+                turn.kept = {Reasoning: bytearray(), Answer: bytearray()}
+            self._choices[index] = self._new_choice(turn)
+        return self._choices[index]
+
+    def _whole(self, body: bytes, payload: Json) -> bytes | None:
+        return self._read(body, payload, whole=True) if as_objects(payload.get("choices")) else None
+
+    def _read(self, raw: bytes, payload: Json, whole: bool = False) -> bytes:
+        # A message cannot go out as a chunk, nor a chunk as a message.
+        intact = self._as_sent and whole is not self.streaming
+        self._respell(payload, whole)
+        if (usage := payload.get("usage")) and type(usage) is dict:
+            payload["usage"] = self.ledger.note(usage)
+        choices = payload.get("choices")
+        if type(choices) is list and len(choices) == 1 and type(choices[0]) is dict:
+            return self._piece(self._parse(raw, payload, choices[0], intact, whole))
+        if not (choices := as_objects(choices)):
+            return self.sink.aside(raw, payload, intact)
+        if whole:
+            return b"".join(self._piece(self._parse(raw, payload, choice, intact, whole)) for choice in choices)
+        chunks = [{**payload, "choices": [choice]} for choice in choices]
+        pieces = [self._parse(event_of(chunk), chunk, chunk["choices"][0], intact, whole) for chunk in chunks]
+        out = b"".join(self._piece(piece, may_splice=False) for piece in pieces)
+        return raw if out == b"".join(piece.raw for piece in pieces) else out
+
+    def _respell(self, payload: Json, whole: bool) -> None:
+        leg = self._leg
+        if leg.route == "completions":
+            as_chat(payload, whole)
+        if leg.vocabulary and "prompt_token_ids" in payload:
+            prompt = tap.take_prompt(payload, leg.hide_ids or bool(leg.step))
+            if prompt and not leg.prompt:
+                self.prompt = prompt
+                self.ledger.prompt = self.ledger.prompt or len(prompt)
+
+    def _parse(self, raw: bytes, chunk: Json, choice: Json, intact: bool, whole: bool = False) -> Piece:
+        piece = read_choice(raw, chunk, choice, intact, whole)
+        if self._leg.vocabulary:
+            piece.ids = tap.take_ids(chunk, choice, self._leg.hide_ids)
+        return piece
+
+    def _parse_probe(self, raw: bytes) -> Piece | None:
+        """None unless the event holds nothing that the general path would act on, besides its text."""
+        chunk = load_object(data_of(raw) or b"") or {}
+        self._respell(chunk, whole=False)
+        choices = as_objects(chunk.get("choices"))
+        if len(choices) != 1 or chunk.get("usage") or choices[0].get("logprobs"):
+            return None
+        piece = self._parse(raw, chunk, choices[0], self._as_sent)
+        home, key = tap.ids_home(chunk, choices[0])
+        return None if home.get(key) or piece.extras or piece.listed else piece
+
+    def _piece(self, piece: Piece, may_splice: bool = True) -> bytes:
+        choice = self._choices.get(piece.index) or self._choice(piece.index)
+        if piece.index in self._ended:
+            return b""
+        out = self._end_early(self._finishing) if self._finishing not in (None, piece.index) else b""
+        reader, sink = choice.reader, self._sink or self.sink
+        turn = reader.turn
+        if piece.listed:
+            self.repairs.add(Repair.CONTENT_LIST)
+        reader.read(piece.reasoning, piece.content, piece.calls, piece.ids)
+        if not (piece.content or piece.reasoning) or piece.finish:
+            self._note_end(choice, piece)
+        events = turn.take()
+        if self.asked.exclude_reasoning:
+            hide_reasoning(piece, events, self._leg.vocabulary)
+        out += sink.write(piece, events, not (events and reader.flowing(Answer)) and reader.wavering)
+        if turn.overrun > PATIENCE and not self.asked.runs_on and not self.has_finished:
+            self.unwanted = all(c.stop.reason or c.reader.turn.overrun > PATIENCE for c in self._choices.values())
+            self.unwanted &= len(self._choices) >= self.asked.choices
+        elif may_splice and self.asked.choices == 1 and not choice.stop.reason:
+            self._splice = self._lanes.enter(piece, events, reader, sink, self._parse_probe)
+        return out
+
+    def _note_end(self, choice: _Choice, piece: Piece) -> None:
+        if piece.has_other_answer:
+            choice.reader.turn.accept_foreign_answer()
+        if piece.finish:
+            choice.stop.note_reason(piece.finish)
+            choice.stop.odd_stop |= piece.choice.get("stop_reason", TERMINATOR_IDS[0]) not in TERMINATOR_IDS
+            self._finishing = piece.index
+            if "message" in piece.choice and self.asked.exclude_reasoning:
+                choice.reader.flush()  # logprobs are aligned with the whole answer
+
+    def _end_early(self, index: int | None) -> bytes:
+        """With n > 1, a choice that has its answer need not wait for the others."""
+        self._finishing, choice = None, self._choices[index or 0]
+        if not choice.reader.turn.answered or (ending := self._judge(choice)).failure:
+            return b""
+        self._ended.add(index or 0)
+        return self.sink.end_choice(index or 0, choice.reader.turn.take(), ending)
+
+    def _unread(self, raw: bytes) -> bytes:
+        return self.sink.aside(raw, None, True)
+
+    def _done(self, raw: bytes) -> bytes:
+        if not self.over:
+            self.done, self._done_event = True, raw
+        return b""
+
+    def _leave_fast_path(self) -> None:
+        self._splice = None
+        self._lanes.leave()
+
+    def _judge(self, choice: _Choice) -> Ending:
+        if choice.ending is None:
+            stop, budget = choice.stop, self._leg.budget or self._served.context - (self.ledger.prompt or 0)
+            stop.done, stop.error = self.done, self.error
+            stop.out_of_tokens = self.asked.choices == 1 and self.generated >= budget
+            ending = choice.ending = conclude(choice.reader, stop)
+            # Finding a call in raw text changes the reason too, but that has a name already.
+            explained = self.repairs or self._leg.route == "completions"
+            if ending.good and ending.reason != stop.reason and not explained:
+                self.repairs.add(Repair.FINISH_REASON)
+        return choice.ending
+
+    def _conclude(self) -> Ending:
+        endings = [self._judge(choice) for choice in self._choices.values() or [self._choice(0)]]
+        return max(endings, key=lambda ending: (ending.failure is not None, ending.recoverable))
+
+    def pause(self) -> bytes:
+        self._finishing = None
+        return self.sink.pause(self.reader.turn.take())
+
+    def finish(self, ending: Ending) -> bytes:
+        out = []
+        for index, choice in self._choices.items():
+            if index not in self._ended:
+                if not ending.good and self._is_open(choice):
+                    give_up(choice.reader)
+                own = ending if ending.failure or not choice.ending else choice.ending
+                out.append(self.sink.end_choice(index, choice.reader.turn.take(), own))
+        exact = self.ledger.latest or self.ledger.earlier or self.unwanted
+        out.append(self.sink.finish(ending, self.ledger.total(self.generated) if exact else None, self._done_event))
+        self.id = self.sink.id
+        return b"".join(out)
+
+    @staticmethod
+    def _is_open(choice: _Choice) -> bool:
+        return choice.ending is None or (choice.ending.recoverable and choice.ending.failure is not None)
+
+    def abort(self, failure: Failure) -> bytes:
+        return self.sink.abort(failure)

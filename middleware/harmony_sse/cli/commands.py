@@ -1,0 +1,96 @@
+"""Arguments and exit statuses. Each command's module is imported only when it runs."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, BinaryIO
+
+import click
+
+from ..proxy.options import ProxyOptions, base_url
+from ..settings import OPTIONS, PREFIX, Settings
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="harmony-sse")
+def commands() -> None:
+    """Repairs gpt-oss (Harmony) chat streams."""
+
+
+def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """A flag for every option. The values stay text, as the options check themselves."""
+    for option in reversed((*fields(ProxyOptions), *OPTIONS)):
+        flag, default = option.name.replace("_", "-"), option.default
+        shown = ",".join(default) if isinstance(default, tuple) else str(default).lower()
+        about = option.metadata["about"] + (f"  [default: {shown}]" if shown else "")
+        if isinstance(default, bool):
+            command = click.option(f"--{flag}/--no-{flag}", default=None, help=about)(command)
+        else:
+            metavar = "|".join(option.metadata["choices"]) or ("N" if isinstance(default, int | float) else "TEXT")
+            command = click.option(f"--{flag}", metavar=metavar, help=about)(command)
+    return command
+
+
+@commands.command()
+@_setting_flags
+def serve(**flags: Any) -> None:
+    """Run as a proxy in front of an engine. Each flag has a variable: --on-empty is HARMONY_SSE_ON_EMPTY."""
+    os.environ.update({PREFIX + name.upper(): str(value) for name, value in flags.items() if value is not None})
+    try:
+        options, settings = ProxyOptions.load(), Settings.load()
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    from .serve import run
+
+    run(options, settings)
+
+
+@commands.command()
+@click.option("--serve", is_flag=True, help="Keep the scripted engine up afterwards, for curl or an SDK.")
+@click.option("--port", type=click.IntRange(0, 65535), help="The port.  [default: 8000 with --serve, else any]")
+def demo(serve: bool, port: int | None) -> None:
+    """Show what a client receives without and with the middleware. Offline, from scripted output."""
+    from .demo import run
+
+    logging.getLogger("harmony_sse").setLevel(logging.WARNING if serve else logging.ERROR)
+    try:
+        run(serve, port if port is not None else 8000 if serve else 0)
+    except OSError as error:
+        raise click.ClickException(f"cannot listen: {error.strerror}; choose another --port") from None
+
+
+@commands.command()
+@click.argument("file", type=click.File("rb"), default="-")
+@click.option("--tools", default="", metavar="NAMES", help="The request's tools, with commas between.")
+@click.option("--no-tools", is_flag=True, help="The request offered no tools, so nothing is a call.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for scripts.")
+def replay(file: BinaryIO, tools: str, no_tools: bool, as_json: bool) -> None:
+    """Repair a saved SSE stream, JSON response or raw Harmony text, from FILE or standard input."""
+    from .pasted import Unreadable
+    from .replay import run
+
+    logging.getLogger("harmony_sse").setLevel(logging.ERROR)
+    try:
+        run(file, None if no_tools else [name.strip() for name in tools.split(",") if name.strip()], as_json)
+    except Unreadable as error:
+        raise click.ClickException(str(error)) from None
+
+
+@commands.command()
+@click.argument("url")
+@click.option("--model", help="The model to try.  [default: the first gpt-oss that the engine lists]")
+@click.option("--api-key", envvar=f"{PREFIX}API_KEY", show_envvar=True, help="Sent as a bearer token.")
+@click.option("--timeout", type=click.FloatRange(0.1), default=60.0, show_default=True, help="Seconds for a request.")
+def doctor(url: str, model: str | None, api_key: str | None, timeout: float) -> None:
+    """Try an engine with a few small requests, and say what works. Exits 0 only if all is well."""
+    try:
+        url = base_url(url)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    from .doctor import run
+
+    sys.exit(0 if run(url, model, api_key, timeout) else 1)

@@ -1,0 +1,135 @@
+"""The demo's engine. It plays scripted output, and fails as real engines do."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+import anyio
+from sse_starlette import EventSourceResponse
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Mount, Route
+from starlette.types import Receive, Scope, Send
+
+from ..codec import Json, as_objects, as_text, load_object
+from ..exchange.library import Loader
+from ..harmony.markers import ID_OF
+from ..harmony.prompt import Library
+from ..harmony.tokens import Vocabulary
+from ..middleware import HarmonyMiddleware
+from ..repairs import Report
+from ..settings import Settings
+
+MODEL = "gpt-oss-20b"
+TOOLS = [{"type": "function", "function": {"name": "tide_times", "parameters": {"type": "object"}}}]
+_CALL = "<|channel|>commentary to=functions.tide_times <|constrain|>json<|message|>" + '{"port":"Brest"}<|call|>'
+
+
+class HarmonyError(RuntimeError):
+    """Stands in for the Harmony library's, which the demo does without."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    reasoning: str = ""
+    content: str = ""
+    raises: str = ""
+    wrote: str = ""  # what the model wrote, for an engine that sends token ids
+
+
+@dataclass(frozen=True)
+class Scene:
+    title: str
+    turns: tuple[Turn, ...]  # a second one is what a retry gets
+
+
+SCENES = {
+    "raw": Scene(
+        "Raw <|channel|> text that runs on past its end",
+        (
+            Turn(
+                content="<|channel|>analysis<|message|>Twelve twelves.<|end|><|start|>assistant<|channel|>final"
+                "<|message|>It is 144.<|return|><|start|>user<|message|>Thanks!"
+            ),
+        ),
+    ),
+    "empty": Scene("Reasoning with no content", (Turn("Twelve twelves."), Turn("That is a gross.", "It is 144."))),
+    "error": Scene(
+        "A duplicated to= raises HarmonyError mid-stream",
+        (
+            Turn(
+                "Look it up.", raises='unexpected tokens remaining in message header: Some("to=functions.tide_times")'
+            ),
+            Turn(content=_CALL),
+        ),
+    ),
+    "lost": Scene(
+        "The engine drops a call, and its token ids bring it back",
+        (Turn("Look it up.", wrote=f"<|channel|>analysis<|message|>Look it up.<|end|>{_CALL}"),),
+    ),
+    "healthy": Scene("A healthy stream, unchanged", (Turn("Twelve twelves.", "It is 144."),)),
+}
+
+
+def build(on_repair: Callable[[Report], object]) -> Starlette:
+    """The engine under /bare/v1, and the same engine behind the middleware under /v1."""
+    engine = Starlette(routes=[Route("/chat/completions", _chat, methods=["POST"]), Route("/models", _models)])
+    repaired = HarmonyMiddleware(engine, Settings(engine="vllm", resume=False, on_repair=on_repair))
+    # A toy vocabulary, one token a byte, keeps the tap offline.
+    toy = Vocabulary({n: bytes([n]) for n in range(256)} | dict.fromkeys(ID_OF.values(), b"\xff"), _encode)
+    repaired._intake.discovery.loader = Loader(lambda: Library(None, toy))
+
+    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+        await repaired({**scope, "attempts": []}, receive, send)
+
+    return Starlette(routes=[Mount("/bare/v1", engine), Mount("/v1", counted)])
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"<\|\w+\|>| ?\w+|.", text, re.DOTALL)
+
+
+def _encode(text: str) -> list[int]:
+    return [token for word in _words(text) for token in ([ID_OF[word]] if word in ID_OF else word.encode())]
+
+
+async def _models(request: Request) -> Response:
+    return JSONResponse(
+        {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "demo"}]}
+    )
+
+
+async def _chat(request: Request) -> Response:
+    asked = load_object(await request.body()) or {}
+    said = " ".join(as_text(message.get("content")) for message in as_objects(asked.get("messages"))[-1:])
+    scene = next((scene for name, scene in SCENES.items() if name in said.lower()), SCENES["raw"])
+    attempts = request.scope.get("attempts", [])
+    turn = scene.turns[min(len(attempts), len(scene.turns) - 1)]
+    attempts.append(turn)
+    ids = {"token_ids": _encode(turn.wrote)} if turn.wrote and asked.get("return_token_ids") else {}
+    if asked.get("stream"):
+        return EventSourceResponse(_stream(turn, ids))
+    if turn.raises:
+        raise HarmonyError(turn.raises)
+    message = {"role": "assistant", "reasoning": turn.reasoning or None, "content": turn.content or None}
+    return JSONResponse(_envelope("chat.completion", {"message": message, "finish_reason": "stop", **ids}))
+
+
+async def _stream(turn: Turn, ids: Json) -> AsyncIterator[str]:
+    deltas = [{"role": "assistant"}, *({"reasoning": word} for word in _words(turn.reasoning))]
+    for delta in [*deltas, *({"content": word} for word in _words(turn.content))]:
+        yield json.dumps(_envelope("chat.completion.chunk", {"delta": delta, "finish_reason": None, **ids}))
+        ids = {}
+        await anyio.sleep(0.005)
+    if turn.raises:
+        raise HarmonyError(turn.raises)
+    yield json.dumps(_envelope("chat.completion.chunk", {"delta": {}, "finish_reason": "stop"}))
+    yield "[DONE]"
+
+
+def _envelope(kind: str, choice: Json) -> Json:
+    return {"id": "chatcmpl-demo", "object": kind, "created": 1, "model": MODEL, "choices": [{"index": 0, **choice}]}

@@ -1,0 +1,179 @@
+"""`harmony-sse doctor`: what works on an engine, what is misconfigured, and the settings to use."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Literal
+
+from rich.console import Console
+from rich.text import Text
+
+from ..chat import tap
+from ..chat.completions import completion_request
+from ..chat.pieces import Piece, read_choice
+from ..codec import Json, as_objects, as_text
+from ..engines import GENERIC, Engine, models_in
+from ..errors import failure_in
+from ..exchange.library import Loader
+from ..harmony.header import opens_with_header
+from ..harmony.markers import CALL, CHANNEL, ID_OF
+from ..harmony.prompt import Library, render_prompt
+from ..harmony.spellings import spelling_of
+from ..settings import Settings
+from .display import printable
+from .upstream import Upstream
+
+_Verdict = Literal["ok", "note", "problem"]
+_STYLE = {"ok": "green", "note": "yellow", "problem": "bold red"}
+_BUDGET = 256
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "get_time",
+        "description": "The time now.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_USE_COMPLETIONS = "--source completions"
+
+
+def run(url: str, model: str | None, api_key: str | None, timeout: float) -> bool:
+    """Returns whether all is well."""
+
+    async def examine() -> bool:
+        async with Upstream(url, api_key, timeout) as upstream:
+            return await _Doctor(upstream, model).examine()
+
+    return asyncio.run(examine())
+
+
+class _Doctor:
+    def __init__(self, upstream: Upstream, model: str | None) -> None:
+        self._upstream = upstream
+        self._model = model
+        self._engine: Engine = GENERIC
+        self._console = Console(soft_wrap=True)
+        self._flags: list[str] = []
+        self._problems = 0
+        self._wants_completions = False
+
+    async def examine(self) -> bool:
+        if await self._check_engine() and (answer := await self._chat("chat", "Say hello.")):
+            self._check_parsers(answer)
+            library = self._check_library()
+            tapped = await self._check_tap(library)
+            await self._check_calls(tapped)
+            resumes = await self._check_resume(library)
+            self._say("ok", "retry", "works wherever chat does")
+            if resumes and self._wants_completions:
+                self._flags.append(_USE_COMPLETIONS)
+            self._console.print(Text(printable(f"\nSettings to use: {' '.join(self._flags) or 'the defaults'}")))
+        self._console.print(f"Problems found: {self._problems}." if self._problems else "All is well.")
+        return not self._problems
+
+    def _say(self, verdict: _Verdict, topic: str, finding: str) -> None:
+        self._problems += verdict == "problem"
+        self._console.print(Text.assemble((f"{verdict:8}", _STYLE[verdict]), f"{topic:12}", printable(finding[:400])))
+
+    async def _check_engine(self) -> bool:
+        status, listing = await self._upstream.ask("models")
+        models, settings = models_in(listing) if status == 200 else {}, Settings()
+        ours = [name for name, served in models.items() if settings.claims(name) or settings.claims(served.root)]
+        self._model = self._model or next(iter(ours or models), None)
+        if self._model is None or status in (401, 403, 502, 504):
+            cure = "; pass --api-key" if status in (401, 403) else "; pass --model" if status < 500 else ""
+            self._say("problem", "engine", f"/v1/models: {_complaint(status, listing)}{cure}")
+            return False
+        self._engine = models[self._model].engine if self._model in models else GENERIC
+        self._say("note" if self._engine is GENERIC else "ok", "engine", f"{self._engine.name}, model {self._model}")
+        if self._model not in ours and not settings.claims(self._model):
+            self._say("note", "model", "its name does not say gpt-oss, so it has to be claimed by name")
+            self._flags.append(f"--models {self._model}")
+        return True
+
+    def _request(self, question: str) -> Json:
+        return {"model": self._model, "messages": [{"role": "user", "content": question}], "max_tokens": _BUDGET}
+
+    async def _chat(self, topic: str, question: str, tapped: bool = False, **fields: object) -> Piece | None:
+        request = self._request(question) | fields
+        status, reply = await self._upstream.ask(
+            "chat/completions", tap.with_tap(request, self._engine) if tapped else request
+        )
+        choices = as_objects(reply.get("choices"))
+        if status != 200 or not choices:
+            self._say("problem", topic, _complaint(status, reply))
+            return None
+        piece = read_choice(b"", reply, choices[0], intact=True, whole=True)
+        piece.ids = tap.take_ids(reply, choices[0], hide=False)
+        return piece
+
+    def _check_parsers(self, answer: Piece) -> None:
+        if opens_with_header(answer.content):
+            self._say("problem", "parsers", "off: raw Harmony arrives as content (the middleware routes it)")
+        elif not answer.reasoning and spelling_of(answer.content) == "stripped":
+            self._say("problem", "parsers", "off, with the markers stripped: headers can only be guessed")
+            self._wants_completions = True
+        elif not answer.content and answer.finish != "length":
+            self._say("problem", "parsers", "the answer was lost: the reply has no content")
+            self._wants_completions = True
+        else:
+            self._say("ok", "parsers", "no Harmony leaks into the answer")
+
+    def _check_library(self) -> Library | None:
+        loader = Loader()
+        loader.start()
+        loader.finished.wait()
+        verdict: _Verdict = "ok" if loader.library else "problem" if self._engine.completions else "note"
+        self._say(verdict, "vocabulary", loader.problem or "loaded")
+        return loader.library
+
+    async def _check_tap(self, library: Library | None) -> bool:
+        """Returns whether the engine sends token ids."""
+        if not self._engine.tap:
+            self._say("note", "tap", "not possible: this engine sends no token ids")
+            self._wants_completions |= self._engine.prefers_completions
+            return False
+        answer = await self._chat("tap", "Say hello.", tapped=True)
+        if answer and ID_OF[CHANNEL] in answer.ids:
+            self._say("ok" if library else "note", "tap", "works" if library else "would work, with the vocabulary")
+            self._wants_completions = False
+            return True
+        if answer:
+            self._say("problem", "tap", f"no token ids came, so what the parser drops is lost; use {_USE_COMPLETIONS}")
+        self._wants_completions = True
+        return False
+
+    async def _check_calls(self, tapped: bool) -> None:
+        answer = await self._chat("tool calls", "What time is it? Use the tool.", tapped, tools=[_TOOL])
+        if answer and answer.calls:
+            self._say("ok", "tool calls", "parsed by the engine")
+        elif answer and (ID_OF[CALL] in answer.ids or "to=functions" in answer.content):
+            self._say(
+                "problem", "tool calls", "the tool parser is off: the model made a call, and the engine gave none"
+            )
+        elif answer:
+            self._say("note", "tool calls", "not checked: the model made no call")
+
+    async def _check_resume(self, library: Library | None) -> bool:
+        if not library:
+            self._say("note", "resume", "not checked: it needs the vocabulary")
+            return self._engine.completions
+        request = self._request("Say hello.")
+        request = completion_request(request, self._engine, render_prompt(request, library.encoding), 16, 0)
+        status, reply = await self._upstream.ask("completions", request)
+        text = "".join(as_text(choice.get("text")) for choice in as_objects(reply.get("choices")))
+        if status == 200 and opens_with_header(text):
+            self._say("ok", "resume", "works" if self._engine.completions else f"works with {_USE_COMPLETIONS}")
+            self._wants_completions |= not self._engine.completions
+            return True
+        why = "no markers came back: they are stripped" if status == 200 else _complaint(status, reply)
+        self._say("problem" if self._engine.completions else "note", "resume", f"/v1/completions: {why}")
+        if self._engine.completions:
+            self._flags.append("--no-resume")
+        return False
+
+
+def _complaint(status: int, reply: Json) -> str:
+    failure = failure_in(reply)
+    said = failure.message if failure else as_text(reply.get("message") or reply.get("detail"))
+    return f"HTTP {status}: {said or 'no usable answer'}"

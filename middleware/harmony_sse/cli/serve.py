@@ -1,0 +1,86 @@
+"""`harmony-sse serve`: says what can work, then runs the proxy on uvicorn."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import importlib
+import os
+import signal
+import sys
+import tempfile
+
+import uvicorn
+from uvicorn.config import LOGGING_CONFIG
+
+from ..engines import ENGINES, Engine, models_in
+from ..exchange.library import Loader
+from ..proxy.options import ProxyOptions
+from ..settings import Settings
+from .upstream import Upstream
+
+_VOCABULARY_SECONDS = 10
+
+
+def run(options: ProxyOptions, settings: Settings) -> None:
+    if options.grpc_port:
+        importlib.import_module("..grpc.server", __package__)  # a missing extra should fail here, not in a worker
+    print(f"harmony-sse: {options.host}:{options.port} -> {options.upstream}", file=sys.stderr)
+    for line in _capabilities(options, settings):
+        print(f"harmony-sse: {line}", file=sys.stderr, flush=True)
+    logs = copy.deepcopy(LOGGING_CONFIG)
+    logs["loggers"]["harmony_sse"] = {"handlers": ["default"], "level": "INFO", "propagate": False}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
+    with contextlib.ExitStack() as stack:
+        if options.workers > 1 and "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
+        uvicorn.run(
+            "harmony_sse.proxy.app:create_app",
+            factory=True,
+            host=options.host,
+            port=options.port,
+            workers=options.workers,
+            lifespan="on",
+            log_config=logs,
+            access_log=False,  # a query string can hold a key
+            server_header=False,  # the engine's own pass through
+            date_header=False,
+            timeout_graceful_shutdown=int(options.drain_timeout) + 3,
+        )
+
+
+def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
+    if settings.mode == "observe":
+        return ["observe mode: nothing is changed, so tap and resume are off"]
+    engine, about = ENGINES.get(settings.engine), f"engine: {settings.engine}"
+    if engine is None:
+        engine, about = asyncio.run(_detect(options.upstream, settings))
+    problem = None
+    if engine is None or engine.completions or settings.source == "completions":
+        loader = Loader()
+        loader.start()
+        problem = loader.problem if loader.finished.wait(_VOCABULARY_SECONDS) else "the vocabulary is still downloading"
+    can_tap, can_resume = (not engine or engine.tap), (not engine or engine.completions or settings.source != "chat")
+    reasons = {
+        "tap": "it is switched off" if not settings.tap else problem if can_tap else "the engine sends no token ids",
+        "resume": "it is switched off"
+        if not (settings.resume and settings.retries)
+        else problem
+        if can_resume
+        else "the engine is not known to have /v1/completions",
+    }
+    works = "can work" if engine else "can work, if the engine turns out to support it"
+    return [about, *(f"{step} cannot work: {why}" if why else f"{step} {works}" for step, why in reasons.items())]
+
+
+async def _detect(url: str, settings: Settings) -> tuple[Engine | None, str]:
+    async with Upstream(url, None, timeout=2) as upstream:
+        status, listing = await upstream.ask("models")
+    models = models_in(listing) if status == 200 else {}
+    if not models and status != 404:
+        why = f"answered {status}" if status < 500 else "cannot be reached"
+        return None, f"engine: not known yet, as /v1/models {why}; it is asked again with the first request"
+    ours = [served for name, served in models.items() if settings.claims(name) or settings.claims(served.root)]
+    engine = next((served.engine for served in ours or models.values()), ENGINES["generic"])
+    return engine, f"engine: {engine.name}"

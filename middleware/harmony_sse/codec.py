@@ -1,0 +1,76 @@
+"""JSON: msgspec for speed, and the standard library for what msgspec rejects."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import msgspec
+
+from .errors import LimitExceeded
+
+Json = dict[str, Any]
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+
+def loads(data: bytes) -> Any:
+    """Parse JSON. Raises ValueError where it is none."""
+    try:
+        try:
+            return _decode(data)
+        except (msgspec.DecodeError, ValueError):
+            # Lone surrogates, NaN and -Infinity all occur in real responses.
+            return json.loads(data, parse_constant=_verbatim, parse_float=_float)
+    except RecursionError:
+        raise _too_deep() from None
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        try:
+            return _encode(value)
+        except UnicodeEncodeError:
+            return json.dumps(value, separators=(",", ":"), default=lambda raw: float(bytes(raw))).encode()
+    except RecursionError:
+        raise _too_deep() from None
+
+
+def load_object(data: bytes) -> Json | None:
+    """The JSON object in `data`, or None where it holds anything else."""
+    try:
+        value = loads(data)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def as_object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: object) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def as_count(value: object) -> int | None:
+    return value if type(value) is int and value >= 0 else None
+
+
+def _verbatim(number: str) -> msgspec.Raw:
+    return msgspec.Raw(number.encode())  # as a float, msgspec would write it back as null
+
+
+def _float(number: str) -> float | msgspec.Raw:
+    value = float(number)
+    return value if math.isfinite(value) else _verbatim(number)
+
+
+def _too_deep() -> LimitExceeded:
+    return LimitExceeded("the depth of JSON nesting", "Python's recursion limit")

@@ -1,0 +1,91 @@
+"""What is known about each inference engine. No other module names one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .codec import Json, as_count, as_object, as_objects, as_text
+
+DEFAULT_CONTEXT = 131_072  # both gpt-oss models
+_RAW_OUTPUT = {"skip_special_tokens": False}
+_RAW_AND_STOPPING = {**_RAW_OUTPUT, "stop_token_ids": [200002, 200012]}
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    name: str
+    owned_by: str = ""  # how it signs its models in /v1/models
+    reasoning_field: str = "reasoning_content"  # where it writes reasoning, or "both"
+    history_fields: tuple[str, ...] = ()  # where it reads replayed reasoning
+    tap: Literal["return_token_ids", "nvext"] | None = None  # how to ask for token ids
+    completions: bool = False  # whether /v1/completions takes token ids and can keep the markers
+    raw_fields: Json = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep them
+    prefers_completions: bool = False  # it has no tap, and its chat parser loses text silently
+    strict_tools: bool = False  # whether its chat route enforces `strict` with a grammar
+
+
+GENERIC = Engine("generic")
+
+ENGINES = {
+    engine.name: engine
+    for engine in (
+        Engine(
+            "vllm",
+            owned_by="vllm",
+            reasoning_field="reasoning",
+            history_fields=("reasoning", "reasoning_content"),
+            tap="return_token_ids",
+            completions=True,
+            raw_fields=_RAW_AND_STOPPING,
+            strict_tools=True,
+        ),
+        Engine("dynamo", "nvidia", history_fields=("reasoning_content",), tap="nvext", completions=True),
+        Engine(
+            "sglang",
+            owned_by="sglang",
+            history_fields=("reasoning_content",),
+            completions=True,
+            raw_fields={**_RAW_AND_STOPPING, "no_stop_trim": True},
+            prefers_completions=True,
+            strict_tools=True,
+        ),
+        Engine(
+            "tensorrt-llm",
+            owned_by="tensorrt_llm",
+            reasoning_field="both",
+            history_fields=("reasoning_content",),
+            completions=True,
+            raw_fields=_RAW_AND_STOPPING,
+            prefers_completions=True,
+        ),
+        Engine("llamacpp", "llamacpp", history_fields=("reasoning_content",), completions=True, raw_fields={}),
+        Engine("ollama", "library", reasoning_field="reasoning", history_fields=("reasoning",)),
+        GENERIC,
+    )
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """What is known about one model of the upstream."""
+
+    engine: Engine = GENERIC
+    root: str = ""  # the model that an alias stands for
+    context: int = DEFAULT_CONTEXT
+    refused: frozenset[str] = frozenset()  # lately: "tap", "history" or "completions"
+
+
+def engine_signed(owned_by: object) -> Engine:
+    return next((engine for engine in ENGINES.values() if engine.owned_by == owned_by), GENERIC)
+
+
+def models_in(listing: Json, named: Engine | None = None) -> dict[str, Served]:
+    """The models in an answer from /v1/models, by name."""
+    models = {}
+    for model in as_objects(listing.get("data")):
+        sizes = (model.get("max_model_len"), model.get("context_window"), as_object(model.get("meta")).get("n_ctx"))
+        context = next(filter(None, map(as_count, sizes)), DEFAULT_CONTEXT)
+        engine = named or engine_signed(model.get("owned_by"))
+        models[as_text(model.get("id"))] = Served(engine, as_text(model.get("root")), context)
+    return models

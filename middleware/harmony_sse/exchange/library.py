@@ -1,0 +1,93 @@
+"""Loads the optional Harmony library and its vocabulary, off the event loop."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..harmony.markers import FIRST_SPECIAL_ID
+from ..harmony.prompt import Library
+from ..harmony.tokens import Vocabulary
+
+NO_LIBRARY = "the Harmony library is not installed: install harmony-sse's extra `harmony` (openai-harmony)"
+NO_VOCABULARY = (
+    "the Harmony vocabulary could not be loaded: set TIKTOKEN_ENCODINGS_BASE to a folder that holds o200k_base.tiktoken"
+)
+_LOAD = "import openai_harmony as h; h.load_harmony_encoding('HarmonyGptOss')"
+_DOWNLOAD_SECONDS = 120
+
+
+class _TokenBytes(dict[int, bytes]):
+    """Filled as tokens are met, so it holds at most the vocabulary."""
+
+    def __init__(self, encoding: Any) -> None:
+        self._decode = encoding.decode
+
+    def __missing__(self, token: int) -> bytes:
+        if not 0 <= token < FIRST_SPECIAL_ID:
+            return b"\xff"
+        data: bytes = self._decode([token], errors="surrogateescape").encode(errors="surrogateescape")
+        self[token] = data
+        return data
+
+
+class Loader:
+    def __init__(self, load: Callable[[], Library] | None = None) -> None:
+        self._source = load or _load
+        self.library: Library | None = None
+        self.problem: str | None = None  # with its cure
+        self.finished = threading.Event()
+        self._started = False
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            threading.Thread(target=self._load, name="harmony-sse vocabulary", daemon=True).start()
+
+    def _load(self) -> None:
+        try:
+            self.library = self._source()
+        except ImportError:
+            self.problem = NO_LIBRARY
+        except Exception:
+            self.problem = NO_VOCABULARY
+        finally:
+            self.finished.set()
+
+
+def is_local() -> bool:
+    """Whether the vocabulary can be had with no download."""
+    if os.environ.get("TIKTOKEN_ENCODINGS_BASE"):
+        return True
+    try:
+        importlib.metadata.distribution("oss-harmony")  # vLLM's fork embeds it
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def _load() -> Library:
+    import openai_harmony
+
+    return _load_once(openai_harmony, os.environ.get("TIKTOKEN_ENCODINGS_BASE"))
+
+
+@functools.lru_cache(maxsize=1)
+def _load_once(openai_harmony: Any, folder: str | None) -> Library:
+    """Every middleware in the process shares the one copy."""
+    if not is_local():
+        # The library holds the GIL while it downloads, which would freeze every stream.
+        # So another process fills its cache first.
+        subprocess.run([sys.executable, "-c", _LOAD], check=True, capture_output=True, timeout=_DOWNLOAD_SECONDS)
+    encoding = openai_harmony.load_harmony_encoding(openai_harmony.HarmonyEncodingName.HARMONY_GPT_OSS)
+
+    def encode(text: str) -> list[int]:
+        return list(encoding.encode(text, allowed_special=set(), disallowed_special=()))
+
+    return Library(encoding, Vocabulary(_TokenBytes(encoding), encode))

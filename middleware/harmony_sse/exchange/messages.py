@@ -1,0 +1,82 @@
+"""ASGI scopes and headers, and requests of our own to the wrapped app."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from urllib.parse import quote
+
+import anyio
+from starlette.types import ASGIApp, Message, Scope
+
+from ..errors import LimitExceeded
+
+Headers = list[tuple[bytes, bytes]]
+
+# They describe a body, and are wrong for any other.
+ABOUT_BODY = (
+    b"content-length", b"content-encoding", b"transfer-encoding", b"content-md5", b"digest", b"content-digest",
+    b"etag", b"expect",
+)  # fmt: skip
+JSON = b"application/json"
+
+
+def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
+    return next((value for key, value in headers if key.lower() == name), b"")
+
+
+def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
+    return [(key, value) for key, value in headers if key.lower() not in names]
+
+
+def with_json_body(headers: Iterable[tuple[bytes, bytes]], body: bytes) -> Headers:
+    kept = without(headers, b"content-type", *ABOUT_BODY)
+    return [*kept, (b"content-type", JSON), (b"content-length", b"%d" % len(body))]
+
+
+def sibling(scope: Scope, own_route: str, route: str) -> Scope:
+    """A copy of the scope for another route under the same prefix. Routing changes a scope, so each call needs one."""
+    if route == own_route:
+        return dict(scope)
+    path = scope["path"].removesuffix(own_route) + route
+    raw: bytes = scope.get("raw_path") or b""
+    known = raw.endswith(own_route.encode())
+    return {
+        **scope,
+        "path": path,
+        "raw_path": raw[: -len(own_route)] + route.encode() if known else quote(path).encode(),
+    }
+
+
+def local_scope(method: str, path: str, headers: Headers) -> Scope:
+    """For a request that begins in this process."""
+    return {
+        "type": "http", "asgi": {"version": "3.0", "spec_version": "2.3"}, "http_version": "1.1", "method": method,
+        "scheme": "http", "path": path, "raw_path": path.encode(), "root_path": "", "query_string": b"",
+        "headers": headers, "client": None, "server": None,
+    }  # fmt: skip
+
+
+async def fetch(app: ASGIApp, scope: Scope, body: bytes, limit: int) -> tuple[int, bytes]:
+    """Call an app as a server would. Returns the status and the whole body."""
+    inbox: list[Message] = [{"type": "http.request", "body": body}]
+    status, received, ended = 0, bytearray(), anyio.Event()
+
+    async def receive() -> Message:
+        if inbox:
+            return inbox.pop()
+        await ended.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message: Message) -> None:
+        nonlocal status
+        if message["type"] == "http.response.start":
+            status = message["status"]
+        elif message["type"] == "http.response.body":
+            received.extend(message.get("body", b""))
+            if len(received) > limit:
+                raise LimitExceeded("the response", f"max_body_bytes={limit}")
+            if not message.get("more_body"):
+                ended.set()
+
+    await app(scope, receive, send)
+    return status, bytes(received)

@@ -1,0 +1,59 @@
+"""Tells the operator what happened: a log line, counters, and the `on_repair` callback. Never any text."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import re
+import traceback
+from collections.abc import Awaitable
+
+from ..repairs import Report
+from ..settings import Settings
+from .metrics import shared_metrics
+
+logger = logging.getLogger("harmony_sse")
+_NOT_IN_AN_ID = re.compile(r"[^\w.:-]", re.ASCII)
+
+
+class Reporter:
+    def __init__(self, settings: Settings) -> None:
+        self._callback = settings.on_repair
+        self._metrics = shared_metrics() if settings.metrics else None
+        self._warned: set[str] = set()
+
+    def report(self, report: Report) -> Awaitable[object] | None:
+        """Returns what an async callback has left to do."""
+        if self._metrics:
+            self._metrics.count(report)
+        if report.repairs or report.outcome in ("empty", "error"):
+            # Clients can choose the id, through X-Request-Id.
+            id = _NOT_IN_AN_ID.sub("?", report.id[:128]) or "-"
+            verb = "observed" if report.observed else "response"
+            logger.warning("%s %s: outcome=%s repairs=%s", verb, id, report.outcome, ",".join(report.repairs) or "-")
+        if self._callback and report.repairs:
+            try:
+                result = self._callback(report)
+            except Exception:
+                logger.exception("on_repair raised")
+            else:
+                return _guarded(result) if inspect.isawaitable(result) else None
+        return None
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)
+
+    @staticmethod
+    def bug(error: BaseException) -> None:
+        # The exception's own message is left out, as it may quote a prompt.
+        trace = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("a bug in harmony-sse ended a response with %s:\n%s", type(error).__name__, trace)
+
+
+async def _guarded(work: Awaitable[object]) -> None:
+    try:
+        await work
+    except Exception:
+        logger.exception("on_repair raised")

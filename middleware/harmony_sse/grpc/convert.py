@@ -1,0 +1,131 @@
+"""Protobuf messages to the JSON of the HTTP routes, and back."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from google.protobuf import json_format
+
+from ..codec import Json, as_object, as_objects, as_text, load_object
+from ..errors import BadRequest
+from . import stubs
+
+_FLOATS = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+
+def chat_request(message: Any) -> Json:
+    request = _request(message)
+    if not message.messages:
+        raise BadRequest("messages", "must not be empty")
+    for at, turn in enumerate(request["messages"]):
+        _complete_message(turn, at)
+    for at, tool in enumerate(request.get("tools", ())):
+        tool.setdefault("type", "function")
+        function = _named(tool, f"tools[{at}]")
+        function["parameters"] = _schema(function.get("parameters") or {"type": "object", "properties": {}})
+    if (choice := request.get("tool_choice")) and choice not in ("auto", "none", "required"):
+        request["tool_choice"] = load_object(choice.encode()) or {"type": "function", "function": {"name": choice}}
+    return request
+
+
+def text_request(message: Any) -> Json:
+    request = _request(message)
+    if not message.prompt:
+        raise BadRequest("prompt", "must not be empty")
+    return request | ({"logprobs": 1} if message.logprobs else {})
+
+
+def chat_reply(reply: Json) -> Any:
+    choices = []
+    for choice in as_objects(reply.get("choices")):
+        message = dict(as_object(choice.get("message")))
+        message["reasoning_content"] = message.get("reasoning_content") or message.get("reasoning")
+        if isinstance(message.get("function_call"), dict):
+            message["function_call"] = [message["function_call"]]
+        choices.append({**choice, "message": message})
+    return _filled(stubs.ChatReply(), {**reply, "choices": choices})
+
+
+def text_reply(reply: Json) -> Any:
+    choices = [
+        {**choice, "prompt_logprobs": [{"token_map": position} for position in choice.get("prompt_logprobs") or ()]}
+        for choice in as_objects(reply.get("choices"))
+    ]
+    return _filled(stubs.TextReply(), {**reply, "choices": choices})
+
+
+def _request(message: Any) -> Json:
+    for name in _FLOATS:
+        if not math.isfinite(getattr(message, name)):
+            raise BadRequest(name, "must be a finite number")
+    for name in ("n", "max_tokens"):
+        if getattr(message, name) < 0:
+            raise BadRequest(name, "must not be negative")
+    try:
+        request = json_format.MessageToDict(message, preserving_proto_field_name=True)
+    except (ValueError, json_format.Error):
+        raise BadRequest("tools", "parameters must hold finite numbers") from None
+    if message.logit_bias:
+        request["logit_bias"] = dict(message.logit_bias)  # the JSON mapping spells int64 as text
+    return request
+
+
+def _complete_message(turn: Json, at: int) -> None:
+    if turn.get("role") not in _ROLES:
+        raise BadRequest(f"messages[{at}].role", f"must be one of {', '.join(_ROLES)}")
+    turn.setdefault("content", "")
+    # A list of function calls has no JSON form but `tool_calls`.
+    legacy = [{"function": function} for function in turn.pop("function_call", ())]
+    if legacy and "tool_calls" not in turn:
+        turn["tool_calls"] = legacy
+    for position, call in enumerate(turn.get("tool_calls", ())):
+        call.setdefault("id", f"call_{at}_{position}")
+        call.setdefault("type", "function")
+        _named(call, f"messages[{at}].tool_calls[{position}]").setdefault("arguments", "{}")
+
+
+def _named(holder: Json, where: str) -> Json:
+    function = as_object(holder.get("function"))
+    if not function.get("name"):
+        raise BadRequest(f"{where}.function.name", "must not be empty")
+    return function
+
+
+def _schema(value: Any) -> Any:
+    """A Struct has only floats, and no order. A fixed order keeps the engine's prompt cache of use."""
+    if isinstance(value, dict):
+        return {key: _schema(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return [_schema(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _filled(message: Any, values: object) -> Any:
+    """json_format would refuse what engines send: nulls in lists, -Infinity, a number for a string."""
+    for field in message.DESCRIPTOR.fields:
+        value, target = as_object(values).get(field.name), getattr(message, field.name)
+        if value is None:
+            continue
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            for key, item in as_object(value).items():
+                _filled(target[int(key)], item)
+        elif hasattr(target, "add"):
+            for item in value:
+                _filled(target.add(), item)
+        elif field.message_type:
+            _filled(target, value)
+        elif hasattr(target, "extend"):
+            target.extend(_scalar(field, item) for item in value)
+        else:
+            setattr(message, field.name, _scalar(field, value))
+    return message
+
+
+def _scalar(field: Any, value: Any) -> object:
+    if field.type == field.TYPE_STRING:
+        return (as_text(value) or str(value)).encode(errors="replace").decode()
+    if field.type == field.TYPE_FLOAT:
+        return float(value if isinstance(value, int | float) else "nan" if value is None else bytes(value))
+    return int(value or 0)

@@ -1,0 +1,31 @@
+"""Message classes from `service.binpb`, which `make stubs` compiles from `service.proto`.
+
+They live in a pool of their own. Generated modules would go into protobuf's global pool, where they
+clash with Matrix's, and would tie the package to the protobuf version that generated them.
+"""
+
+from __future__ import annotations
+
+from importlib.resources import files
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+PACKAGE = "matrix.app_server.llm"
+SERVICE = f"{PACKAGE}.OpenaiService"
+
+_pool = descriptor_pool.DescriptorPool()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(
+    files(__package__).joinpath("service.binpb").read_bytes()
+).file:
+    _pool.Add(_file)
+
+
+def _message(name: str) -> Any:
+    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"{PACKAGE}.{name}"))
+
+
+ChatRequest = _message("ChatRequest")
+ChatReply = _message("ChatReply")
+TextRequest = _message("TextRequest")
+TextReply = _message("TextReply")

@@ -1,0 +1,152 @@
+"""Calls that an engine has parsed, put together from pieces whose indices, ids and names may be wrong."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import LimitExceeded
+from ..repairs import Repair
+from .events import Reasoning
+from .markers import TERMINATORS
+from .tools import is_complete
+from .turn import Call, Turn
+
+_MAX_NAME = 4096
+
+
+@dataclass(slots=True)
+class CallPiece:
+    index: int | None
+    id: str
+    name: str
+    arguments: str
+    extra: dict[str, Any] | None = None
+    whole: bool = False  # no other piece belongs to this call
+
+
+@dataclass(slots=True)
+class _Entry:
+    call: Call
+    index: int | None  # the engine's
+    name: str  # as the engine wrote it
+    terminated: bool = False
+    interleaved: bool = False
+    settled: bool = False
+
+
+class EngineCalls:
+    __slots__ = ("_entries", "_turn")
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._entries: list[_Entry] = []
+
+    def feed(self, piece: CallPiece) -> None:
+        turn, entry = self._turn, self._owner(piece)
+        if entry is None:
+            if turn.ended:
+                turn.drop(piece.name + piece.arguments)
+                return
+            self._release_complete()
+            if piece.index != len(self._entries) or not piece.id or any(self._by_id(piece.id)):
+                turn.repairs.add(Repair.TOOL_CALL_SHAPE)
+            entry = _Entry(turn.begin_call("", piece.id, piece.extra), piece.index, piece.name)
+            self._entries.append(entry)
+        else:
+            if piece.name or piece.id or piece.index != entry.index:
+                turn.repairs.add(Repair.TOOL_CALL_SHAPE)
+            if piece.name != entry.name and not entry.call.data:
+                entry.name = piece.name if piece.name.startswith(entry.name) else entry.name + piece.name
+            entry.call.id = entry.call.id or piece.id
+            entry.interleaved |= entry is not self._entries[-1]
+            entry.settled &= not piece.arguments
+        self._extend(entry, piece)
+        # One delta that holds a whole call can go out as it came.
+        if piece.name and piece.arguments.rstrip().endswith("}") and entry.call.scanned().value_end:
+            self._release_complete(entry)
+
+    def flush(self) -> None:
+        """Send the calls that are complete, whatever else went wrong."""
+        self._release_complete()
+
+    def finish(self, suspect: bool) -> None:
+        for entry in self._entries:
+            if entry.settled:
+                continue
+            may_be_cut = suspect and not entry.terminated and (entry.interleaved or entry is self._entries[-1])
+            if may_be_cut and entry.call.name and not is_complete(entry.call.arguments):
+                entry.settled = True
+                self._turn.cut_call()
+            else:
+                self._release(entry)
+
+    def _by_id(self, id: str) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.call.id == id]
+
+    def _owner(self, piece: CallPiece) -> _Entry | None:
+        """The call that this piece continues, if any."""
+        if not self._entries or piece.whole:
+            return None
+        by_id = self._by_id(piece.id) if piece.id else []
+        by_index = [entry for entry in by_id or self._entries if entry.index == piece.index]
+        entry = (by_index or by_id or self._entries)[-1]
+        if not piece.name:
+            return entry
+        if (piece.id and entry.call.id and not by_id) or (piece.index is not None and not by_index and not by_id):
+            return None
+        if not entry.call.data:
+            return entry if by_index or piece.name == entry.name else None
+        # Only the arguments can tell a repeated name from a second call.
+        starts_again = piece.arguments.lstrip().startswith("{") or not by_index
+        is_new = piece.name != entry.name or (starts_again and entry.call.scanned().value_end is not None)
+        return None if is_new else entry
+
+    def _extend(self, entry: _Entry, piece: CallPiece) -> None:
+        turn, call, text = self._turn, entry.call, piece.arguments
+        if len(entry.name) > _MAX_NAME:
+            raise LimitExceeded("a tool's name", f"{_MAX_NAME} characters")
+        if piece.name and call.index is None:
+            call.name = turn.tools.clean(entry.name) or ""
+        terminator = next((marker for marker in TERMINATORS if text.endswith(marker)), "")
+        turn.extend_call(call, text.removesuffix(terminator), forward=bool(call.name))
+        if terminator and call.scanned().open:
+            turn.extend_call(call, terminator, forward=bool(call.name))
+        elif terminator:
+            entry.terminated = turn.sealed = True
+            turn.repairs.add(Repair.TOOL_ARGUMENTS)
+
+    def _release_complete(self, last: _Entry | None = None) -> None:
+        """Release in order, up to the first call that more pieces may be needed for."""
+        for entry in self._entries:
+            if not entry.settled:
+                if last and entry.call.index is not None:
+                    return  # the rest of a call that has gone out can wait for the end
+                if not entry.terminated and not is_complete(entry.call.arguments):
+                    return
+                self._release(entry)
+            if entry is last:
+                return
+
+    def _release(self, entry: _Entry) -> None:
+        turn, call = self._turn, entry.call
+        entry.settled = True
+        if call.name != entry.name:
+            turn.repairs.add(Repair.TOOL_NAME)
+        twins = [other.call for other in self._by_id(call.id) if call.id and other.call.index is not None]
+        if call.index is None and any((twin.name, twin.data) == (call.name, call.data) for twin in twins):
+            return  # the same call, sent again
+        if call.name:
+            self._strip_terminator(call)
+            turn.end_call(call)
+        else:
+            # Addressed to no tool, so it is no call, and nothing shows that it is the answer.
+            turn.called = bool(turn.names) or not all(other.settled for other in self._entries)
+            turn.message(Reasoning, call.arguments)
+
+    def _strip_terminator(self, call: Call) -> None:
+        """One that arrived in several pieces."""
+        for marker in TERMINATORS:
+            if call.data.endswith(marker.encode()) and not call.scanned().open:
+                del call.data[-len(marker) :]
+                self._turn.repairs.add(Repair.TOOL_ARGUMENTS)

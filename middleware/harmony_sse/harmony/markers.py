@@ -1,0 +1,53 @@
+"""Harmony's control markers and header words, as text and as token ids."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+RETURN = "<|return|>"
+CALL = "<|call|>"
+END_OF_TEXT = "<|endoftext|>"
+
+HEADER_MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE)
+TERMINATORS = (END, RETURN, CALL, END_OF_TEXT)
+MARKERS = HEADER_MARKERS + TERMINATORS
+MARKER = re.compile("|".join(map(re.escape, MARKERS)))
+
+ID_OF = {
+    END_OF_TEXT: 199999, RETURN: 200002, CONSTRAIN: 200003, CHANNEL: 200005,
+    START: 200006, END: 200007, MESSAGE: 200008, CALL: 200012,
+}  # fmt: skip
+MARKER_OF = {token: marker for marker, token in ID_OF.items()}
+TERMINATOR_IDS = tuple(ID_OF[marker] for marker in TERMINATORS)
+FIRST_SPECIAL_ID = 199998
+ASSISTANT_ID = 173781
+
+CHANNELS = ("analysis", "commentary", "final")
+CONTENT_TYPES = ("json", "code")
+HEADER_WORDS = ("assistant", *CHANNELS, *CONTENT_TYPES)
+
+# A header is given up, and text after the end of a turn is cut off, past this many characters.
+PATIENCE = 256
+
+
+class Suffixes:
+    """Finds the end of a text that more text could turn into one of some words."""
+
+    def __init__(self, words: Iterable[str], *, whole: bool = False) -> None:
+        starts = {word[:size] for word in words for size in range(1, len(word) + whole)}
+        self._reach = max(map(len, starts))
+        self._search = re.compile(f"(?:{'|'.join(map(re.escape, sorted(starts)))})\\Z").search
+
+    def start(self, text: str, since: int = 0) -> int:
+        """Where the longest such end begins; the text's length where there is none."""
+        found = self._search(text, max(since, len(text) - self._reach))
+        return found.start() if found else len(text)
+
+
+PARTIAL_MARKER = Suffixes(MARKERS)

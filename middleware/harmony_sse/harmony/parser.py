@@ -1,0 +1,59 @@
+"""The parser for people who have raw text and no ASGI server."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..errors import LimitExceeded
+from ..repairs import Repair
+from ..settings import Settings
+from .ending import Stop, conclude
+from .events import Answer, End, MoreArguments, Reasoning, ToolCall
+from .reader import TurnReader
+from .tools import Tools
+from .turn import Turn
+
+_DEFAULTS = Settings()
+
+
+class HarmonyParser:
+    """Turns one assistant turn into events. It takes text in pieces of any size, and never raises.
+
+    `tools` names the tools that the model was offered. With none, nothing is a call.
+    """
+
+    def __init__(self, tools: Iterable[str] = ()) -> None:
+        names = frozenset([tools] if isinstance(tools, str) else tools)
+        self._turn = Turn(Tools(names, offered=bool(names)), _DEFAULTS, set())
+        self._reader = TurnReader(self._turn, spellings=True)
+        self._stop = Stop(done=True)
+        self._finished = False
+
+    @property
+    def repairs(self) -> frozenset[Repair]:
+        """What was wrong with the text so far."""
+        return frozenset(self._turn.repairs - {Repair.LEAKED_HARMONY})
+
+    def feed(self, text: str) -> list[Reasoning | Answer | ToolCall]:
+        """The events that this text decides."""
+        if not self._stop.error and not self._finished:
+            try:
+                self._reader.read("", text)
+            except LimitExceeded as error:
+                self._stop.error = error.failure
+        return self._take()
+
+    def finish(self, finish_reason: str | None = "stop") -> list[Reasoning | Answer | ToolCall | End]:
+        """The events for what was held, then one End. Pass the engine's finish reason, or None."""
+        if self._finished:
+            return []
+        self._finished, self._stop.reason = True, finish_reason
+        try:
+            ending = conclude(self._reader, self._stop)
+            failure = ending.failure
+        except LimitExceeded as error:
+            failure = error.failure
+        return [*self._take(), End("error", failure.message) if failure else End(ending.reason)]
+
+    def _take(self) -> list[Reasoning | Answer | ToolCall]:
+        return [event for event in self._turn.take() if not isinstance(event, MoreArguments)]

@@ -1,0 +1,137 @@
+"""Harmony as some providers respell it: with its markers stripped, or with tags around the reasoning."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Literal
+
+from ..repairs import Repair
+from .events import Reasoning, Text
+from .lexer import Lexer
+from .markers import CHANNEL, CHANNELS, MESSAGE, START, Suffixes
+from .router import Router
+from .turn import Turn
+
+if TYPE_CHECKING:
+    from .fields import Reader
+
+_TAGS = {"<think>": "</think>", "<reasoning>": "</reasoning>"}
+_PARTIAL_CLOSE = Suffixes(_TAGS.values())
+_HEADERS = (*(f"assistant{channel}" for channel in CHANNELS), "assistant to=", "assistantto=", "commentary to=")
+_HEADER = re.compile("|".join(_HEADERS))
+_PARTIAL_HEADER = Suffixes(_HEADERS)
+_AFTER_CHANNEL = (" to=", " json{", "json{")
+
+
+def spelling_of(text: str) -> Literal["stripped", "tags", "plain"] | None:
+    """How an answer that opens with `text` is spelled. None: too early to say."""
+    if text.startswith(tuple(_TAGS)):
+        return "tags"
+    if text.startswith("commentary to="):
+        return "stripped"
+    if text.startswith("analysis") and (next_char := text[8:9]):
+        starts_a_thought = next_char in "\"'“‘" or (next_char.isalnum() and not next_char.islower())
+        return "stripped" if starts_a_thought else "plain"
+    return None if any(word.startswith(text) for word in (*_TAGS, "commentary to=", "analysis")) else "plain"
+
+
+class Stripped:
+    """Puts the markers back into `analysisThey ask…assistantfinalIt is…`."""
+
+    __slots__ = ("_held", "_lexer", "_router", "_started")
+
+    flowing: Text | None = None
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._lexer = Lexer(router, router.turn.settings.max_held_chars)
+        self._held = ""
+        self._started = False
+        router.turn.repairs.add(Repair.STRIPPED_MARKERS)
+
+    def feed(self, text: str) -> None:
+        if not self._started:
+            self._started, text = True, "assistant" + text  # the prompt held the role
+        self._split(self._held + text, last=False)
+
+    def flush(self) -> None:
+        self._split(self._held, last=True)
+        self._lexer.flush()
+
+    def _split(self, text: str, last: bool) -> None:
+        at = 0
+        while found := _HEADER.search(text, at):
+            self._lexer.feed(text[at : found.start()])
+            ahead = text[found.end() : found.end() + 6]
+            if not last and any(word != ahead and word.startswith(ahead) for word in _AFTER_CHANNEL):
+                self._held = text[found.start() :]
+                return
+            at = found.end() + self._header(found[0], ahead)
+        end = len(text) if last else _PARTIAL_HEADER.start(text, at)
+        self._lexer.feed(text[at:end])
+        self._held = text[end:]
+
+    def _header(self, words: str, ahead: str) -> int:
+        """Returns how much of what lies ahead belonged to the header."""
+        router = self._router
+        if (quotes := router.quotes()) and quotes.in_string():
+            self._lexer.feed(words)
+            return 0
+        self._lexer.flush()
+        router.end_message()
+        router.marker(START)
+        router.marker(CHANNEL)
+        router.text(words.removeprefix("assistant"))
+        if words.endswith("to=") or ahead.startswith(" to="):
+            return 0  # the router finds where the arguments begin
+        router.marker(MESSAGE)
+        return ahead.index("{") if ahead.startswith(_AFTER_CHANNEL) else 0
+
+
+class Tagged:
+    """Reasoning in one or more pairs of tags, and then the answer."""
+
+    __slots__ = ("_answer", "_answering", "_close", "_held", "_tag", "_turn")
+
+    def __init__(self, turn: Turn, answer: Reader) -> None:
+        self._turn = turn
+        self._answer = answer
+        self._tag = self._close = self._held = ""
+        self._answering = False
+        turn.repairs.add(Repair.REASONING_TAGS)
+        turn.begin_text(Reasoning)
+
+    @property
+    def flowing(self) -> Text | None:
+        return self._answer.flowing if self._answering else None
+
+    def feed(self, text: str) -> None:
+        text, self._held, at = self._held + text, "", 0
+        self._tag = self._tag or next(tag for tag in _TAGS if text.startswith(tag))
+        while not self._answering:
+            if self._close:
+                end = text.find(self._close, at)
+                if end < 0:
+                    end = _PARTIAL_CLOSE.start(text, at)
+                    self._turn.say(Reasoning, text[at:end])
+                    self._held = text[end:]
+                    return
+                self._turn.say(Reasoning, text[at:end])
+                at, self._close = end + len(self._close), ""
+            elif text.startswith(self._tag, at):
+                at, self._close = at + len(self._tag), _TAGS[self._tag]
+            elif self._tag.startswith(text[at : at + len(self._tag)]):
+                self._held = text[at:]
+                return
+            else:
+                self._answering = True
+        self._answer.feed(text[at:])
+
+    def flush(self) -> None:
+        held, self._held = self._held, ""
+        if self._close:
+            self._turn.say(Reasoning, held)
+        elif held:
+            self._answering = True
+            self._answer.feed(held)
+        self._answer.flush()

@@ -1,0 +1,50 @@
+"""The proxy's own options. They reach its workers as HARMONY_SSE_* variables."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..settings import PREFIX, checked, environment, setting
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ProxyOptions:
+    upstream: str = setting("", "The engine's URL, with or without /v1.")
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(8080, "The port to listen on.")
+    workers: int = setting(1, "Worker processes.", least=1)
+    grpc_port: int = setting(0, "Also serve gRPC on this port; 0 for none.")
+    connect_timeout: float = setting(10.0, "Seconds to connect to the upstream; 0 for no limit.")
+    read_timeout: float = setting(0.0, "Seconds that the upstream may be silent; 0 for no limit.")
+    drain_timeout: float = setting(25.0, "Seconds that open streams get to finish after SIGTERM.")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            object.__setattr__(self, option.name, checked(option, getattr(self, option.name)))
+        if not self.upstream:
+            raise ValueError(f"give the engine's URL with --upstream or {PREFIX}UPSTREAM")
+        if max(self.port, self.grpc_port) > 65535:
+            raise ValueError("a port must be 65535 or less")
+        object.__setattr__(self, "upstream", base_url(self.upstream))
+
+    @classmethod
+    def load(cls) -> ProxyOptions:
+        found: dict[str, Any] = environment()
+        return cls(**{option.name: found[option.name] for option in fields(cls) if option.name in found})
+
+
+def base_url(url: str) -> str:
+    """The URL less any `/v1`, as clients' paths bring their own."""
+    try:
+        parts = urlsplit(url.strip())
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    # The URL is not quoted back, as it may hold a password.
+    if not valid:
+        raise ValueError("the upstream must be an http or https URL, such as http://127.0.0.1:8000")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("the upstream URL must hold no credentials and no query; clients send their own")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"

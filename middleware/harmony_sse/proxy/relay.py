@@ -1,0 +1,174 @@
+"""A small streaming reverse proxy, as an ASGI app."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+
+import aiohttp
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from ..errors import CUT_CONNECTION, Failure, Refusal
+from ..exchange.client import Client, is_event_stream
+from ..exchange.messages import Headers, header, without
+from ..sse import DONE, event_of
+
+_HOP_BY_HOP = (
+    b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection", b"te",
+    b"trailer", b"transfer-encoding", b"upgrade",
+)  # fmt: skip
+_READ_AHEAD = 4  # chunks of at most 128 KiB; past them, a slow client slows its upstream
+_BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
+
+_DOWN = Failure("the upstream cannot be reached", "upstream_unavailable")
+_TIMED_OUT = Failure("the upstream timed out", "upstream_timeout", 504)
+_CUT = Failure("the upstream closed the connection before its response was complete", CUT_CONNECTION)
+_SHUTTING_DOWN = Failure("the proxy is shutting down", "shutting_down", 503)
+_BAD_TARGET = Failure("the request's target must be a path", "invalid_request", 400)
+
+
+class Relay:
+    def __init__(self, upstream: str, connect_timeout: float, read_timeout: float) -> None:
+        self._upstream = URL(upstream)
+        self._timeout = aiohttp.ClientTimeout(
+            total=None, connect=connect_timeout or None, sock_read=read_timeout or None
+        )
+        self._session: aiohttp.ClientSession | None = None
+        self._open: set[asyncio.Task[Failure | None]] = set()
+        self._closing = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        elif self._closing or not scope["raw_path"].startswith(b"/"):
+            await Client(send).refuse(_SHUTTING_DOWN if self._closing else _BAD_TARGET)
+        else:
+            call = _Call(receive, send)
+            pump = asyncio.create_task(call.pump(self._connect(), self._target(scope), scope))
+            self._open.add(pump)
+            try:
+                await call.deliver(pump)
+            finally:
+                self._open.discard(pump)
+
+    def cut_all(self) -> None:
+        """End what is still open with an error."""
+        self._closing = True
+        for pump in self._open:
+            pump.cancel()
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _target(self, scope: Scope) -> URL:
+        # Built from parts and never joined, so that no request can name another host.
+        base = self._upstream
+        path = base.raw_path.rstrip("/") + scope["raw_path"].decode("latin-1")
+        query = scope["query_string"].decode("latin-1")
+        return URL.build(scheme=base.scheme, authority=base.raw_authority, path=path, query_string=query, encoded=True)
+
+    def _connect(self) -> aiohttp.ClientSession:
+        # Each argument overrides a default that is wrong for a proxy.
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # uvicorn hangs up after 5 s
+            timeout=self._timeout,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            read_bufsize=1 << 16,
+        )
+        return self._session
+
+
+class _Call:
+    """When an upstream dies, aiohttp raises ahead of bytes that it has buffered. So a task of its own reads ahead."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive = receive
+        self._client = Client(send)
+        self._queue: asyncio.Queue[bytes | tuple[int, Headers] | None] = asyncio.Queue()
+        self._room = asyncio.Semaphore(_READ_AHEAD)
+        self._uploaded = asyncio.Event()
+
+    async def pump(self, session: aiohttp.ClientSession, url: URL, scope: Scope) -> Failure | None:
+        sent = without(_end_to_end(scope["headers"]), b"host", b"expect")
+        headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in sent]
+        failure = _DOWN
+        try:
+            async with session.request(
+                scope["method"], url, headers=headers, data=await self._body(), allow_redirects=False
+            ) as response:
+                failure = _CUT
+                self._queue.put_nowait((response.status, _end_to_end(response.raw_headers)))
+                while data := await response.content.readany():
+                    self._queue.put_nowait(data)
+                    await self._room.acquire()
+        except TimeoutError:
+            return _TIMED_OUT
+        except (aiohttp.ClientError, OSError):
+            return failure
+        return None
+
+    async def deliver(self, pump: asyncio.Task[Failure | None]) -> None:
+        client, send, tail = self._client, self._client.send, b"\n\n"
+        pump.add_done_callback(lambda _: self._queue.put_nowait(None))
+        watcher = asyncio.create_task(self._watch(pump))
+        try:
+            while (item := await self._queue.get()) is not None and not client.gone:
+                if isinstance(item, bytes):
+                    self._room.release()
+                    tail = item
+                    await send({"type": "http.response.body", "body": item, "more_body": True})
+                else:
+                    client.headers = item[1]
+                    await client.forward({"type": "http.response.start", "status": item[0], "headers": item[1]})
+            if not client.gone:
+                await self._end(_SHUTTING_DOWN if pump.cancelled() else pump.result(), tail)
+        finally:
+            watcher.cancel()
+            pump.cancel()
+
+    async def _end(self, failure: Failure | None, tail: bytes) -> None:
+        client = self._client
+        framed = header(client.headers, b"content-length") or header(client.headers, b"content-encoding")
+        if failure is None:
+            await client.write(b"", last=True)
+        elif not client.started:
+            await client.refuse(failure)
+        elif is_event_stream(client.headers) and tail.endswith(_BLANK_LINES) and not framed:
+            await client.write(event_of(failure.body()) + DONE, last=True)
+        else:
+            raise Refusal(failure)  # a broken connection is the only honest ending left
+
+    async def _body(self) -> bytes | AsyncIterator[bytes] | None:
+        first = await self._next_part()
+        return (first or None) if self._uploaded.is_set() else self._rest(first)
+
+    async def _rest(self, first: bytes) -> AsyncIterator[bytes]:
+        yield first
+        while not self._uploaded.is_set():
+            yield await self._next_part()
+
+    async def _next_part(self) -> bytes:
+        message = await self._receive()
+        self._client.gone = message["type"] == "http.disconnect"
+        if not message.get("more_body"):
+            self._uploaded.set()
+        if self._client.gone:
+            raise ConnectionAbortedError  # half a request must not pass for a whole one
+        return bytes(message.get("body", b""))
+
+    async def _watch(self, pump: asyncio.Task[Failure | None]) -> None:
+        await self._uploaded.wait()
+        if not self._client.gone:
+            await self._receive()
+        self._client.gone = True
+        pump.cancel()
+
+
+def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    lowered = [(name.lower(), value) for name, value in headers]
+    named = [word.strip().lower() for name, value in lowered if name == b"connection" for word in value.split(b",")]
+    return without(lowered, *_HOP_BY_HOP, *named)

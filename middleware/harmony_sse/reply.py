@@ -1,0 +1,166 @@
+"""One client response in the making: upstream bytes in, client bytes out, across every generation."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Literal
+
+from .asked import Asked
+from .codec import Json, load_object
+from .errors import Failure, Refusal, failure_in
+from .harmony.ending import Ending
+from .plan import Leg
+from .repairs import Repair
+from .settings import Settings
+from .sse import Framer, data_of, is_done
+from .usage import Ledger
+
+Splice = Callable[[bytes], bytes | None]
+
+
+class Reply(ABC):
+    """Call `begin`, `feed` (or `feed_whole`), `end` and `conclude` for each generation, then `finish`."""
+
+    api: Literal["chat", "responses"] = "chat"
+    translates = False  # the client's wire format is not the upstream's
+
+    def __init__(self, asked: Asked, settings: Settings, ledger: Ledger) -> None:
+        self.asked = asked
+        self.settings = settings
+        self.ledger = ledger
+        self.repairs: set[Repair] = set()
+        self.id = ""
+        self.streaming = asked.stream
+        self.error: Failure | None = None
+        self.done = False  # the upstream has marked the end of this generation
+        self.unwanted = False  # the rest of this generation is of no use, so it should be stopped
+        self._splice: Splice | None = None
+        self._framer = Framer(settings.max_event_bytes)
+
+    @property
+    def over(self) -> bool:
+        return self.done or self.unwanted or self.error is not None
+
+    @property
+    def splice(self) -> Splice | None:
+        """The fast path, while the next packet may be one plain event. It gives None for any other."""
+        return self._splice if self._framer.idle else None
+
+    def begin(self, leg: Leg) -> None:
+        self.error, self.done, self.unwanted = None, False, False
+        self._framer = Framer(self.settings.max_event_bytes)
+
+    def feed(self, data: bytes) -> bytes:
+        """What the client gets for some bytes of an event stream."""
+        out, framer, limit = [], self._framer, self.settings.max_event_bytes
+        try:
+            for raw in framer.feed(data):
+                if len(raw) > limit:
+                    framer.check(raw)
+                spliced = self._splice(raw) if self._splice else None
+                out.append(self._event(raw) if spliced is None else spliced)
+            if not framer.idle:
+                framer.check()
+        except Refusal as refusal:
+            self.fail(refusal.failure)
+        return b"".join(out)
+
+    def feed_whole(self, body: bytes) -> bytes | None:
+        """The same for an unstreamed response. None where it is none that can be read."""
+        try:
+            payload = load_object(body)
+            if payload and (failure := failure_in(payload)):
+                self.error = failure
+                return b""
+            out = self._whole(body, payload) if payload else None
+        except Refusal as refusal:
+            self.fail(refusal.failure)
+            return b""
+        self.done = out is not None
+        return out
+
+    def end(self) -> bytes:
+        """The upstream has sent its last byte. A last event counts without its blank line, if it is whole."""
+        rest = self._framer.finish().rstrip(b"\r\n")
+        data = data_of(rest + b"\n\n")
+        try:
+            whole = data is not None and (is_done(data) or load_object(data) is not None)
+        except Refusal:
+            whole = False
+        out = self.feed(rest + b"\n\n") if whole else b""
+        self._leave_fast_path()
+        return out
+
+    def fail(self, failure: Failure) -> None:
+        self._leave_fast_path()
+        self.error, self.unwanted = self.error or failure, True
+        self._framer.finish()
+
+    def conclude(self) -> Ending:
+        self._leave_fast_path()
+        try:
+            return self._conclude()
+        except Refusal as refusal:
+            return Ending(failure=refusal.failure)
+
+    def _event(self, raw: bytes) -> bytes:
+        if self._splice:
+            self._leave_fast_path()
+        data = data_of(raw)
+        if data is not None and is_done(data):
+            return self._done(raw)
+        if self.done or self.unwanted or self.error:
+            return b""
+        payload = None if data is None else load_object(data)
+        if payload is None:
+            return self._unread(raw)
+        if ("error" in payload or "message" in payload) and (failure := failure_in(payload)):
+            self.error = failure
+            return b""
+        return self._read(raw, payload)
+
+    def _leave_fast_path(self) -> None:
+        self._splice = None
+
+    @property
+    @abstractmethod
+    def generated(self) -> int:
+        """Tokens in this generation, or the fewest that it can have had."""
+
+    @property
+    @abstractmethod
+    def has_finished(self) -> bool:
+        """Whether the upstream has given a finish reason."""
+
+    @abstractmethod
+    def _read(self, raw: bytes, payload: Json) -> bytes: ...
+
+    @abstractmethod
+    def _whole(self, body: bytes, payload: Json) -> bytes | None: ...
+
+    @abstractmethod
+    def _unread(self, raw: bytes) -> bytes:
+        """A comment, or an event that cannot be read."""
+
+    @abstractmethod
+    def _done(self, raw: bytes) -> bytes: ...
+
+    @abstractmethod
+    def _conclude(self) -> Ending: ...
+
+    @abstractmethod
+    def pause(self) -> bytes:
+        """Another generation follows: what can go out before it does."""
+
+    @abstractmethod
+    def finish(self, ending: Ending) -> bytes:
+        """The rest of the stream, or the whole unstreamed body."""
+
+    @abstractmethod
+    def abort(self, failure: Failure) -> bytes:
+        """An error ending that trusts none of the state, for use after a bug."""
+
+    def report_empty(self) -> bool:
+        """Whether a turn that stays empty is an error."""
+        return self.settings.on_empty == "error"

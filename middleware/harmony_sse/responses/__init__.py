@@ -1,0 +1,1 @@
+"""The Responses wire: repaired in place, or bridged to the upstream's chat route."""

@@ -1,0 +1,81 @@
+"""Server-sent events as bytes. Each event keeps its own bytes, so that it can be passed on untouched."""
+
+from __future__ import annotations
+
+import re
+
+from .codec import Json, dumps
+from .errors import LimitExceeded
+
+DONE = b"data: [DONE]\n\n"
+_BOM = b"\xef\xbb\xbf"
+_BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
+
+
+class Framer:
+    """Cuts a byte stream into events, each with the blank line that ends it."""
+
+    __slots__ = ("_buffer", "_fresh", "_limit")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._buffer = bytearray()
+        self._fresh = True
+
+    @property
+    def idle(self) -> bool:
+        """Whether the next byte begins an event."""
+        return not self._buffer
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The events that `data` completes. Call `check` once they are dealt with."""
+        buffer = self._buffer
+        if self._fresh:
+            data = bytes(buffer) + data
+            buffer.clear()
+            if _BOM.startswith(data):
+                buffer += data
+                return []
+            data, self._fresh = data.removeprefix(_BOM), False
+        if not buffer and b"\r" not in data:
+            *whole, rest = data.split(b"\n\n")
+            buffer += rest
+            return [event + b"\n\n" for event in whole]
+        resume = max(len(buffer) - 3, 0)
+        buffer += data
+        events, start = [], 0
+        for blank in _BLANK_LINE.finditer(buffer, resume):
+            if blank.end() == len(buffer) and buffer.endswith(b"\r\n\r"):
+                break  # this stream ends its lines with CRLF, so the LF is on its way
+            events.append(bytes(buffer[start : blank.end()]))
+            start = blank.end()
+        del buffer[:start]
+        return events
+
+    def check(self, event: bytes = b"") -> None:
+        """Refuse an event, or the unfinished one, that is over the limit."""
+        if len(event or self._buffer) > self._limit:
+            raise LimitExceeded("an SSE event", f"max_event_bytes={self._limit}")
+
+    def finish(self) -> bytes:
+        """What never got its blank line."""
+        rest = bytes(self._buffer)
+        self._buffer.clear()
+        return rest
+
+
+def data_of(event: bytes) -> bytes | None:
+    """The event's data, or None for a comment."""
+    lines = event.splitlines()
+    if len(lines) == 2 and event.startswith(b"data: "):
+        return lines[0][6:]
+    data = [line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")]
+    return b"\n".join(data) if data else None
+
+
+def is_done(data: bytes) -> bool:
+    return len(data) < 16 and data.strip() == b"[DONE]"
+
+
+def event_of(payload: Json) -> bytes:
+    return b"data: %b\n\n" % dumps(payload)
