@@ -46,10 +46,12 @@ class ChunkWriter:
         self._choices: dict[int, _Choice] = {}
         self._tail: list[bytes] = []  # what came after the finish chunk
         self._usage: bytes | None = None  # the usage chunk in that tail
-        self._usage_sent = self._finishing = False
+        self._usage_sent = self._finishing = self._superseded = False
 
     def write(self, piece: Piece, events: list[Event], wavering: bool) -> bytes:
         choice = self._choices.get(piece.index) or self._choice(piece.index, piece.chunk)
+        if self._superseded:
+            self._forget_ending(choice)
         self._check_shape(choice, piece)
         if piece.intact and choice.role_sent and not (choice.waiting or piece.finish or choice.finish):
             text = piece.content or piece.reasoning
@@ -93,11 +95,8 @@ class ChunkWriter:
         if choice is None:
             return b""
         choice.output.add(events, self._asked.exclude_reasoning)
-        if choice.finish and any(map(choice.finish.choice.get, ("logprobs", "token_ids"))):
-            choice.finish.intact = False
-            choice.waiting.append(choice.finish)
-        choice.finish, self._tail, self._usage, self._finishing = None, [], None, False
-        return self._drain(choice, force=True)
+        self._superseded = True
+        return self._drain(choice, force=True) if choice.output or choice.waiting else b""
 
     def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
         choice = self._choice(index, {})
@@ -147,6 +146,14 @@ class ChunkWriter:
         if index not in self._choices:
             self._choices[index] = _Choice(index)
         return self._choices[index]
+
+    def _forget_ending(self, choice: _Choice) -> None:
+        """The next generation has begun, so the ending of the failed one is not needed after all."""
+        if choice.finish and any(map(choice.finish.choice.get, ("logprobs", "token_ids"))):
+            choice.finish.intact = False
+            choice.waiting.append(choice.finish)
+        choice.finish, self._tail, self._usage = None, [], None
+        self._finishing = self._superseded = self._usage_sent = False
 
     def _has_envelope(self, chunk: Json) -> bool:
         return (

@@ -136,6 +136,8 @@ class Lanes:
         kind, text = reader.flowing(field), piece.content or piece.reasoning
         if not kind or piece.finish or piece.calls or events != [kind(text)] or len(piece.raw) > _MAX_EVENT:
             return None
+        if reader.deltas < 2:
+            return None  # the first event may hold the role, which the next must not
         lane = self._lane
         if lane and (lane.reader, lane.field, lane.kind) == (reader, field, kind) and lane.fits(piece.raw):
             return lane.splice

@@ -87,7 +87,7 @@ class ChatReply(Reply):
 
     def begin(self, leg: Leg) -> None:
         super().begin(leg)
-        self._leg, self._lanes, self._done_event, self.prompt = leg, Lanes(), None, leg.prompt
+        self._leg, self._lanes, self.prompt = leg, Lanes(), leg.prompt
         self._as_sent = not (leg.step or leg.hide_ids or leg.route == "completions")
         self.at_least = 0
         if not leg.step:

@@ -18,6 +18,4 @@ def main() -> None:
         extra = _EXTRA_OF.get((error.name or "").partition(".")[0])
         if extra is None:
             raise
-        sys.exit(
-            f'harmony-sse: this needs the extra "{extra}" (harmony-sse[{extra}]); in a checkout: pip install ".[{extra}]"'
-        )
+        sys.exit(f'harmony-sse: this needs harmony-sse[{extra}]; in a checkout, run: pip install ".[{extra}]"')

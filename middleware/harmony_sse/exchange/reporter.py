@@ -21,6 +21,9 @@ class Reporter:
         self._callback = settings.on_repair
         self._metrics = shared_metrics() if settings.metrics else None
         self._warned: set[str] = set()
+        # vLLM raises the root logger to ERROR, which would hide every repair. A level set on ours stands.
+        if logger.level == logging.NOTSET and logger.getEffectiveLevel() > logging.WARNING:
+            logger.setLevel(logging.WARNING)
 
     def report(self, report: Report) -> Awaitable[object] | None:
         """Returns what an async callback has left to do."""

@@ -81,7 +81,7 @@ def _method(
         if status == 200 and reply.get("choices"):
             with contextlib.suppress(TypeError, ValueError):
                 return from_json(reply)
-        await context.abort(*_status(status, reply))
+        return await context.abort(*_status(status, reply))
 
     return grpc.unary_unary_rpc_method_handler(call, None, lambda reply: reply.SerializeToString())
 

@@ -1,0 +1,168 @@
+"""Well-formed turns, damaged as models damage them. The generator knows what each text was.
+
+Every text holds words of its own (`r1x`, `a2x`, …), so the promises can be checked on any output.
+"""
+
+import json
+import random
+import re
+from dataclasses import dataclass, field
+
+from harmony_sse import Answer, Reasoning, Settings, ToolCall
+from harmony_sse.exchange.library import Loader
+from harmony_sse.harmony.ending import Stop, conclude
+from harmony_sse.harmony.markers import MARKER, MARKERS
+from harmony_sse.harmony.reader import TurnReader
+from harmony_sse.harmony.tools import Tools
+from harmony_sse.harmony.turn import Turn
+from tests.support.harness import plain_tokens, tokens
+
+NAMES = ("tides", "get_time", "save-note")
+TOOLS = Tools(frozenset(NAMES), offered=True)
+SETTINGS = Settings()
+FILLER = ["the", "final", "user", "analysis", "code", "a <b>", "潮", "🌊", "x < y", '"so"', "`ls`", "{1}", "\n", "it's"]
+RUN_ONS = [
+    "<|start|>user<|message|>Z1 more<|end|>",
+    "<|start|>functions.tides to=assistant<|channel|>commentary<|message|>Z1<|end|>"
+    "<|start|>assistant<|channel|>final<|message|>Z2<|return|>",
+    "Z1 spin 888 " * 3,
+]
+DAMAGES = ("drop", "double", "swap", "misspell", "cut", "run on")
+
+
+@dataclass
+class Sample:
+    parts: list  # of (kind, text): "marker", "word" or "body"
+    reasoning: str = ""
+    answer: str = ""
+    call: tuple | None = None
+    damages: list = field(default_factory=list)
+    finish: str = "stop"
+
+    @property
+    def text(self):
+        return "".join(text for _, text in self.parts)
+
+    @property
+    def ids(self):
+        return [id for kind, text in self.parts for id in (plain_tokens(text) if kind == "body" else tokens(text))]
+
+    @property
+    def truth(self):
+        return self.reasoning, self.answer, [self.call] if self.call else []
+
+
+def prose(rng, letter):
+    words = [f"{letter.upper()}0x"]
+    for number in range(1, rng.choice([2, 5, 12, 70])):
+        words += [rng.choice(FILLER), f"{letter}{number}x"]
+    return " ".join(words) + "."
+
+
+def well_formed(rng):
+    sample = Sample([])
+
+    def message(words, body, stop):
+        head = ["<|start|>", "assistant"] if sample.parts else []
+        sample.parts += [("marker" if w in MARKERS else "word", w) for w in (*head, *words, "<|message|>")]
+        sample.parts += [("body", body), ("marker", stop)]
+
+    if rng.random() < 0.9:
+        sample.reasoning = prose(rng, "r")
+        message(["<|channel|>", "analysis"], sample.reasoning, "<|end|>")
+    if rng.random() < 0.5:
+        as_json = rng.random() < 0.2
+        sample.answer = json.dumps({"text": prose(rng, "a")}, ensure_ascii=False) if as_json else prose(rng, "a")
+        message(
+            ["<|channel|>", "final", *([" ", "<|constrain|>", "json"] if as_json else [])], sample.answer, "<|return|>"
+        )
+        return sample
+    if rng.random() < 0.25:
+        sample.answer = prose(rng, "a")
+        message(["<|channel|>", "commentary"], sample.answer, "<|end|>")
+    sample.call = (rng.choice(NAMES), json.dumps({"text": prose(rng, "c"), "n": [1]}, ensure_ascii=False))
+    to, channel = [f" to=functions.{sample.call[0]}"], ["<|channel|>", "commentary"]
+    words = to + channel if rng.random() < 0.3 else channel + to
+    message([*words, " ", "<|constrain|>", "json"], sample.call[1], "<|call|>")
+    return sample
+
+
+def damage(rng, sample, kind):
+    parts = sample.parts
+    places = [at for at, (sort, text) in enumerate(parts) if sort != "body" and text.strip()]
+    words = [at for at in places if parts[at][0] == "word" and "to=" not in parts[at][1]]
+    pairs = [at for at in places if at + 1 in places]
+    if kind == "drop" and places:
+        del parts[rng.choice(places)]
+    elif kind == "double" and places:
+        at = rng.choice(places)
+        parts.insert(at, parts[at])
+    elif kind == "swap" and pairs:
+        at = rng.choice(pairs)
+        parts[at], parts[at + 1] = parts[at + 1], parts[at]
+    elif kind == "misspell" and words:
+        at = rng.choice(words)
+        word = parts[at][1]
+        parts[at] = ("word", rng.choice([word[:-1], word + "?", word + word[-1], word.capitalize()]))
+    elif kind == "cut":
+        at = rng.randrange(len(parts))
+        sort, text = parts[at]
+        parts[at:] = [] if sort == "marker" else [(sort, text[: rng.randrange(len(text) + 1)])]
+        sample.finish = "length"
+    elif kind == "run on" and sample.finish == "stop":
+        parts.append(("junk", rng.choice(RUN_ONS)))
+    else:
+        return
+    sample.damages.append(kind)
+
+
+def damaged(seed):
+    rng = random.Random(seed)
+    sample = well_formed(rng)
+    for kind in sorted(rng.choices(DAMAGES, k=rng.choice([1, 2])), key=DAMAGES.index):
+        if sample.parts:
+            damage(rng, sample, kind)
+    return sample
+
+
+def vocabulary(cache=[]):  # noqa: B006
+    if not cache:
+        loader = Loader()
+        loader.start()
+        loader.finished.wait()
+        cache.append(loader.library.vocabulary)
+    return cache[0]
+
+
+def read(pieces, finish="stop", ids=False, tools=TOOLS, raw=True, settings=SETTINGS):
+    """(reasoning, answer, calls, ending) from pieces of text, or of token ids."""
+    turn = Turn(tools, settings, set())
+    reader = TurnReader(turn, spellings=True, raw=raw and not ids, vocabulary=vocabulary() if ids else None)
+    for piece in pieces:
+        reader.read("", "", ids=piece) if ids else reader.read("", piece)
+    ending = conclude(reader, Stop(finish, done=True))
+    reasoning, answer = ("".join(e.text for e in turn.events if isinstance(e, kind)) for kind in (Reasoning, Answer))
+    calls = [(event.name, event.arguments) for event in turn.events if isinstance(event, ToolCall)]
+    return reasoning, answer, calls, "error" if ending.failure else "empty" if ending.recoverable else ending.reason
+
+
+def broken_promises(sample, result):
+    reasoning, answer, calls, ending = result
+    everything = reasoning + answer + "".join(arguments for _, arguments in calls)
+    broken = set()
+    if re.search(r"\b[rR]\d+x", answer):
+        broken.add("1 reasoning as answer")
+    if calls and calls != [sample.call]:
+        broken.add("2 wrong call")
+    if ending in ("stop", "tool_calls") and (answer, calls) != sample.truth[1:]:
+        if sample.call and not calls:
+            broken.add("4 lost call passed as clean")
+        elif answer != sample.answer:
+            broken.add("3 changed answer")
+    written = re.findall(r"(?i)[rac]\d+x", "".join(text for kind, text in sample.parts if kind == "body"))
+    withheld = "cC" if sample.call and not calls and sample.finish == "length" else ""
+    if any(word not in everything for word in written if word[0] not in withheld):
+        broken.add("5 lost text")
+    if MARKER.search(everything):
+        broken.add("5 marker")
+    return broken
