@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Literal
 
 from .asked import Asked
 from .codec import Json, load_object
 from .errors import Failure, Refusal, failure_in
 from .harmony.ending import Ending
+from .lane import Lanes, Splice
 from .plan import Leg
 from .repairs import Repair
 from .settings import Settings
 from .sse import Framer, data_of, is_done
 from .usage import Ledger
-
-Splice = Callable[[bytes], bytes | None]
 
 
 class Reply(ABC):
@@ -36,6 +34,7 @@ class Reply(ABC):
         self.done = False  # the upstream has marked the end of this generation
         self.unwanted = False  # the rest of this generation is of no use, so it should be stopped
         self._splice: Splice | None = None
+        self._lanes = Lanes()
         self._framer = Framer(settings.max_event_bytes)
 
     @property
@@ -45,10 +44,10 @@ class Reply(ABC):
     @property
     def splice(self) -> Splice | None:
         """The fast path, while the next packet may be one plain event. It gives None for any other."""
-        return self._splice if self._framer.idle else None
+        return self._splice if self._splice and not self._framer.buffer else None
 
     def begin(self, leg: Leg) -> None:
-        self.error, self.done, self.unwanted = None, False, False
+        self.error, self.done, self.unwanted, self._lanes = None, False, False, Lanes()
         self._framer = Framer(self.settings.max_event_bytes)
 
     def feed(self, data: bytes) -> bytes:
@@ -60,7 +59,7 @@ class Reply(ABC):
                     framer.check(raw)
                 spliced = self._splice(raw) if self._splice else None
                 out.append(self._event(raw) if spliced is None else spliced)
-            if not framer.idle:
+            if framer.buffer:
                 framer.check()
         except Refusal as refusal:
             self.fail(refusal.failure)
@@ -108,7 +107,7 @@ class Reply(ABC):
         if self._splice:
             self._leave_fast_path()
         data = data_of(raw)
-        if data is not None and is_done(data):
+        if data is not None and len(data) < 16 and is_done(data):
             return self._done(raw)
         if self.done or self.unwanted or self.error:
             return b""
@@ -122,6 +121,7 @@ class Reply(ABC):
 
     def _leave_fast_path(self) -> None:
         self._splice = None
+        self._lanes.leave()
 
     @property
     @abstractmethod

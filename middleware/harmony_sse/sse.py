@@ -15,21 +15,16 @@ _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 class Framer:
     """Cuts a byte stream into events, each with the blank line that ends it."""
 
-    __slots__ = ("_buffer", "_fresh", "_limit")
+    __slots__ = ("_fresh", "_limit", "buffer")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._buffer = bytearray()
+        self.buffer = bytearray()  # the unfinished event
         self._fresh = True
-
-    @property
-    def idle(self) -> bool:
-        """Whether the next byte begins an event."""
-        return not self._buffer
 
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes. Call `check` once they are dealt with."""
-        buffer = self._buffer
+        buffer = self.buffer
         if self._fresh:
             data = bytes(buffer) + data
             buffer.clear()
@@ -37,7 +32,9 @@ class Framer:
                 buffer += data
                 return []
             data, self._fresh = data.removeprefix(_BOM), False
-        if not buffer and b"\r" not in data:
+        if not buffer and 13 not in data:
+            if data.find(b"\n\n") == len(data) - 2 >= 0:
+                return [data]
             *whole, rest = data.split(b"\n\n")
             buffer += rest
             return [event + b"\n\n" for event in whole]
@@ -54,13 +51,13 @@ class Framer:
 
     def check(self, event: bytes = b"") -> None:
         """Refuse an event, or the unfinished one, that is over the limit."""
-        if len(event or self._buffer) > self._limit:
+        if len(event or self.buffer) > self._limit:
             raise LimitExceeded("an SSE event", f"max_event_bytes={self._limit}")
 
     def finish(self) -> bytes:
         """What never got its blank line."""
-        rest = bytes(self._buffer)
-        self._buffer.clear()
+        rest = bytes(self.buffer)
+        self.buffer.clear()
         return rest
 
 
@@ -69,12 +66,14 @@ def data_of(event: bytes) -> bytes | None:
     lines = event.splitlines()
     if len(lines) == 2 and event.startswith(b"data: "):
         return lines[0][6:]
+    if len(lines) == 3 and event.startswith(b"event:") and lines[1].startswith(b"data: "):
+        return lines[1][6:]
     data = [line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")]
     return b"\n".join(data) if data else None
 
 
 def is_done(data: bytes) -> bool:
-    return len(data) < 16 and data.strip() == b"[DONE]"
+    return data.strip() == b"[DONE]"
 
 
 def event_of(payload: Json) -> bytes:

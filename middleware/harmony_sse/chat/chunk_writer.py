@@ -7,17 +7,22 @@ for the end of the stream, since text, usage or an error may still follow it.
 
 from __future__ import annotations
 
+import msgspec
+
 from ..asked import Asked
 from ..codec import Json, dumps
 from ..errors import Failure
 from ..harmony.ending import Ending
 from ..harmony.events import Answer, Event, Reasoning
+from ..harmony.reader import TurnReader
 from ..keepalive import KeepAlive
+from ..lane import Render
 from ..repairs import Repair
 from ..sse import DONE, event_of
 from .pieces import Piece
-from .sink import Output, ReasoningField, Render, envelope_of
+from .sink import Output, ReasoningField, envelope_of
 
+_encode = msgspec.json.Encoder().encode  # a lane's text holds no lone surrogate
 _OBJECT = "chat.completion.chunk"
 _MAX_WAITING = 32  # events
 _PLAIN_CHUNK = frozenset(("id", "object", "created", "model", "choices", "system_fingerprint", "service_tier"))
@@ -48,7 +53,7 @@ class ChunkWriter:
         self._usage: bytes | None = None  # the usage chunk in that tail
         self._usage_sent = self._finishing = self._superseded = False
 
-    def write(self, piece: Piece, events: list[Event], wavering: bool) -> bytes:
+    def write(self, piece: Piece, events: list[Event], reader: TurnReader | None) -> bytes:
         choice = self._choices.get(piece.index) or self._choice(piece.index, piece.chunk)
         if self._superseded:
             self._forget_ending(choice)
@@ -68,7 +73,7 @@ class ChunkWriter:
             out = b"" if piece.intact else self._drain(choice, force=True)
         else:
             choice.waiting.append(piece)
-            out = self._drain(choice, force=not wavering or len(choice.waiting) > _MAX_WAITING)
+            out = self._drain(choice, force=not (reader and reader.wavering) or len(choice.waiting) > _MAX_WAITING)
         if out:
             self._keepalive.quiet_since = None
         return out or (b"" if piece is choice.finish else self._keep_alive(choice))
@@ -133,11 +138,11 @@ class ChunkWriter:
             return False
         if self._asked.exclude_reasoning and isinstance(event, Reasoning):
             return False  # silence needs keep-alives
-        out = self.write(probe, [event], wavering=False)
+        out = self.write(probe, [event], None)
         if out is probe.raw:
             return True
         parts = out.split(dumps(event.text))
-        return lambda text: dumps(text).join(parts)
+        return lambda text: _encode(text).join(parts)
 
     def _choice(self, index: int, chunk: Json) -> _Choice:
         if not self._envelope:
@@ -164,13 +169,15 @@ class ChunkWriter:
         )
 
     def _check_shape(self, choice: _Choice, piece: Piece) -> None:
-        first, choice.role_seen = not choice.role_seen, True
-        if piece.intact and (bool(piece.delta.get("role")) != first or not self._has_envelope(piece.chunk)):
+        if piece.intact and not (
+            choice.role_seen is not bool(piece.delta.get("role")) and self._has_envelope(piece.chunk)
+        ):
             piece.intact = False
             self._repairs.add(Repair.RESPONSE_SHAPE)
-        if piece.key and not self._field.accepts(piece.key):
+        choice.role_seen = True
+        if piece.key and piece.key != self._field.name and not self._field.accepts(piece.key):
             piece.intact = False
-        if "usage" in piece.chunk and piece.finish and piece.chunk["usage"]:
+        if piece.finish and piece.chunk.get("usage"):
             self._usage_sent = True
 
     def _pass_unchanged(self, choice: _Choice) -> bytes:

@@ -9,9 +9,11 @@ from ..codec import Json, as_object, as_objects, dumps
 from ..errors import Failure, LimitExceeded
 from ..harmony.ending import Ending
 from ..harmony.events import Answer, Event, Reasoning
+from ..harmony.reader import TurnReader
+from ..lane import Render
 from ..repairs import Repair
 from .pieces import REASONING_KEYS, Piece
-from .sink import Output, ReasoningField, Render, envelope_of
+from .sink import Output, ReasoningField, envelope_of
 
 
 @dataclass(slots=True)
@@ -38,7 +40,7 @@ class MessageWriter:
     def id(self) -> str:
         return str(self._envelope.get("id", ""))
 
-    def write(self, piece: Piece, events: list[Event], wavering: bool) -> bytes:
+    def write(self, piece: Piece, events: list[Event], reader: TurnReader | None) -> bytes:
         if not self._envelope:
             self._first = piece.chunk
             self._envelope = envelope_of(piece.chunk, "chat.completion", self._asked.model)

@@ -9,10 +9,11 @@ from ..codec import Json, as_objects, load_object
 from ..engines import Served
 from ..errors import Failure, LimitExceeded
 from ..harmony.ending import Ending, Stop, conclude, give_up
-from ..harmony.events import Answer, Reasoning
+from ..harmony.events import Answer, Reasoning, Text
 from ..harmony.markers import PATIENCE, TERMINATOR_IDS
 from ..harmony.reader import TurnReader
 from ..harmony.turn import Turn
+from ..lane import PROBE, PROBE_IDS, Render
 from ..plan import Leg
 from ..repairs import Repair
 from ..reply import Reply
@@ -23,7 +24,6 @@ from . import tap
 from .chunk_writer import ChunkWriter
 from .completions import as_chat
 from .exclusion import hide_reasoning
-from .lane import Lanes
 from .message_writer import MessageWriter
 from .pieces import Piece, read_choice
 from .sink import ReasoningField, Sink
@@ -51,7 +51,6 @@ class ChatReply(Reply):
         self._finishing: int | None = None  # with n > 1, the choice whose finish chunk came last
         self._ended: set[int] = set()
         self._done_event: bytes | None = None
-        self._lanes = Lanes()
         self._sink: Sink | None = None
 
     @property
@@ -87,7 +86,7 @@ class ChatReply(Reply):
 
     def begin(self, leg: Leg) -> None:
         super().begin(leg)
-        self._leg, self._lanes, self.prompt = leg, Lanes(), leg.prompt
+        self._leg, self.prompt = leg, leg.prompt
         self._as_sent = not (leg.step or leg.hide_ids or leg.route == "completions")
         self.at_least = 0
         if not leg.step:
@@ -122,7 +121,8 @@ class ChatReply(Reply):
     def _read(self, raw: bytes, payload: Json, whole: bool = False) -> bytes:
         # A message cannot go out as a chunk, nor a chunk as a message.
         intact = self._as_sent and whole is not self.streaming
-        self._respell(payload, whole)
+        if not self._as_sent or self._leg.vocabulary:
+            self._respell(payload, whole)
         if (usage := payload.get("usage")) and type(usage) is dict:
             payload["usage"] = self.ledger.note(usage)
         choices = payload.get("choices")
@@ -153,39 +153,49 @@ class ChatReply(Reply):
             piece.ids = tap.take_ids(chunk, choice, self._leg.hide_ids)
         return piece
 
-    def _parse_probe(self, raw: bytes) -> Piece | None:
-        """None unless the event holds nothing that the general path would act on, besides its text."""
+    def _prove_lane(self, raw: bytes, field: Text, kind: Text) -> Render | bool:
+        """A lane is right only where the general path would act on nothing but the event's text and ids."""
         chunk = load_object(data_of(raw) or b"") or {}
         self._respell(chunk, whole=False)
         choices = as_objects(chunk.get("choices"))
         if len(choices) != 1 or chunk.get("usage") or choices[0].get("logprobs"):
-            return None
-        piece = self._parse(raw, chunk, choices[0], self._as_sent)
+            return False
+        probe = self._parse(raw, chunk, choices[0], self._as_sent)
         home, key = tap.ids_home(chunk, choices[0])
-        return None if home.get(key) or piece.extras or piece.listed else piece
+        texts = ("", PROBE) if field is Answer else (PROBE, "")
+        ids = PROBE_IDS if self.reader.tokens else []
+        if (probe.reasoning, probe.content) != texts or list(probe.ids) != ids or home.get(key) or probe.extras:
+            return False
+        return not probe.listed and self.sink.fast_path(probe, kind(PROBE))
 
     def _piece(self, piece: Piece, may_splice: bool = True) -> bytes:
-        choice = self._choices.get(piece.index) or self._choice(piece.index)
-        if piece.index in self._ended:
-            return b""
-        out = self._end_early(self._finishing) if self._finishing not in (None, piece.index) else b""
-        reader, sink = choice.reader, self._sink or self.sink
+        index, text, out = piece.index, piece.content or piece.reasoning, b""
+        choice = self._choices.get(index) or self._choice(index)
+        if choice.ending:
+            return b""  # it has been ended early
+        if self._finishing is not None and self._finishing != index:
+            out = self._end_early(self._finishing)
+        reader, asked = choice.reader, self.asked
         turn = reader.turn
         if piece.listed:
             self.repairs.add(Repair.CONTENT_LIST)
         reader.read(piece.reasoning, piece.content, piece.calls, piece.ids)
-        if not (piece.content or piece.reasoning) or piece.finish:
+        if piece.finish or not text:
             self._note_end(choice, piece)
-        events = turn.take()
-        if self.asked.exclude_reasoning:
+        events, turn.events = turn.events, []
+        if asked.exclude_reasoning:
             hide_reasoning(piece, events, self._leg.vocabulary)
-        out += sink.write(piece, events, not (events and reader.flowing(Answer)) and reader.wavering)
-        if turn.overrun > PATIENCE and not self.asked.runs_on and not self.has_finished:
-            self.unwanted = all(c.stop.reason or c.reader.turn.overrun > PATIENCE for c in self._choices.values())
-            self.unwanted &= len(self._choices) >= self.asked.choices
-        elif may_splice and self.asked.choices == 1 and not choice.stop.reason:
-            self._splice = self._lanes.enter(piece, events, reader, sink, self._parse_probe)
+        out += (self._sink or self.sink).write(piece, events, reader)
+        if turn.overrun > PATIENCE:
+            self.unwanted = not asked.runs_on and not self.has_finished and self._all_have_ended()
+        elif may_splice and asked.choices == 1 and not choice.stop.reason and not piece.calls:
+            field: Text = Answer if piece.content else Reasoning
+            self._splice = self._lanes.enter(piece.raw, field, text, events, reader, self._prove_lane)
         return out
+
+    def _all_have_ended(self) -> bool:
+        ended = [choice.stop.reason or choice.reader.turn.overrun > PATIENCE for choice in self._choices.values()]
+        return all(ended) and len(ended) >= self.asked.choices
 
     def _note_end(self, choice: _Choice, piece: Piece) -> None:
         if piece.has_other_answer:
@@ -197,13 +207,13 @@ class ChatReply(Reply):
             if "message" in piece.choice and self.asked.exclude_reasoning:
                 choice.reader.flush()  # logprobs are aligned with the whole answer
 
-    def _end_early(self, index: int | None) -> bytes:
+    def _end_early(self, index: int) -> bytes:
         """With n > 1, a choice that has its answer need not wait for the others."""
-        self._finishing, choice = None, self._choices[index or 0]
+        self._finishing, choice = None, self._choices[index]
         if not choice.reader.turn.answered or (ending := self._judge(choice)).failure:
             return b""
-        self._ended.add(index or 0)
-        return self.sink.end_choice(index or 0, choice.reader.turn.take(), ending)
+        self._ended.add(index)
+        return self.sink.end_choice(index, choice.reader.turn.take(), ending)
 
     def _unread(self, raw: bytes) -> bytes:
         return self.sink.aside(raw, None, True)
@@ -212,10 +222,6 @@ class ChatReply(Reply):
         if not self.over:
             self.done, self._done_event = True, raw
         return b""
-
-    def _leave_fast_path(self) -> None:
-        self._splice = None
-        self._lanes.leave()
 
     def _judge(self, choice: _Choice) -> Ending:
         if choice.ending is None:

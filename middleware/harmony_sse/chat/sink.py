@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from ..codec import Json, as_text
 from ..errors import Failure
 from ..harmony.ending import Ending
 from ..harmony.events import Answer, Event, MoreArguments, Reasoning, ToolCall
+from ..harmony.reader import TurnReader
+from ..lane import Render
 from .pieces import REASONING_KEYS, Piece
-
-Render = Callable[[str], bytes]
 
 
 class Sink(Protocol):
@@ -22,8 +22,8 @@ class Sink(Protocol):
     @property
     def id(self) -> str: ...
 
-    def write(self, piece: Piece, events: list[Event], wavering: bool) -> bytes:
-        """`wavering`: some of the piece's text is held, but will most likely come out unchanged."""
+    def write(self, piece: Piece, events: list[Event], reader: TurnReader | None) -> bytes:
+        """`events` are what `reader` has made of the piece so far."""
 
     def aside(self, raw: bytes, chunk: Json | None, intact: bool) -> bytes:
         """An event with no choice in it. `chunk` is None for a comment, or for what cannot be read."""
@@ -105,20 +105,19 @@ class Output:
 class ReasoningField:
     """The field for reasoning: the forced one, else the first that the engine used, else its usual one."""
 
-    __slots__ = ("_name", "_usual", "forced")
+    __slots__ = ("_usual", "name")
 
     def __init__(self, setting: str, usual: str) -> None:
-        self.forced = setting != "auto"
-        self._name = setting if self.forced else None
+        self.name = None if setting == "auto" else setting
         self._usual = usual
 
     def accepts(self, name: str) -> bool:
-        self._name = self._name or name
-        return self._name == name
+        self.name = self.name or name
+        return self.name == name
 
     @property
     def keys(self) -> tuple[str, ...]:
-        name = self._name = self._name or self._usual
+        name = self.name = self.name or self._usual
         return REASONING_KEYS if name == "both" else (name,)
 
 

@@ -13,7 +13,8 @@ from starlette.types import ASGIApp, Message, Scope
 from ..codec import load_object
 from ..errors import Failure, LimitExceeded, Refusal, failure_in, failure_of, is_harmony_message
 from ..harmony.ending import Ending
-from ..reply import Reply, Splice
+from ..lane import Splice
+from ..reply import Reply
 from .client import Client, is_event_stream
 from .inflate import READABLE, Inflater
 from .messages import Headers, header
@@ -105,9 +106,14 @@ class Attempt:
 
     def send(self, message: Message) -> Awaitable[None]:
         """Not a coroutine: most events are spliced, and then the server's own `send` is all there is to await."""
-        if self._splice and message.get("more_body"):
-            body = message.get("body", b"")
-            out = self._splice(body) if type(body) is bytes else None
+        splice = self._splice
+        if splice is not None and message.get("more_body"):
+            body = message.get("body")
+            try:
+                out = splice(body) if type(body) is bytes else None
+            except Exception as bug:
+                self.bug, out = bug, None
+                self.stop()
             if out is body:
                 return self._client.send(message)
             if out is not None:

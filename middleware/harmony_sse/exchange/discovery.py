@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from functools import partial
 from time import monotonic
-from typing import Any
 
 import anyio
 from starlette.types import ASGIApp, Scope
@@ -15,6 +13,7 @@ from ..codec import load_object
 from ..engines import ENGINES, GENERIC, Served, models_in
 from ..harmony.prompt import Library
 from ..settings import Settings
+from .background import Background
 from .library import Loader, is_local
 from .messages import ABOUT_BODY, fetch, sibling, without
 from .reporter import Reporter
@@ -85,7 +84,7 @@ class Discovery:
         while not own and monotonic() >= self._stale_at:
             if self._looking is None:
                 self._looking, own = anyio.Event(), True
-                _detach(self._look_up, _models_scope(scope, route), self._looking)
+                Background(partial(self._look_up, _models_scope(scope, route), self._looking))
             if self._models is not None or not self._patient:
                 return
             with anyio.move_on_after(deadline - monotonic()):
@@ -125,22 +124,3 @@ def _models_scope(scope: Scope, route: str) -> Scope:
         "headers": headers,
         "state": dict(scope.get("state", {})),
     }
-
-
-_tasks: set[asyncio.Task[None]] = set()
-
-
-def _detach(work: Callable[..., Coroutine[Any, Any, None]], *arguments: object) -> None:
-    """A look-up serves later requests, so it outlives the one that began it. anyio has no way to say that."""
-    try:
-        task = asyncio.current_task()
-    except RuntimeError:
-        task = None
-    if task is None:
-        import trio
-
-        trio.lowlevel.spawn_system_task(work, *arguments)
-        return
-    detached = asyncio.create_task(work(*arguments))
-    _tasks.add(detached)
-    detached.add_done_callback(_tasks.discard)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 
-import anyio
 import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,6 +14,7 @@ from ..plan import NO_SUCH_ROUTE, Leg, Plan, Recovery
 from ..repairs import Outcome, Repair, Report, Result, Step
 from ..settings import Settings
 from .attempt import Attempt
+from .background import Background
 from .budget import RetryBudget
 from .client import Client
 from .discovery import Discovery
@@ -59,17 +59,16 @@ class Exchange:
         self._callback: Awaitable[object] | None = None
 
     async def run(self, leg: Leg) -> None:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._watch)
-            # Caught in here, as the task group would wrap it in an ExceptionGroup.
-            try:
-                await self._serve(leg)
-            except Refusal as refusal:
-                await self._abort(refusal.failure)
-            except Exception as bug:
-                self._shared.reporter.bug(bug)
-                await self._abort(BUG)
-            tasks.cancel_scope.cancel()
+        watcher = Background(self._watch)
+        try:
+            await self._serve(leg)
+        except Refusal as refusal:
+            await self._abort(refusal.failure)
+        except Exception as bug:
+            self._shared.reporter.bug(bug)
+            await self._abort(BUG)
+        finally:
+            await watcher.stop()
         if self._callback:
             await self._callback
         if self._unhandled:

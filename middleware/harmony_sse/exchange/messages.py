@@ -21,7 +21,10 @@ JSON = b"application/json"
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
-    return next((value for key, value in headers if key.lower() == name), b"")
+    for key, value in headers:
+        if key.lower() == name:
+            return value
+    return b""
 
 
 def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:

@@ -31,7 +31,7 @@ class Sniffer:
                 self._read(data_of(event) or b"", whole=False)
         if self.claimed is None and len(self.held) > _MAX_HELD:
             self.claimed = False
-        if self.claimed is not None or self._text or self._in_item or not self._framer.idle:
+        if self.claimed is not None or self._text or self._in_item or self._framer.buffer:
             return b""
         out = bytes(self.held)
         self.held.clear()

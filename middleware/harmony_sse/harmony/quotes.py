@@ -17,7 +17,8 @@ _BATCH = 1024  # scanning many characters at once costs far less than scanning e
 _LONGEST_RUN = 64  # longer runs of backticks count as this long
 _STRUCTURE = re.compile(r'["{}\[\]]')
 _STRING_BODY = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
-_MARKDOWN = re.compile(r"`++|~++|\n")
+_MARKDOWN = re.compile(r"[`~\n](?:(?<=`)`*+|(?<=~)~*+|)")  # a run, or a line end; opening with a set is far faster
+_RUN = re.compile("[`~]")
 _INK = re.compile(r"\S")
 
 
@@ -123,6 +124,7 @@ class MarkdownScanner:
                 self._end_line()
                 if watching and not self.open:
                     return Verdict(not broken, start)
+                at = _skip_plain_lines(text, at, end)
             else:
                 self._run = (self._run + token)[:_LONGEST_RUN]
         return None
@@ -152,6 +154,12 @@ class MarkdownScanner:
         elif run[0] == "`":
             self._span = run
         self._blank = False
+
+
+def _skip_plain_lines(text: str, at: int, end: int) -> int:
+    """Whole lines with no backtick or tilde change nothing."""
+    found = _RUN.search(text, at, end)
+    return max(at, text.rfind("\n", at, found.start() if found else end) + 1)
 
 
 Scanner = JsonScanner | MarkdownScanner

@@ -19,8 +19,8 @@ class TurnReader:
     """One generation's way into a turn. A resume continues it; a retry gets a new one."""
 
     __slots__ = (
-        "_calls", "_content", "_engine_answer", "_engine_calls", "_lexer", "_raw", "_reasoning", "_unproven",
-        "_vocabulary", "deltas", "id_count", "tokens", "turn",
+        "_calls", "_content", "_engine_answer", "_engine_calls", "_in_reasoning", "_lexer", "_raw", "_reasoning",
+        "_unproven", "_vocabulary", "deltas", "id_count", "tokens", "turn",
     )  # fmt: skip
 
     def __init__(
@@ -31,6 +31,7 @@ class TurnReader:
         self.tokens: TokenReader | None = None  # set once the ids have proved to be Harmony
         self.id_count = self.deltas = 0  # in this generation
         self._raw = raw
+        self._in_reasoning = False
         self._vocabulary = vocabulary
         self._unproven: list[int] = []
         self._reasoning = Field(turn, Reasoning)
@@ -58,19 +59,22 @@ class TurnReader:
         return (self._content if field is Answer else self._reasoning).flowing
 
     def read(self, reasoning: str, content: str, calls: Sequence[CallPiece] = (), ids: Sequence[int] = ()) -> None:
-        self.deltas += bool(reasoning or content or calls)
-        self.id_count += len(ids)
+        if reasoning or content or calls:
+            self.deltas += 1
+        if ids:
+            self.id_count += len(ids)
         if self._vocabulary and not self.tokens:
             ids = self._prove(self._vocabulary, ids, has_text=bool(reasoning or content or calls))
         if self.tokens:
             self._read_tapped(self.tokens, content, calls, ids)
             return
         if reasoning:
-            self._content.spellings = False
+            self._content.spellings, self._in_reasoning = False, True
             self._reasoning.feed(reasoning)
         if content:
-            if self._reasoning.wavering:
+            if self._in_reasoning and self._reasoning.wavering:
                 self._reasoning.flush()
+            self._in_reasoning = False
             self._content.feed(content)
         for piece in calls:
             self._engine_call(piece)

@@ -7,13 +7,15 @@ from functools import partial
 from ..asked import Asked
 from ..chat.pieces import Piece
 from ..chat.reply import ChatReply
-from ..chat.sink import Render, Sink
+from ..chat.sink import Sink
 from ..codec import Json, as_count, as_object, as_text, dumps
 from ..engines import Served
 from ..errors import Failure
 from ..harmony.ending import Ending
 from ..harmony.events import Answer, Event, Reasoning
+from ..harmony.reader import TurnReader
 from ..keepalive import KeepAlive
+from ..lane import Render
 from ..settings import Settings
 from .reply import KEEP_ALIVE
 from .writer import ResponseWriter, blank_response
@@ -51,7 +53,7 @@ class _BridgeSink:
     def id(self) -> str:
         return as_text(self._response["id"])
 
-    def write(self, piece: Piece, events: list[Event], wavering: bool) -> bytes:
+    def write(self, piece: Piece, events: list[Event], reader: TurnReader | None) -> bytes:
         if refusal := as_text(piece.delta.get("refusal")):
             events = [*events, Answer(refusal)]
         if out := self.pause(events):

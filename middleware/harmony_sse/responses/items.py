@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..codec import Json, as_object, as_text
 from ..errors import LimitExceeded
 from ..harmony.engine_calls import CallPiece
 from ..harmony.events import Answer, Event, Text, ToolCall
 from ..harmony.reader import TurnReader
+from ..lane import Render
 from .writer import ResponseWriter, text_of
 
 TEXT_DELTAS = ("response.output_text.delta", "response.reasoning_text.delta")
@@ -61,15 +64,16 @@ class TextItem(Item):
         self, raw: bytes, event: Json, writer: ResponseWriter, reader: TurnReader, kind: Text, keep: bool
     ) -> None:
         super().__init__(raw, event, writer, reader)
-        self._kind = kind
+        self.kind = kind
         self._read = ""  # text whose events wait
         self._made: list[Event] = []  # what the turn has made of it so far
-        self._streamed = False
+        self._streamed = self._as_it_came = False
         if not keep:
             self._waiting = None
 
-    def delta(self, raw: bytes, event: Json, text: str) -> bytes:
-        reader, kind = self._reader, self._kind
+    def delta(self, raw: bytes, event: Json, text: str) -> tuple[bytes, list[Event]]:
+        """What goes out, and the turn events that the text gave."""
+        reader, kind = self._reader, self.kind
         self._streamed = True
         if kind is Answer:
             reader.read("", text)
@@ -78,10 +82,18 @@ class TextItem(Item):
         events = reader.turn.take()
         if self._waiting == [] and events == [kind(text)]:
             self._writer.record(text)
-            return self._writer.forward(raw, event)
+            out = self._writer.forward(raw, event)
+            self._as_it_came = out is raw
+            return out, events
         self._wait(raw, event)
         self._read += text
-        return self._settle(events, reader.wavering)
+        self._as_it_came = False
+        return self._settle(events, reader.wavering), events
+
+    def fast_path(self, kind: Text) -> Render | bool:
+        if self._waiting is None:
+            return partial(self._writer.text, kind)
+        return self._as_it_came and self._writer.passed
 
     def event(self, raw: bytes, event: Json) -> bytes:
         kind = as_text(event.get("type"))
@@ -94,7 +106,7 @@ class TextItem(Item):
         item, reader = as_object(event.get("item")), self._reader
         if not self._streamed and (text := text_of(item)):
             self._waiting = None
-            reader.read(*(("", text) if self._kind is Answer else (text, "")))
+            reader.read(*(("", text) if self.kind is Answer else (text, "")))
         if any("refusal" in as_object(part) for part in item.get("content") or ()):
             reader.turn.accept_foreign_answer()
         out = self.break_off()
@@ -111,7 +123,7 @@ class TextItem(Item):
     def _settle(self, events: list[Event], wavering: bool) -> bytes:
         self._made += events
         if self._waiting is not None:
-            made = [event.text for event in self._made if isinstance(event, self._kind)]
+            made = [event.text for event in self._made if isinstance(event, self.kind)]
             if len(made) == len(self._made) and "".join(made) == self._read:
                 self._read, self._made = "", []
                 return self._release()

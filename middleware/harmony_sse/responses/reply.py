@@ -5,17 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..asked import Asked
-from ..codec import Json, as_count, as_object, as_objects, as_text, dumps
+from ..codec import Json, as_count, as_object, as_objects, as_text, dumps, load_object
 from ..errors import CUT_CONNECTION, Failure, failure_in
 from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up
-from ..harmony.events import Answer, Reasoning
+from ..harmony.events import Answer, Reasoning, Text
 from ..harmony.markers import PATIENCE
 from ..harmony.reader import TurnReader
 from ..harmony.turn import Turn
 from ..keepalive import KeepAlive
+from ..lane import PROBE, PROBE_NUMBER, Render
 from ..plan import Leg
 from ..reply import Reply
 from ..settings import Settings
+from ..sse import data_of
 from ..usage import Ledger
 from .items import TEXT_DELTAS, CallItem, Item, TextItem
 from .writer import TEXT_OF, ResponseWriter, status_of, text_of
@@ -38,14 +40,14 @@ class ResponsesReply(Reply):
         self._leg = Leg("responses", b"")
         self._item: Item | None = None
         self._types: list[str] = []  # of this generation's items
-        self._deltas = 0
+        self._deltas = 0  # of this generation's earlier items
         self._last: tuple[bytes, Json] | None = None  # the upstream's own ending
         self._pending = b""  # written while concluding
         self._trailer: bytes | None = b""  # a [DONE], which some gateways add; None once all else is out
 
     @property
     def generated(self) -> int:
-        return self.ledger.reported or self._deltas
+        return self.ledger.reported or self._deltas + self.reader.deltas
 
     @property
     def has_finished(self) -> bool:
@@ -62,8 +64,10 @@ class ResponsesReply(Reply):
     def _read(self, raw: bytes, payload: Json) -> bytes:
         kind, item = payload.get("type"), self._item
         if kind in TEXT_DELTAS and isinstance(item, TextItem):
-            self._deltas += 1
-            out = item.delta(raw, payload, as_text(payload.get("delta")))
+            text = as_text(payload.get("delta"))
+            out, events = item.delta(raw, payload, text)
+            if self.streaming and out:
+                self._splice = self._lanes.enter(raw, item.kind, text, events, self.reader, self._prove_lane)
             self.unwanted = self.turn.overrun > PATIENCE and not self.asked.runs_on
         else:
             out = self._structure(raw, payload, as_text(kind))
@@ -72,6 +76,13 @@ class ResponsesReply(Reply):
         elif self._keepalive.due():
             out = KEEP_ALIVE
         return out if self.streaming else b""
+
+    def _prove_lane(self, raw: bytes, field: Text, kind: Text) -> Render | bool:
+        probe = load_object(data_of(raw) or b"") or {}
+        plain = (probe.get("delta"), probe.get("sequence_number")) == (PROBE, PROBE_NUMBER) and not probe.get(
+            "logprobs"
+        )
+        return plain and isinstance(self._item, TextItem) and self._item.fast_path(kind)
 
     def _structure(self, raw: bytes, event: Json, kind: str) -> bytes:
         writer = self._writer
@@ -104,6 +115,7 @@ class ResponsesReply(Reply):
             # The item before is over, and another follows it.
             self.reader.finish(natural=False, suspect=self._stop.odd_stop)
             out += writer.write(turn.take())
+            self._deltas += self.reader.deltas
             self.reader = TurnReader(turn, spellings=self.asked.matched and not self._types)
         turn.separate()
         if len(self._types) < self.settings.max_calls + PATIENCE:

@@ -101,6 +101,11 @@ class ResponseWriter:
             self._item.parts[-1] += data
             self._charge(len(data))
 
+    def passed(self, text: str) -> None:
+        """An upstream delta that goes out as it came."""
+        self.record(text)
+        self.sequence += 1
+
     def write(self, events: Sequence[Event]) -> bytes:
         out: list[bytes] = []
         for event in events:

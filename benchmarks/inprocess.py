@@ -1,0 +1,74 @@
+"""Drives an ASGI app with no server and no sockets."""
+
+import asyncio
+import gc
+import json
+import statistics
+import time
+
+from harmony_sse.exchange.messages import local_scope, with_json_body
+
+REQUEST = {"model": "gpt-oss", "messages": [{"role": "user", "content": "Go."}], "stream": True}
+
+
+def engine(stream, gate=None):
+    """Plays a stream as fast as it is taken. With a `gate`, it waits there before the last events."""
+    parts = [{"type": "http.response.body", "body": packet, "more_body": True} for packet in stream.packets]
+    listing = json.dumps({"data": [{"id": "gpt-oss", "owned_by": stream.owner}]}).encode()
+
+    async def app(scope, receive, send):
+        await receive()
+        kind = b"text/event-stream" if scope["method"] == "POST" else b"application/json"
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]})
+        if scope["method"] != "POST":
+            return await send({"type": "http.response.body", "body": listing})
+        for at in range(len(parts) - 3):
+            await send(parts[at])
+        if gate:
+            await gate()
+        for part in parts[-3:]:
+            await send(part)
+        return await send({"type": "http.response.body", "body": b""})
+
+    return app
+
+
+async def _discard(message):
+    return None
+
+
+async def call(app, path, body, send=_discard):
+    inbox = [{"type": "http.request", "body": body}]
+
+    async def receive():
+        return inbox.pop() if inbox else await asyncio.Future()
+
+    await app(local_scope("POST", path, with_json_body([], body)), receive, send)
+
+
+async def output(app, path, body):
+    parts = []
+
+    async def send(message):
+        parts.append(message.get("body", b""))
+
+    await call(app, path, body, send)
+    return b"".join(parts)
+
+
+async def interleaved(contenders, rounds):
+    """CPU seconds of each contender in each round. A contender is a function, async or not."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            gc.collect(1)
+            began = time.process_time()
+            if asyncio.iscoroutine(result := work()):
+                await result
+            times[name].append(time.process_time() - began)
+    return times
+
+
+def spread(values):
+    low, middle, high = statistics.quantiles(values, n=4)
+    return {"median": middle, "low": low, "high": high}
