@@ -33,3 +33,9 @@ $(BIN)/python:
 
 $(VOCABULARY): | .venv/.dev
 	$(BIN)/python tests/support/vocabulary.py $(@D)
+
+# Dynamo 0.9.1 listens on the machine's own address, so it runs where there is nothing but loopback.
+test-engines: $(VOCABULARY)
+	$(BIN)/python -c "from tests.engines.launch import installed; installed('dynamo-0.9.1')"
+	$(BIN)/python -m pytest tests/engines -s --timeout 1200 -k "not NoTap"
+	sh tests/engines/rigs/common/loopback.sh $(BIN)/python -m pytest tests/engines -s --timeout 1200 -k NoTap

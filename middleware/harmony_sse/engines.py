@@ -19,10 +19,10 @@ class Engine:
     reasoning_field: str = "reasoning_content"  # where it writes reasoning, or "both"
     history_fields: tuple[str, ...] = ()  # where it reads replayed reasoning
     tap: Literal["return_token_ids", "nvext"] | None = None  # how to ask for token ids
-    completions: bool = False  # whether /v1/completions takes token ids and can keep the markers
+    completions: bool = False  # whether a failed turn can be resumed through /v1/completions
     raw_fields: Json = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep them
     prefers_completions: bool = False  # it has no tap, and its chat parser loses text silently
-    strict_tools: bool = False  # whether its chat route enforces `strict` with a grammar
+    strict_tools: bool = False  # whether it enforces `strict` and `tool_choice` with a Harmony grammar
 
 
 GENERIC = Engine("generic")
@@ -59,7 +59,8 @@ ENGINES = {
             raw_fields=_RAW_AND_STOPPING,
             prefers_completions=True,
         ),
-        Engine("llamacpp", "llamacpp", history_fields=("reasoning_content",), completions=True, raw_fields={}),
+        # Its /v1/completions would skip the grammar that it holds every call to, so a retry is the better cure.
+        Engine("llamacpp", "llamacpp", history_fields=("reasoning_content",), raw_fields={}),
         Engine("ollama", "library", reasoning_field="reasoning", history_fields=("reasoning",)),
         GENERIC,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 # On the wire, a Harmony error is known by its message alone.
@@ -18,6 +18,7 @@ _HARMONY = re.compile(
     r"|Failed to parse input at pos \d+"
 )
 _REST = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
+_RECIPIENT = re.compile(r"(?<!\w)to=")
 _STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while")
 
 CUT_CONNECTION = "upstream_disconnected"
@@ -40,6 +41,11 @@ class Failure:
         made = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": {**self.original, "message": self.message} if self.original else made}
 
+    def without_output(self) -> Failure:
+        """A Harmony error quotes what the model wrote, which may be reasoning."""
+        found = _HARMONY.search(self.message)
+        return replace(self, message=found[0]) if found else self
+
     @property
     def rest(self) -> str:
         """The output that llama.cpp could not parse, which it quotes in its error."""
@@ -53,7 +59,7 @@ class Failure:
 
     @property
     def in_call_header(self) -> bool:
-        return "to=" in self.message
+        return bool(_RECIPIENT.search(self.message))
 
 
 class Refusal(Exception):
@@ -85,6 +91,12 @@ def failure_in(payload: dict[str, Any]) -> Failure | None:
         error = {"message": error, "type": "server_error"}
     message = str(error.get("message") or "the upstream reported an error with no message")
     return Failure(message, str(error.get("code")), 500, is_harmony_message(message), error)
+
+
+def complaint_in(payload: dict[str, Any]) -> str:
+    """What an error response says, in OpenAI's shape, Dynamo's or FastAPI's."""
+    failure = failure_in(payload)
+    return failure.message if failure else str(payload.get("message") or payload.get("detail") or "")
 
 
 def is_harmony_message(message: str) -> bool:

@@ -13,7 +13,7 @@ from .lane import Lanes, Splice
 from .plan import Leg
 from .repairs import Repair
 from .settings import Settings
-from .sse import Framer, data_of, is_done
+from .sse import Framer, data_of, error_in, is_done
 from .usage import Ledger
 
 
@@ -112,12 +112,11 @@ class Reply(ABC):
         if self.done or self.unwanted or self.error:
             return b""
         payload = None if data is None else load_object(data)
-        if payload is None:
-            return self._unread(raw)
-        if ("error" in payload or "message" in payload) and (failure := failure_in(payload)):
-            self.error = failure
-            return b""
-        return self._read(raw, payload)
+        if payload is None or "error" in payload or "message" in payload or "detail" in payload:
+            self.error = _failure_in(raw, payload)
+        if self.error:
+            return self._read(raw, payload) if payload and payload.pop("error", None) and "choices" in payload else b""
+        return self._unread(raw) if payload is None else self._read(raw, payload)
 
     def _leave_fast_path(self) -> None:
         self._splice = None
@@ -161,6 +160,16 @@ class Reply(ABC):
     def abort(self, failure: Failure) -> bytes:
         """An error ending that trusts none of the state, for use after a bug."""
 
-    def report_empty(self) -> bool:
-        """Whether a turn that stays empty is an error."""
-        return self.settings.on_empty == "error"
+    @property
+    def empty_is_error(self) -> bool:
+        """In the Responses API, an empty `completed` would hide the failure."""
+        return self.api == "responses" or self.settings.on_empty == "error"
+
+
+def _failure_in(raw: bytes, payload: Json | None) -> Failure | None:
+    if payload and (failure := failure_in(payload)):
+        return failure
+    if (marked := error_in(raw)) is None:
+        return None
+    said = load_object(marked) or {"message": marked.decode(errors="replace")}
+    return failure_in(said) or failure_in({"error": said})

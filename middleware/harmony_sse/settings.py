@@ -50,7 +50,7 @@ class Settings:
     resume: bool = setting(True, "Continue a failed turn through /v1/completions.")
     retries: int = setting(1, "Resumes and retries allowed for one request.")
     retry_budget: float = setting(0.2, "Their share of the last minute's requests.")
-    on_empty: str = setting("pass", "What becomes of a turn that stays empty.", ("pass", "error"))
+    on_empty: str = setting("pass", "What becomes of a chat turn that stays empty.", ("pass", "error"))
     tool_calls: str = setting("whole", "Send calls whole, or as they come.", ("whole", "stream"))
     reasoning_field: str = setting("auto", "The field for reasoning.", ("auto", *REASONING_FIELDS))
     keepalive: float = setting(3.0, "Seconds between empty deltas while text is held; 0 for none.")
@@ -82,9 +82,9 @@ class Settings:
         known: dict[str, Any] = {option.name: found[option.name] for option in OPTIONS if option.name in found}
         return cls(**known | options)
 
-    def claims(self, model: str) -> bool:
-        name = model[:1024].lower()
-        return any(fnmatchcase(name, pattern) for pattern in self.models)
+    def claims(self, *names: str) -> bool:
+        """Whether any of a model's names, its own or its root's, is one of `models`."""
+        return any(fnmatchcase(name[:1024].lower(), pattern) for name in names for pattern in self.models)
 
 
 OPTIONS = tuple(option for option in fields(Settings) if option.metadata)

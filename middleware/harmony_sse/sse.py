@@ -72,6 +72,17 @@ def data_of(event: bytes) -> bytes | None:
     return b"\n".join(data) if data else None
 
 
+def error_in(event: bytes) -> bytes | None:
+    """The text of an error that is marked by SSE's own means: `event: error`, or an `error:` line."""
+    for line in event.splitlines():
+        name, _, value = line.partition(b":")
+        if name == b"error":
+            return value.strip()
+        if (name, value.strip()) == (b"event", b"error"):
+            return data_of(event) or b""
+    return None
+
+
 def is_done(data: bytes) -> bool:
     return data.strip() == b"[DONE]"
 

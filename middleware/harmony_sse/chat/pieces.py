@@ -74,11 +74,12 @@ def _read_reasoning(piece: Piece, delta: Json) -> None:
 def _read_parts(piece: Piece, content: object) -> None:
     """Databricks sends content as a list of typed parts."""
     reasoning, text = [piece.reasoning], []
-    for part in as_objects(content):
-        if part.get("type") == "reasoning":
-            reasoning += (as_text(summary.get("text")) for summary in as_objects(part.get("summary")))
+    for part in content if isinstance(content, list) else [content]:
+        fields = part if isinstance(part, dict) else {"text": part}
+        if fields.get("type") in (None, "text", "output_text"):
+            text.append(as_text(fields.get("text")))
         else:
-            text.append(as_text(part.get("text")))
+            reasoning += (as_text(holder.get("text")) for holder in (fields, *as_objects(fields.get("summary"))))
     piece.reasoning, piece.content = "".join(reasoning), "".join(text)
     piece.intact, piece.listed = False, True
 

@@ -158,7 +158,9 @@ class ChatPlan(Plan):
 
     def _chat_leg(self, request: Json, changes: set[str]) -> Leg:
         leg = Leg("chat/completions", self._body, self._asked.budget, added=changes & {"history"})
-        if not self._untouched and not reshapes_prompt(request):
+        # An engine may make a forced or legacy call out of output that is no call in Harmony.
+        forced = request.get("tool_choice") not in (None, "auto", "none") and not self._engine.strict_tools
+        if not (self._untouched or reshapes_prompt(request) or forced or request.get("functions")):
             request = self._tapped(request, leg)
         if changes or leg.hide_ids:
             leg.body = dumps(request)

@@ -8,7 +8,7 @@ from ..asked import Asked
 from ..codec import Json, as_objects, load_object
 from ..engines import Served
 from ..errors import Failure, LimitExceeded
-from ..harmony.ending import Ending, Stop, conclude, give_up
+from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up
 from ..harmony.events import Answer, Reasoning, Text
 from ..harmony.markers import PATIENCE, TERMINATOR_IDS
 from ..harmony.reader import TurnReader
@@ -120,7 +120,7 @@ class ChatReply(Reply):
 
     def _read(self, raw: bytes, payload: Json, whole: bool = False) -> bytes:
         # A message cannot go out as a chunk, nor a chunk as a message.
-        intact = self._as_sent and whole is not self.streaming
+        intact = self._as_sent and whole is not self.streaming and not self.error
         if not self._as_sent or self._leg.vocabulary:
             self._respell(payload, whole)
         if (usage := payload.get("usage")) and type(usage) is dict:
@@ -216,6 +216,9 @@ class ChatReply(Reply):
         return self.sink.end_choice(index, choice.reader.turn.take(), ending)
 
     def _unread(self, raw: bytes) -> bytes:
+        if b'"choices"' in raw:
+            for choice in self._choices.values():
+                choice.reader.turn.lose_event()
         return self.sink.aside(raw, None, True)
 
     def _done(self, raw: bytes) -> bytes:
@@ -227,7 +230,7 @@ class ChatReply(Reply):
         if choice.ending is None:
             stop, budget = choice.stop, self._leg.budget or self._served.context - (self.ledger.prompt or 0)
             stop.done, stop.error = self.done, self.error
-            stop.out_of_tokens = self.asked.choices == 1 and self.generated >= budget
+            stop.out_of_tokens = self.generated >= budget * self.asked.choices
             ending = choice.ending = conclude(choice.reader, stop)
             # Finding a call in raw text changes the reason too, but that has a name already.
             explained = self.repairs or self._leg.route == "completions"
@@ -237,6 +240,8 @@ class ChatReply(Reply):
 
     def _conclude(self) -> Ending:
         endings = [self._judge(choice) for choice in self._choices.values() or [self._choice(0)]]
+        if len(endings) < self.asked.choices and not self.done and self.streaming:
+            endings.append(Ending(failure=UNFINISHED))
         return max(endings, key=lambda ending: (ending.failure is not None, ending.recoverable))
 
     def pause(self) -> bytes:

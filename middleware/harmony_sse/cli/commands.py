@@ -91,6 +91,8 @@ def doctor(url: str, model: str | None, api_key: str | None, timeout: float) -> 
         url = base_url(url)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if api_key and not api_key.strip().isprintable():
+        raise click.UsageError("the API key holds a control character")
     from .doctor import run
 
     sys.exit(0 if run(url, model, api_key, timeout) else 1)

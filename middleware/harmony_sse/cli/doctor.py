@@ -11,9 +11,9 @@ from rich.text import Text
 from ..chat import tap
 from ..chat.completions import completion_request
 from ..chat.pieces import Piece, read_choice
-from ..codec import Json, as_objects, as_text
+from ..codec import Json, as_object, as_objects, as_text
 from ..engines import GENERIC, Engine, models_in
-from ..errors import failure_in
+from ..errors import complaint_in
 from ..exchange.library import Loader
 from ..harmony.header import opens_with_header
 from ..harmony.markers import CALL, CHANNEL, ID_OF
@@ -26,6 +26,7 @@ from .upstream import Upstream
 _Verdict = Literal["ok", "note", "problem"]
 _STYLE = {"ok": "green", "note": "yellow", "problem": "bold red"}
 _BUDGET = 256
+_NO_ANSWER = ("upstream_unavailable", "upstream_timeout", "upstream_disconnected")
 _TOOL = {
     "type": "function",
     "function": {
@@ -78,7 +79,7 @@ class _Doctor:
     async def _check_engine(self) -> bool:
         status, listing = await self._upstream.ask("models")
         models, settings = models_in(listing) if status == 200 else {}, Settings()
-        ours = [name for name, served in models.items() if settings.claims(name) or settings.claims(served.root)]
+        ours = [name for name, served in models.items() if settings.claims(name, served.root)]
         self._model = self._model or next(iter(ours or models), None)
         if self._model is None or status in (401, 403, 502, 504):
             cure = "; pass --api-key" if status in (401, 403) else "; pass --model" if status < 500 else ""
@@ -164,7 +165,6 @@ class _Doctor:
         text = "".join(as_text(choice.get("text")) for choice in as_objects(reply.get("choices")))
         if status == 200 and opens_with_header(text):
             self._say("ok", "resume", "works" if self._engine.completions else f"works with {_USE_COMPLETIONS}")
-            self._wants_completions |= not self._engine.completions
             return True
         why = "no markers came back: they are stripped" if status == 200 else _complaint(status, reply)
         self._say("problem" if self._engine.completions else "note", "resume", f"/v1/completions: {why}")
@@ -174,6 +174,5 @@ class _Doctor:
 
 
 def _complaint(status: int, reply: Json) -> str:
-    failure = failure_in(reply)
-    said = failure.message if failure else as_text(reply.get("message") or reply.get("detail"))
-    return f"HTTP {status}: {said or 'no usable answer'}"
+    said, own = complaint_in(reply), as_object(reply.get("error")).get("code") in _NO_ANSWER
+    return said if own else f"HTTP {status}: {said or 'no usable answer'}"

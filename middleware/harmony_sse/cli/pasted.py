@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..codec import Json, as_objects, as_text
+from ..errors import failure_in
 from ..harmony.markers import MARKER
 from ..harmony.spellings import spelling_of
 
 _STATUS_LINE = re.compile(r"\s*HTTP/[\d.]+ (\d{3})")
 _SSE_LINE = re.compile(r"\s*(data|event|id|retry|):\s?(.*)", re.DOTALL)
 _HAS_DATA = re.compile(r"^[ \t]*data:\s*(\{|\[DONE\])", re.MULTILINE)
+_PROMPT = re.compile(r"<\|start\|>(?:system|developer|user|functions\.)")
 _MAX_DATA_LINES = 1000  # of one event
 
 
@@ -34,22 +36,24 @@ class Pasted:
 def read_pasted(data: bytes) -> Pasted:
     lines = re.split(r"\r+\n|\r|\n", _decode(data))
     status, start = _skip_http_headers(lines)
+    filled = [at for at in range(start, len(lines)) if lines[at].strip()]
+    if len(filled) > 2 and lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
+        lines[filled[0]] = lines[filled[-1]] = ""  # copied with its code fence
     text = "\n".join(lines[start:])
     first = text.lstrip().partition("\n")[0]
     if not first:
         raise Unreadable(f"line {start + 1}: there is nothing to replay")
-    if first.startswith("```") and text.rstrip().endswith("```") and _HAS_DATA.search(text):
-        lines = ["" if line.strip().startswith("```") else line for line in lines]  # copied with its fence
-        return _read_stream(lines, start, status)
     if _SSE_LINE.match(first) or (_HAS_DATA.search(text) and not MARKER.search(first)):
         return _read_stream(lines, start, status)
     if first.startswith("{") and not text.rstrip().endswith("|>"):
         payload = _parse(text, start + 1)
-        if not {"choices", "output", "error", "message"} & set(payload):
+        if not (as_objects(payload.get("choices")) or isinstance(payload.get("output"), list) or failure_in(payload)):
             raise Unreadable(f"line {start + 1}: this JSON is no response: it has no choices, output or error")
         return _without_completions(Pasted("json", [payload], status=status))
     if not MARKER.search(text) and spelling_of(text.lstrip()) not in ("stripped", "tags"):
         raise Unreadable(f"line {start + 1}: this is no SSE stream, no JSON response, and holds no Harmony")
+    if _PROMPT.match(text.lstrip()):
+        text = _PROMPT.split(text)[-1].partition("<|end|>")[2]  # the turn after the last message to the model
     return Pasted("text", [], text.strip("\n"))
 
 
@@ -104,7 +108,9 @@ def _parse(text: str, first_line: int) -> Json:
     try:
         value: Any = json.loads(text)
     except json.JSONDecodeError as error:
-        raise Unreadable(f"line {first_line + error.lineno - 1}: invalid JSON: {error.msg}") from None
+        raise Unreadable(
+            f"line {first_line + error.lineno - 1}: invalid or cut-off JSON ({error.msg}: column {error.colno})"
+        ) from None
     except (RecursionError, ValueError):
         raise Unreadable(f"line {first_line}: the JSON is nested too deeply, or holds too long a number") from None
     if not isinstance(value, dict):

@@ -8,6 +8,7 @@ import copy
 import importlib
 import os
 import signal
+import socket
 import sys
 import tempfile
 
@@ -26,6 +27,7 @@ _VOCABULARY_SECONDS = 10
 def run(options: ProxyOptions, settings: Settings) -> None:
     if options.grpc_port:
         importlib.import_module("..grpc.server", __package__)  # a missing extra should fail here, not in a worker
+        _check_free(options.host, options.grpc_port)
     print(f"harmony-sse: {options.host}:{options.port} -> {options.upstream}", file=sys.stderr)
     for line in _capabilities(options, settings):
         print(f"harmony-sse: {line}", file=sys.stderr, flush=True)
@@ -42,12 +44,21 @@ def run(options: ProxyOptions, settings: Settings) -> None:
             port=options.port,
             workers=options.workers,
             lifespan="on",
+            http="h11",  # httptools drops the body of a request that offers `Upgrade: h2c`
             log_config=logs,
             access_log=False,  # a query string can hold a key
             server_header=False,  # the engine's own pass through
             date_header=False,
             timeout_graceful_shutdown=int(options.drain_timeout) + 3,
         )
+
+
+def _check_free(host: str, port: int) -> None:
+    """gRPC shares a port among workers, and would as silently share it with another program."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        sys.exit(f"harmony-sse: cannot listen on gRPC port {port}: {error.strerror}")
 
 
 def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
@@ -68,7 +79,7 @@ def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
         if not (settings.resume and settings.retries)
         else problem
         if can_resume
-        else "the engine is not known to have /v1/completions",
+        else "the engine is not known to have a /v1/completions fit for it",
     }
     works = "can work" if engine else "can work, if the engine turns out to support it"
     return [about, *(f"{step} cannot work: {why}" if why else f"{step} {works}" for step, why in reasons.items())]
@@ -81,6 +92,6 @@ async def _detect(url: str, settings: Settings) -> tuple[Engine | None, str]:
     if not models and status != 404:
         why = f"answered {status}" if status < 500 else "cannot be reached"
         return None, f"engine: not known yet, as /v1/models {why}; it is asked again with the first request"
-    ours = [served for name, served in models.items() if settings.claims(name) or settings.claims(served.root)]
+    ours = [served for name, served in models.items() if settings.claims(name, served.root)]
     engine = next((served.engine for served in ours or models.values()), ENGINES["generic"])
     return engine, f"engine: {engine.name}"

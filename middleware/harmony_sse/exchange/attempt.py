@@ -18,7 +18,6 @@ from ..reply import Reply
 from .client import Client, is_event_stream
 from .inflate import READABLE, Inflater
 from .messages import Headers, header
-from .sniffer import Sniffer
 
 # An app gets this long to act on a disconnect, or to end a response that has said all, before it is cancelled.
 _DISCONNECT_GRACE = 0.5
@@ -34,12 +33,12 @@ class _Form(Enum):
 class Attempt:
     __slots__ = (
         "_body", "_client", "_ended", "_form", "_inflater", "_late_sends", "_on_ending", "_over", "_reply", "_request",
-        "_scope", "_sniffer", "_splice", "_start", "_stopped", "bug", "ending", "exception", "leads", "passing",
+        "_scope", "_splice", "_start", "_stopped", "bug", "ending", "exception", "leads", "passing",
         "plain", "status",
     )  # fmt: skip
 
     def __init__(
-        self, client: Client, reply: Reply, on_ending: Callable[[Attempt], Awaitable[None]], *, leads: bool, sniff: bool
+        self, client: Client, reply: Reply, on_ending: Callable[[Attempt], Awaitable[None]], *, leads: bool
     ) -> None:
         """`leads`: this attempt's response decides the form of the client's."""
         self.status = 0
@@ -48,9 +47,8 @@ class Attempt:
         self.ending: Ending | None = None  # None where the response was no turn, such as a 401
         self.exception: Exception | None = None  # what the app raised
         self.bug: Exception | None = None  # what we raised
-        self.passing = False  # not ours after all: messages go straight to the client
+        self.passing = False  # the response is not ours, or not known to be yet
         self._client, self._reply, self._on_ending = client, reply, on_ending
-        self._sniffer = Sniffer() if sniff else None
         self._request: bytes | None = None
         self._start: Message = {}
         self._form = _Form.UNKNOWN
@@ -85,8 +83,6 @@ class Attempt:
             except Exception as exception:
                 self.exception = exception
         self._over.set()
-        if self._sniffer:
-            await self._let_pass(more=not self._ended)
         if not (self.passing or self.ending or self.bug or self._client.gone):
             await self._settle()
 
@@ -118,8 +114,6 @@ class Attempt:
                 return self._client.send(message)
             if out is not None:
                 return self._client.send({"type": "http.response.body", "body": out, "more_body": True})
-        elif self.passing:
-            return self._client.send(message)
         return self._send(message)
 
     async def _send(self, message: Message) -> None:
@@ -132,7 +126,7 @@ class Attempt:
             return
         reply, client = self._reply, self._client
         try:
-            if self._form is _Form.STREAM and message.get("more_body") and not (self._sniffer or self._inflater):
+            if self._form is _Form.STREAM and message.get("more_body") and not self._inflater:
                 out = reply.feed(bytes(message.get("body", b"")))
                 self._splice = reply.splice
                 if out:
@@ -141,14 +135,9 @@ class Attempt:
                 await self._begin(message)
             elif message["type"] == "http.response.body":
                 await self._take(bytes(message.get("body", b"")), bool(message.get("more_body")))
-            elif self._sniffer:
-                await self._let_pass(more=True)
-                await client.send(message)
-            if (reply.over or self._ended or client.gone) and not self.passing:
+            if reply.over or self._ended or client.gone:
                 await self._after_last_word()
         except Exception as bug:
-            if self.passing:
-                raise
             self.bug = bug
             self.stop()
 
@@ -160,9 +149,7 @@ class Attempt:
         encoding = header(headers, b"content-encoding").strip().lower()
         self._inflater = Inflater() if encoding in READABLE else None
         unreadable = encoding not in (b"", b"identity", *READABLE)
-        if self._sniffer and (self.status != 200 or unreadable):
-            await self._let_pass(more=True)
-        elif self.status != 200 or unreadable:
+        if self.status != 200 or unreadable:
             self._form = _Form.WHOLE
         elif is_event_stream(headers):
             await self._choose(_Form.STREAM)
@@ -171,80 +158,36 @@ class Attempt:
         self._form, reply = form, self._reply
         if self.leads and not reply.translates:
             reply.streaming = form is _Form.STREAM
-        if form is not _Form.STREAM:
-            return
-        if not self._sniffer:
-            if reply.streaming:
-                await self._client.open_stream()
-        elif self._inflater:
-            await self._let_pass(more=True)
-        elif is_event_stream(self.headers) and not header(self.headers, b"content-length"):
-            await self._client.forward(self._start)
+        if form is _Form.STREAM and reply.streaming:
+            await self._client.open_stream()
 
     async def _take(self, data: bytes, more: bool) -> None:
-        reply, self._ended = self._reply, not more
+        reply = self._reply
+        if self._form is _Form.UNKNOWN and (data.strip() or not more):
+            # A content type can be wrong or missing, so the first bytes say what this is.
+            streams = data.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"d", b"e", b":"))
+            await self._choose(_Form.STREAM if reply.asked.stream and streams else _Form.WHOLE)
         try:
-            if self._form is _Form.UNKNOWN and (data.strip() or not more):
-                # A content type can be wrong or missing, so the first bytes say what this is.
-                streams = data.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"d", b"e", b":"))
-                await self._choose(_Form.STREAM if reply.asked.stream and streams else _Form.WHOLE)
-            if self.passing:
-                await self._client.forward({"type": "http.response.body", "body": data, "more_body": more})
-            elif self._form is not _Form.STREAM:
-                await self._buffer(data, more)
-            elif self._sniffer:
-                await self._sniff(self._sniffer, data, more)
+            if self._form is not _Form.STREAM:
+                self._buffer(data, more)
+            elif self._inflater:
+                inflated = self._inflater.feed(data, reply.settings.max_event_bytes, "max_event_bytes")
+                await self._client.write(reply.feed(inflated))
             else:
-                if self._inflater:
-                    data = self._inflater.feed(data, reply.settings.max_event_bytes, "max_event_bytes")
                 await self._client.write(reply.feed(data))
+            self._ended = not more
         except Refusal as refusal:
-            if self._sniffer:
-                await self._let_pass(more)
-            else:
-                self._ended = False
-                reply.fail(refusal.failure)
+            reply.fail(refusal.failure)
 
-    async def _buffer(self, data: bytes, more: bool) -> None:
+    def _buffer(self, data: bytes, more: bool) -> None:
         limit = self._reply.settings.max_body_bytes
         self._body += data
         if len(self._body) > limit:
             raise LimitExceeded("the response", f"max_body_bytes={limit}")
-        if more:
-            return
-        self.plain = bytes(self._body)
-        if self._inflater:
-            self.plain = self._inflater.feed(self.plain, limit, "max_body_bytes")
-        if self._sniffer:
-            self._sniffer.feed_whole(self.plain)
-            if not self._sniffer.claimed:
-                await self._let_pass(more)
-            self._sniffer = None
-        if not self._inflater:
-            self._body = bytearray()
-
-    async def _sniff(self, sniffer: Sniffer, data: bytes, more: bool) -> None:
-        out = sniffer.feed(data)
-        if out and self._client.started:
-            await self._client.write(out)
-        elif out:
-            self._body += out
-        if sniffer.claimed:
-            self._sniffer = None
-            if self._client.started:
-                self._reply.feed(sniffer.passed)  # the client has these, and the reply has to know it
-            await self._client.open_stream()
-            await self._client.write(self._reply.feed(bytes(self._body + sniffer.held)))
-        elif sniffer.claimed is False or not more or len(self._body) > self._reply.settings.max_event_bytes:
-            await self._let_pass(more)
-
-    async def _let_pass(self, more: bool) -> None:
-        held = bytes(self._body + self._sniffer.held) if self._sniffer else b""
-        self.passing, self._sniffer, self._body = True, None, bytearray()
-        if self._start and not self._client.started:
-            await self._client.forward(self._start)
-        if held or not more:
-            await self._client.forward({"type": "http.response.body", "body": held, "more_body": more})
+        if not more and self._inflater:
+            self.plain = self._inflater.feed(bytes(self._body), limit, "max_body_bytes")
+        elif not more:
+            self.plain, self._body = bytes(self._body), bytearray()
 
     async def _after_last_word(self) -> None:
         reply = self._reply
@@ -256,7 +199,7 @@ class Attempt:
             self.stop()
         elif not self._ended and self._scope.deadline == math.inf and reply.settings.mode != "observe":
             self._scope.deadline = anyio.current_time() + _ENDING_GRACE
-        if self._client.gone or self._sniffer:
+        if self._client.gone:
             return
         # A response that just stops may be followed by the exception that explains it.
         if not self.ending and (reply.over or reply.has_finished or (self.buffered and self.status == 200)):

@@ -18,6 +18,7 @@ from .background import Background
 from .budget import RetryBudget
 from .client import Client
 from .discovery import Discovery
+from .gate import Gate
 from .inflate import READABLE
 from .messages import header, sibling, with_json_body, without
 from .reporter import Reporter
@@ -119,14 +120,11 @@ class Exchange:
     async def _recover(self, ending: Ending) -> Ending:
         reply, left = self._reply, 0 if self._observing else self._shared.settings.retries
         self._first_tokens = reply.generated
-        while ending.recoverable and left and not self._finished:
-            later = await self._take_a_step(ending)
-            if later is None:
-                break
-            left -= 1
-            # An empty turn is no better than the error before it.
-            ending = replace(later, failure=ending.failure) if later.recoverable and not later.failure else later
-        return ending
+        failure = ending.failure
+        while ending.recoverable and left and (later := await self._take_a_step(ending)):
+            ending, failure, left = later, later.failure or failure, left - 1
+        # An empty turn is no better than the error before it.
+        return replace(ending, failure=failure) if ending.recoverable else ending
 
     async def _take_a_step(self, ending: Ending) -> Ending | None:
         """Resume or retry. None where neither was possible."""
@@ -157,16 +155,19 @@ class Exchange:
     async def _try(self, leg: Leg) -> Attempt:
         reply = self._reply
         reply.begin(leg)
-        sniff = not reply.asked.matched and not leg.step
-        attempt = self._attempt = Attempt(self._client, reply, self._on_ending, leads=not leg.step, sniff=sniff)
-        scope = self._scope_for(leg)
+        attempt = self._attempt = Attempt(self._client, reply, self._on_ending, leads=not leg.step)
+        app, scope = self._shared.app, self._scope_for(leg)
+        if self._observing:
+            app = self._observed
+        if not reply.asked.matched and not leg.step:
+            app = Gate(app, attempt, self._client, reply)
         attempt.prepare(leg.body)
         leg.body = b""  # it may be a second copy of a large request
-        await attempt.run(self._observed if self._observing else self._shared.app, scope)
+        await attempt.run(app, scope)
         if attempt.bug:
             raise attempt.bug
-        handled = attempt.ending and reply.error and reply.error.harmony and not self._observing
-        if attempt.exception and not handled:
+        expected = isinstance(attempt.exception, Refusal) or (reply.error and reply.error.harmony)
+        if attempt.exception and (self._observing or not (attempt.ending and expected)):
             self._unhandled = attempt.exception
         return attempt
 
@@ -208,8 +209,13 @@ class Exchange:
         if self._finished or client.gone:
             return
         outcome: Outcome = "error" if ending.failure else "empty" if ending.recoverable else "healthy"
-        if outcome == "empty" and reply.report_empty():
+        if outcome == "empty" and reply.empty_is_error:
             ending = Ending(failure=EMPTY)
+        if ending.failure and reply.asked.exclude_reasoning:
+            ending = replace(ending, failure=ending.failure.without_output())
+        if ending.failure and self._observing and ending.failure.code == "limit_exceeded":
+            self._finished = True  # the client's response is fine, and only our view of it ends
+            return
         if ending.failure and not client.started:
             reply.streaming = False
         body = reply.finish(ending)
@@ -235,10 +241,10 @@ class Exchange:
         """The response is no turn: a refusal, or something that cannot be read. It goes out as it came."""
         if attempt.status >= 500 or attempt.exception:
             self._report("error")
-        if attempt.buffered:
+        if attempt.buffered and not (attempt.status == 200 and self._reply.translates):
             await self._client.respond(attempt.status, attempt.headers, attempt.original)
         elif not attempt.exception:
-            await self._client.refuse(Failure("the upstream gave no complete response", "upstream_error"))
+            await self._client.refuse(Failure("the upstream gave no response that could be read", "upstream_error"))
 
     async def _abort(self, failure: Failure) -> None:
         client = self._client

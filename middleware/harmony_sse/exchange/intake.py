@@ -62,10 +62,14 @@ class Intake:
         settings, deadline = self._settings, monotonic() + MAX_WAIT
         bridging = route == "responses" and settings.responses == "bridge" and settings.mode == "repair"
         if (request := load_object(body)) is None:
+            if bridging:
+                raise BadRequest("body", "must be a JSON object")
             return None
         model = as_text(request.get("model"))
+        if bridging and not model:
+            raise BadRequest("model", "must be a model's name")
         served = await self.discovery.served(model, scope, route, deadline)
-        matched = settings.claims(model) or settings.claims(served.root)
+        matched = settings.claims(model, served.root)
         asked = Asked.of(request, matched=matched, reasoning_field=self._reasoning_field(scope, matched))
         if matched and asked.choices > settings.max_choices:
             raise LimitExceeded("the number of choices", f"max_choices={settings.max_choices}")

@@ -26,7 +26,12 @@ def chat_request(message: Any) -> Json:
         function = _named(tool, f"tools[{at}]")
         function["parameters"] = _schema(function.get("parameters") or {"type": "object", "properties": {}})
     if (choice := request.get("tool_choice")) and choice not in ("auto", "none", "required"):
-        request["tool_choice"] = load_object(choice.encode()) or {"type": "function", "function": {"name": choice}}
+        named = any(tool["function"]["name"] == choice for tool in request.get("tools", ()))
+        request["tool_choice"] = (
+            {"type": "function", "function": {"name": choice}} if named else load_object(choice.encode())
+        )
+        if not request["tool_choice"]:
+            raise BadRequest("tool_choice", "must be auto, none, required, a tool's name, or a JSON object")
     return request
 
 

@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from starlette.types import ASGIApp
 
-from ..codec import Json, as_text, dumps, load_object
-from ..errors import Refusal, failure_in
+from ..codec import Json, dumps, load_object
+from ..errors import Refusal, complaint_in, failure_in
 from ..exchange.messages import fetch, local_scope, with_json_body
 from . import convert, stubs
 
@@ -88,7 +88,6 @@ def _method(
 
 def _status(status: int, reply: Json) -> tuple[grpc.StatusCode, str]:
     failure = failure_in(reply)
-    said = failure.message if failure else as_text(reply.get("message") or reply.get("detail"))
-    details = said or f"the upstream answered HTTP {status} with no usable reply"
+    details = complaint_in(reply) or f"the upstream answered HTTP {status} with no usable reply"
     code = _Code.RESOURCE_EXHAUSTED if failure and failure.code == "limit_exceeded" else _CODE_OF.get(status)
     return code or _Code.INTERNAL, details[:_MAX_DETAILS].encode(errors="replace").decode()

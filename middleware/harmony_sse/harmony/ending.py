@@ -48,19 +48,26 @@ class Ending:
 def conclude(reader: TurnReader, stop: Stop) -> Ending:
     """Judge a generation. After a Harmony error the reader stays open: see `give_up`."""
     reader.flush()
+    if not (stop.error and stop.error.harmony):
+        return _judge(reader, stop)
+    if _salvage(reader, stop.error):
+        ending = _judge(reader, replace(stop, error=None, done=True))
+        if ending.good:
+            reader.turn.repairs.add(Repair.SALVAGED)
+            return ending
+    return Ending(failure=stop.error, recoverable=True)
+
+
+def _judge(reader: TurnReader, stop: Stop) -> Ending:
     turn = reader.turn
-    if stop.error and stop.error.harmony:
-        if not _salvage(reader, stop.error):
-            return Ending(failure=stop.error, recoverable=True)
-        turn.repairs.add(Repair.SALVAGED)
-        stop = replace(stop, error=None, done=True)
     reason, failure = stop.reason, stop.error
     if reason in _FAILED:
         failure = failure or Failure(f'the upstream ended the turn with "{reason}"', "upstream_error")
     natural = not failure and (turn.ended or (reason in _NATURAL if reason else stop.done))
     suspect = bool(failure) or reason not in _NATURAL or stop.odd_stop or stop.out_of_tokens or stop.stop_strings
+    said_so = reason or stop.done or turn.ended or (_is_closed(reader) and not turn.mid_message)
     reader.finish(natural=natural, suspect=suspect)
-    if not failure and not (reason or stop.done or turn.ended or _is_closed(reader)):
+    if not failure and not said_so:
         turn.repairs.add(Repair.UNFINISHED_STREAM)
         failure = UNFINISHED
     if failure:
@@ -68,7 +75,7 @@ def conclude(reader: TurnReader, stop: Stop) -> Ending:
     if reason and reason not in _NATURAL and not turn.ended:
         return Ending(reason)
     if turn.cut:
-        return Ending("length") if stop.out_of_tokens else Ending(failure=CUT_CALL)
+        return Ending("length") if stop.out_of_tokens or reason == "length" else Ending(failure=CUT_CALL)
     if turn.names:
         return Ending("tool_calls")
     if turn.answered or stop.stop_strings:
@@ -90,8 +97,10 @@ def _is_closed(reader: TurnReader) -> bool:
 
 def _salvage(reader: TurnReader, error: Failure) -> bool:
     turn, rest = reader.turn, error.rest
+    # Broken UTF-8 can stop the engine's parser inside the reasoning, and then the rest is no answer.
+    at_boundary = any(marker in rest for marker in HEADER_MARKERS) or "\ufffd" not in rest
     # Where text has gone out, the rest may repeat it, unless it is the call that the text announced.
-    if any(marker in rest for marker in HEADER_MARKERS) and (not turn.committed or error.in_call_header):
+    if rest.strip() and at_boundary and (not turn.committed or error.in_call_header):
         reader.abandon()
         reader.restart_raw()
         reader.read("", rest)

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import LimitExceeded
 from ..repairs import Repair
 from .events import Reasoning
-from .markers import TERMINATORS
+from .markers import MARKER, TERMINATORS
 from .tools import is_complete
 from .turn import Call, Turn
 
@@ -108,13 +108,18 @@ class EngineCalls:
             raise LimitExceeded("a tool's name", f"{_MAX_NAME} characters")
         if piece.name and call.index is None:
             call.name = turn.tools.clean(entry.name) or ""
-        terminator = next((marker for marker in TERMINATORS if text.endswith(marker)), "")
-        turn.extend_call(call, text.removesuffix(terminator), forward=bool(call.name))
-        if terminator and call.scanned().open:
-            turn.extend_call(call, terminator, forward=bool(call.name))
-        elif terminator:
-            entry.terminated = turn.sealed = True
-            turn.repairs.add(Repair.TOOL_ARGUMENTS)
+        at = 0
+        for found in () if entry.terminated else MARKER.finditer(text):
+            turn.extend_call(call, text[at : found.start()], forward=bool(call.name))
+            at = found.start()
+            if found[0] in TERMINATORS and not call.scanned().open:
+                entry.terminated = turn.sealed = True
+                turn.repairs.add(Repair.TOOL_ARGUMENTS)
+                break
+        if entry.terminated:
+            turn.overrun += len(text) - at
+        else:
+            turn.extend_call(call, text[at:], forward=bool(call.name))
 
     def _release_complete(self, last: _Entry | None = None) -> None:
         """Release in order, up to the first call that more pieces may be needed for."""
@@ -134,19 +139,12 @@ class EngineCalls:
         if call.name != entry.name:
             turn.repairs.add(Repair.TOOL_NAME)
         twins = [other.call for other in self._by_id(call.id) if call.id and other.call.index is not None]
-        if call.index is None and any((twin.name, twin.data) == (call.name, call.data) for twin in twins):
+        sent = (*turn.routed, *(twin.fingerprint for twin in twins))
+        if call.index is None and sent and call.fingerprint in sent:
             return  # the same call, sent again
         if call.name:
-            self._strip_terminator(call)
             turn.end_call(call)
         else:
             # Addressed to no tool, so it is no call, and nothing shows that it is the answer.
             turn.called = bool(turn.names) or not all(other.settled for other in self._entries)
             turn.message(Reasoning, call.arguments)
-
-    def _strip_terminator(self, call: Call) -> None:
-        """One that arrived in several pieces."""
-        for marker in TERMINATORS:
-            if call.data.endswith(marker.encode()) and not call.scanned().open:
-                del call.data[-len(marker) :]
-                self._turn.repairs.add(Repair.TOOL_ARGUMENTS)

@@ -8,7 +8,7 @@ from ..repairs import Repair
 from .events import Answer, Reasoning, Text
 from .header import opens_with_header
 from .lexer import Lexer
-from .markers import TERMINATORS, Suffixes
+from .markers import CHANNELS, END, TERMINATORS, Suffixes
 from .parsed_reasoning import ParsedReasoning
 from .router import Router
 from .spellings import Stripped, Tagged, spelling_of
@@ -75,6 +75,8 @@ class Field:
         turn, text = self._turn, self._opening
         spelling = spelling_of(text) if self.spellings else "plain"
         header = opens_with_header(text)
+        if self._raw and self.spellings and header is False and text.startswith(CHANNELS):
+            spelling = "stripped"  # raw output begins in a header, so the word is no prose
         if spelling == "stripped":
             self._router = Router(turn)
             self._reader = Stripped(self._router)
@@ -122,5 +124,6 @@ class _ParsedAnswer:
         if held in TERMINATORS:
             self._turn.repairs.add(Repair.TRAILING_TERMINATOR)
             self._turn.sealed |= not self._turn.called
+            self._turn.in_preamble = held == END  # which also closes a preamble
         else:
             self._turn.say(Answer, held)

@@ -9,10 +9,12 @@ from .engine_calls import CallPiece, EngineCalls
 from .events import Answer, Reasoning, Text
 from .fields import Field
 from .lexer import Lexer
-from .markers import CHANNEL, ID_OF, MARKER_OF, PATIENCE
+from .markers import CHANNEL, HEADER_MARKERS, ID_OF, MARKER_OF, PATIENCE
 from .router import Router
 from .tokens import TokenReader, Vocabulary
 from .turn import Turn
+
+_HEADER_IDS = frozenset(ID_OF[marker] for marker in HEADER_MARKERS)
 
 
 class TurnReader:
@@ -65,6 +67,8 @@ class TurnReader:
             self.id_count += len(ids)
         if self._vocabulary and not self.tokens:
             ids = self._prove(self._vocabulary, ids, has_text=bool(reasoning or content or calls))
+        if self.tokens and not ids and (reasoning or content or calls):
+            self._ids_have_stopped(self.tokens)
         if self.tokens:
             self._read_tapped(self.tokens, content, calls, ids)
             return
@@ -75,6 +79,8 @@ class TurnReader:
             if self._in_reasoning and self._reasoning.wavering:
                 self._reasoning.flush()
             self._in_reasoning = False
+            if reasoning and not self.turn.answered:
+                self.turn.ended = False  # fields that come together have no order
             self._content.feed(content)
         for piece in calls:
             self._engine_call(piece)
@@ -90,6 +96,8 @@ class TurnReader:
 
     def flush(self) -> None:
         """Nothing more comes from this generation. Bodies stay open, as a resume may continue them."""
+        if self._vocabulary and not self.deltas and not MARKER_OF.keys().isdisjoint(ids := self._unproven):
+            self._start_tap(self._vocabulary).feed(ids)  # text with no header, of which the engine made nothing
         if self._lexer:
             self._lexer.flush()
         self._reasoning.flush()
@@ -105,6 +113,7 @@ class TurnReader:
                 turn.repairs.add(Repair.TAPPED)
         for router in self._routers():
             router.finish(natural=natural, suspect=suspect)
+            turn.ended |= router.after_call and not self._calls
         if self._calls:
             self._calls.finish(suspect)
 
@@ -135,18 +144,27 @@ class TurnReader:
         """Ids from another vocabulary, or with the headers left out, must not be trusted."""
         self._content.spellings &= not ids or self._raw
         self._unproven += ids
-        if ID_OF[CHANNEL] in ids or (not has_text and not self.deltas and not MARKER_OF.keys().isdisjoint(ids)):
+        if ID_OF[CHANNEL] in ids or (not has_text and not self.deltas and not _HEADER_IDS.isdisjoint(ids)):
             ids = self._unproven
             self._start_tap(vocabulary)
         elif len(self._unproven) > self.turn.settings.max_held_chars + PATIENCE:
             self._vocabulary, self._unproven = None, []
         return ids
 
-    def _start_tap(self, vocabulary: Vocabulary) -> None:
+    def _ids_have_stopped(self, tokens: TokenReader) -> None:
+        """Text with no ids. Where the engine has been in step with them so far, its text takes over."""
+        turn = self.turn
+        in_step = self._engine_answer == turn.answer_size and not (self._engine_calls or turn.called)
+        if in_step and not self._raw and tokens.router.flowing:
+            self.tokens = self._vocabulary = None
+            turn.separate()
+
+    def _start_tap(self, vocabulary: Vocabulary) -> TokenReader:
         turn = self.turn
         self._reasoning, self._content = Field(turn, Reasoning), Field(turn, Answer)
         self._unproven, turn.kept = [], None
         self.tokens = TokenReader(Router(turn, exact=True), vocabulary)
+        return self.tokens
 
     def _read_tapped(self, tokens: TokenReader, content: str, calls: Sequence[CallPiece], ids: Sequence[int]) -> None:
         if self._raw and content and not self.id_count and not self._lexer:
@@ -164,4 +182,7 @@ class TurnReader:
         if self._calls is None:
             self.end_text()
             self._calls = EngineCalls(self.turn)
+            self.turn.ended &= not (
+                piece.whole and self.deltas == 1 and self._content.router
+            )  # an unstreamed message has no order
         self._calls.feed(piece)

@@ -28,12 +28,14 @@ _BARE_CALL_HEADER = re.compile(r"\s*(?:assistant|analysis|commentary|\s)*to=func
 class Router:
     __slots__ = (
         "_call", "_fallback", "_first", "_has_text", "_header", "_header_size", "_kind", "_loose", "_loose_size",
-        "_quotes", "_reasoning_field", "_unlabelled", "_waiting", "_watch_quotes", "broken", "messages", "turn",
+        "_quotes", "_reasoning_field", "_unlabelled", "_waiting", "_watch_quotes", "after_call", "broken", "messages",
+        "turn",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, *, exact: bool = False, reasoning_field: bool = False) -> None:
         self.turn = turn
         self.messages = 0  # bodies that had text and were closed
+        self.after_call = False  # set by `finish`: a marker closed a call, and no other had begun
         self.broken: Header | None = None  # the last header, if no body came of it
         self._watch_quotes = not exact
         self._reasoning_field = reasoning_field  # the engine called this reasoning: never guess "answer"
@@ -99,6 +101,7 @@ class Router:
             self.turn.overrun += len(marker)
         elif marker in TERMINATORS:
             self._close(sealed=True)
+            self.turn.mid_message = False
             self.turn.ended |= marker in (RETURN, END_OF_TEXT)
         elif self._header is not None:
             self._header_marker(self._header, marker)
@@ -106,6 +109,9 @@ class Router:
             self._begin_header(marker)
         elif marker in (START, CHANNEL):
             self.turn.repairs.add(Repair.MISSING_MARKER)
+            if self._call and self._call.data.lstrip().startswith(b"{") and not self._call.scanned().value_end:
+                self._call = None  # the model broke off in the middle of its arguments
+                self.turn.cut_call()
             self._close(sealed=True)
             self.marker(marker)
         else:
@@ -129,8 +135,7 @@ class Router:
             turn.cut_call()
         self._close(sealed=False)
         self._place_waiting(as_answer=natural and not turn.answered and not self._reasoning_field)
-        if turn.names and turn.sealed and not unfinished_call:
-            turn.ended = True
+        self.after_call = bool(turn.names) and turn.sealed and not unfinished_call
 
     def drop_header(self) -> None:
         """Forget the unfinished header, which is about to be written again."""
@@ -151,8 +156,9 @@ class Router:
 
     def yield_to_engine(self) -> None:
         """The engine delivers the next message itself, so what was undecided here was reasoning."""
-        if not self._call:
-            self.finish(natural=False, suspect=True)
+        if self._call and not is_complete(self._call.arguments):
+            self._call = None  # the start of the call that the engine has parsed
+        self.finish(natural=False, suspect=True)
 
     def _read(self, closed: bool) -> Header:
         turn = self.turn
@@ -260,6 +266,7 @@ class Router:
         if self._call:
             if not self._call.data:
                 turn.extend_call(self._call, self._fallback)
+            turn.routed += (self._call.fingerprint,)
             turn.end_call(self._call)
         if self._call or (self._kind is Answer and self._has_text):
             turn.sealed = sealed

@@ -6,12 +6,12 @@ import json
 import re
 from dataclasses import dataclass
 
-from .markers import HEADER_WORDS, PATIENCE
+from .markers import HEADER_WORDS, MARKER, PATIENCE
 
 NAMESPACE = re.compile(r"(?:functions[./])+")
 _NOT_RECIPIENTS = ("", "assistant", "user", "all")
 _GLUED_WORD = re.compile(rf"\s*(?:to=\S*|user|{'|'.join(HEADER_WORDS)})\Z")
-_CLOSERS = re.compile(r"[\s\]}]*")
+_CLOSERS = re.compile(rf"[\s\]}}]*+(?:(?:{MARKER.pattern}).*)?", re.DOTALL)
 # Only the extent of a value matters here, so numbers are not converted.
 _read_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
 
@@ -38,7 +38,7 @@ class Tools:
 
 
 def is_complete(arguments: str) -> bool:
-    """Whether the arguments hold a whole JSON value, with at most stray closing brackets after it."""
+    """Whether the arguments hold a whole JSON value, with only stray closing brackets or a marker after it."""
     return _end_of_value(arguments) is not None
 
 

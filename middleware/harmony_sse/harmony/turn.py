@@ -32,6 +32,11 @@ class Call:
     def arguments(self) -> str:
         return self.data.decode(errors="surrogatepass")
 
+    @property
+    def fingerprint(self) -> int:
+        """Engines respace arguments."""
+        return hash((self.name, b"".join(bytes(self.data).split())))
+
     def scanned(self) -> JsonScanner:
         self._scanner.scan(self.data[self._unscanned :].decode(errors="surrogatepass"))
         self._unscanned = len(self.data)
@@ -40,8 +45,9 @@ class Call:
 
 class Turn:
     __slots__ = (
-        "_final", "_ids", "_joining", "_preamble", "_written", "answer_size", "called", "cut", "ended",
-        "events", "in_preamble", "kept", "names", "opened", "overrun", "repairs", "sealed", "settings", "tools",
+        "_final", "_ids", "_joining", "_preamble", "_spoiled", "_written", "answer_size", "called", "cut", "ended",
+        "events", "in_preamble", "kept", "mid_message", "names", "opened", "overrun", "repairs", "routed", "sealed",
+        "settings", "tools",
     )  # fmt: skip
 
     def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair]) -> None:
@@ -52,15 +58,17 @@ class Turn:
         self.ended = False  # whatever comes now was invented
         self.overrun = 0  # how many such characters came
         self.sealed = False  # a marker closed the latest answer or call
+        self.mid_message = False  # a header has begun since the last terminator
         self.called = False  # a call has begun
         self.cut = False  # a call was withheld
         self.opened = 0  # calls begun
         self.names: list[str] = []  # of the calls that went out
+        self.routed: tuple[int, ...] = ()  # fingerprints of the calls that were found in raw text
         self.answer_size = 0
         self.in_preamble = False
         self.kept: dict[Text, bytearray] | None = None  # sent text, for a resume without token ids
         self._ids: tuple[str, ...] = ()
-        self._final = self._preamble = False
+        self._final = self._preamble = self._spoiled = False
         self._written: tuple[Text, ...] = ()
         self._joining: tuple[Text, ...] = ()
 
@@ -78,6 +86,7 @@ class Turn:
         return events
 
     def begin_header(self) -> None:
+        self.mid_message = True
         if self.tools.offered:
             self._preamble = False  # it announced something, so it is not the answer
 
@@ -131,7 +140,7 @@ class Turn:
 
     def reopen(self) -> None:
         """Another generation continues a turn that failed."""
-        self.ended = self.cut = self.sealed = self._final = self._preamble = False
+        self.ended = self.cut = self.sealed = self._final = self._preamble = self._spoiled = False
         self.called = bool(self.names)
         self.overrun = 0
 
@@ -154,7 +163,14 @@ class Turn:
                 unsent = unsent[: max(scanner.value_end - call.sent, 0)]
             self._send(call, unsent)
 
+    def lose_event(self, in_call: bool = False) -> None:
+        """Part of the output could not be read. If a call is open, it may have been part of that."""
+        self._spoiled |= in_call or self.opened > len(self.names)
+
     def end_call(self, call: Call) -> None:
+        if self._spoiled:
+            self.cut_call()
+            return
         written = call.arguments
         arguments = mend_arguments(written)
         if arguments != written:

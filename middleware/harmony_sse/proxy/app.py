@@ -30,7 +30,7 @@ class Proxy:
     def __init__(self, options: ProxyOptions, settings: Settings) -> None:
         self._options = options
         self._settings = settings
-        self._relay = Relay(options.upstream, options.connect_timeout, options.read_timeout)
+        self._relay = Relay(options.upstream, options.connect_timeout, options.read_timeout, settings.mode == "observe")
         self._own = Starlette(routes=[Route(HEALTH, _health), Route(METRICS, _metrics)], lifespan=self._lifespan)
         self._app = HarmonyMiddleware(self._route, settings)
 

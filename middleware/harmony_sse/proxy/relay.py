@@ -29,7 +29,9 @@ _BAD_TARGET = Failure("the request's target must be a path", "invalid_request", 
 
 
 class Relay:
-    def __init__(self, upstream: str, connect_timeout: float, read_timeout: float) -> None:
+    def __init__(self, upstream: str, connect_timeout: float, read_timeout: float, transparent: bool = False) -> None:
+        """`transparent`: when the upstream cuts a stream, cut the client's too, and add no error event."""
+        self._transparent = transparent
         self._upstream = URL(upstream)
         self._timeout = aiohttp.ClientTimeout(
             total=None, connect=connect_timeout or None, sock_read=read_timeout or None
@@ -44,7 +46,8 @@ class Relay:
         elif self._closing or not scope["raw_path"].startswith(b"/"):
             await Client(send).refuse(_SHUTTING_DOWN if self._closing else _BAD_TARGET)
         else:
-            call = _Call(receive, send)
+            done = b"" if scope["path"].endswith("/responses") else DONE
+            call = _Call(receive, send, done, self._transparent)
             pump = asyncio.create_task(call.pump(self._connect(), self._target(scope), scope))
             self._open.add(pump)
             try:
@@ -85,7 +88,9 @@ class Relay:
 class _Call:
     """When an upstream dies, aiohttp raises ahead of bytes that it has buffered. So a task of its own reads ahead."""
 
-    def __init__(self, receive: Receive, send: Send) -> None:
+    def __init__(self, receive: Receive, send: Send, done: bytes, transparent: bool) -> None:
+        self._done = done
+        self._transparent = transparent
         self._receive = receive
         self._client = Client(send)
         self._queue: asyncio.Queue[bytes | tuple[int, Headers] | None] = asyncio.Queue()
@@ -133,12 +138,13 @@ class _Call:
     async def _end(self, failure: Failure | None, tail: bytes) -> None:
         client = self._client
         framed = header(client.headers, b"content-length") or header(client.headers, b"content-encoding")
+        as_event = is_event_stream(client.headers) and tail.endswith(_BLANK_LINES) and not framed
         if failure is None:
             await client.write(b"", last=True)
         elif not client.started:
             await client.refuse(failure)
-        elif is_event_stream(client.headers) and tail.endswith(_BLANK_LINES) and not framed:
-            await client.write(event_of(failure.body()) + DONE, last=True)
+        elif as_event and (failure is _SHUTTING_DOWN or not self._transparent):
+            await client.write(event_of(failure.body()) + self._done, last=True)
         else:
             raise Refusal(failure)  # a broken connection is the only honest ending left
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from ..asked import Asked
@@ -31,12 +32,9 @@ class BridgedReply(ChatReply):
     translates = True
 
     def __init__(self, asked: Asked, settings: Settings, served: Served, request: Json) -> None:
-        super().__init__(asked, settings, served)
+        super().__init__(asked, replace(settings, tool_calls="whole"), served)
         echoed = {key: request[key] for key in _ECHOED if request.get(key) is not None}
         self._response = blank_response(asked.model) | echoed | {"store": False}
-
-    def report_empty(self) -> bool:
-        return True  # an empty `completed` would hide the failure
 
     def _make_sink(self) -> Sink:
         return _BridgeSink(self._response, self.asked, self.settings)

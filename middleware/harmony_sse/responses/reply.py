@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from ..asked import Asked
 from ..codec import Json, as_count, as_object, as_objects, as_text, dumps, load_object
-from ..errors import CUT_CONNECTION, Failure, failure_in
+from ..errors import CUT_CONNECTION, Failure, LimitExceeded, failure_in
 from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up
 from ..harmony.events import Answer, Reasoning, Text
 from ..harmony.markers import PATIENCE
@@ -15,15 +16,18 @@ from ..harmony.turn import Turn
 from ..keepalive import KeepAlive
 from ..lane import PROBE, PROBE_NUMBER, Render
 from ..plan import Leg
+from ..repairs import Repair
 from ..reply import Reply
 from ..settings import Settings
 from ..sse import data_of
 from ..usage import Ledger
-from .items import TEXT_DELTAS, CallItem, Item, TextItem
-from .writer import TEXT_OF, ResponseWriter, status_of, text_of
+from .items import CallItem, Item, Outbox, TextItem
+from .writer import TEXT_DELTAS, TEXT_OF, ResponseWriter, status_of, text_of
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
+_ADDED, _DONE = "response.output_item.added", "response.output_item.done"
+_HARMLESS = {Repair.HISTORY}  # to the response
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
@@ -35,15 +39,21 @@ class ResponsesReply(Reply):
         self.turn = Turn(asked.tools, replace(settings, tool_calls="whole"), self.repairs)
         self.reader = TurnReader(self.turn)
         self._writer = ResponseWriter(asked.model, settings.max_body_bytes, asked.exclude_reasoning)
+        self._outbox = Outbox(self._writer)
         self._keepalive = KeepAlive(settings.keepalive)
-        self._stop = Stop()
         self._leg = Leg("responses", b"")
-        self._item: Item | None = None
-        self._types: list[str] = []  # of this generation's items
-        self._deltas = 0  # of this generation's earlier items
-        self._last: tuple[bytes, Json] | None = None  # the upstream's own ending
-        self._pending = b""  # written while concluding
         self._trailer: bytes | None = b""  # a [DONE], which some gateways add; None once all else is out
+        self._reset()
+
+    def _reset(self) -> None:
+        self._stop = Stop()
+        self._open: list[Item] = []  # llama.cpp ends all its items together
+        self._types: dict[str, int] = {}  # how many items of each
+        self._latest_type = ""
+        self._deltas = 0  # of earlier readers
+        self._final: Json | None = None  # the upstream's finished response
+        self._final_event: Json | None = None  # None where it came unstreamed
+        self._final_raw = b""
 
     @property
     def generated(self) -> int:
@@ -51,110 +61,120 @@ class ResponsesReply(Reply):
 
     @property
     def has_finished(self) -> bool:
-        return self._last is not None
-
-    def report_empty(self) -> bool:
-        return True  # an empty `completed` would hide the failure
+        return self._final is not None
 
     def begin(self, leg: Leg) -> None:
         super().begin(leg)
-        self._leg, self._stop, self._item, self._last = leg, Stop(), None, None
-        self.reader, self._types, self._deltas, self._trailer = TurnReader(self.turn), [], 0, b""
+        self._leg, self.reader, self._trailer = leg, TurnReader(self.turn), b""
+        self._reset()
 
     def _read(self, raw: bytes, payload: Json) -> bytes:
-        kind, item = payload.get("type"), self._item
+        kind = as_text(payload.get("type"))
+        item = None if kind == _ADDED else self._owner(payload)
+        if kind in TEXT_DELTAS and item is None:  # its item was never announced
+            item = self._add({"type": "message" if "output_text" in kind else "reasoning"}, announced=False)
         if kind in TEXT_DELTAS and isinstance(item, TextItem):
             text = as_text(payload.get("delta"))
-            out, events = item.delta(raw, payload, text)
-            if self.streaming and out:
-                self._splice = self._lanes.enter(raw, item.kind, text, events, self.reader, self._prove_lane)
+            events, out = item.delta(raw, payload, text), self._outbox.drain()
             self.unwanted = self.turn.overrun > PATIENCE and not self.asked.runs_on
+            if self.streaming and out and item is self._open[-1]:
+                prove = partial(self._prove_lane, item, out == raw)
+                self._splice = self._lanes.enter(raw, item.kind, text, events, self.reader, prove)
         else:
-            out = self._structure(raw, payload, as_text(kind))
+            self._structure(raw, payload, kind, item)
+            out = self._outbox.drain()
         if out:
             self._keepalive.quiet_since = None
         elif self._keepalive.due():
             out = KEEP_ALIVE
         return out if self.streaming else b""
 
-    def _prove_lane(self, raw: bytes, field: Text, kind: Text) -> Render | bool:
+    def _prove_lane(self, item: TextItem, as_it_came: bool, raw: bytes, field: Text, kind: Text) -> Render | bool:
         probe = load_object(data_of(raw) or b"") or {}
-        plain = (probe.get("delta"), probe.get("sequence_number")) == (PROBE, PROBE_NUMBER) and not probe.get(
-            "logprobs"
-        )
-        return plain and isinstance(self._item, TextItem) and self._item.fast_path(kind)
+        plain = probe.get("delta") == PROBE and probe.get("sequence_number", PROBE_NUMBER) == PROBE_NUMBER
+        return plain and not probe.get("logprobs") and item.fast_path(kind, as_it_came)
 
-    def _structure(self, raw: bytes, event: Json, kind: str) -> bytes:
-        writer = self._writer
-        if kind in _OPENINGS:
-            if self._leg.step and writer.response:
-                return b""
-            writer.response = writer.response or as_object(event.get("response"))
-            return writer.forward(raw, event)
+    def _owner(self, event: Json) -> Item | None:
+        """The open item that an event is about. With only one open, its id is not insisted on."""
+        if len(self._open) < 2 and event.get("type") != _DONE:
+            return (
+                self._open[0]
+                if self._open and ("item_id" in event or "output_index" in event or "delta" in event)
+                else None
+            )
+        named = as_object(event.get("item"))
+        ids = [id for id in (event.get("item_id"), named.get("id"), named.get("call_id")) if id]
+        for item in self._open:
+            if item.out.fields.get("id") in ids or item.out.fields.get("call_id") in ids:
+                return item
+        alike = [item for item in self._open if item.out.fields.get("type") == named.get("type")]
+        return alike[0] if alike else self._open[-1] if self._open and not named and (ids or "delta" in event) else None
+
+    def _structure(self, raw: bytes, event: Json, kind: str, item: Item | None) -> None:
+        writer, fields = self._writer, as_object(event.get("item"))
         if kind in _ENDINGS:
-            return self._ending(raw, event)
-        if kind == "response.output_item.added":
-            return self._add(raw, event)
-        if kind in TEXT_DELTAS and self._item is None:  # its item was never announced
-            item = {"type": "message" if "output_text" in kind else "reasoning"}
-            return self._add(b"", {"item": item}, keep=False) + self._read(raw, event)
-        if kind == "response.output_item.done":
-            out = b"" if self._item else self._add(b"", event, keep=False)
-            done, self._item = self._item, None
-            self._stop.odd_stop = as_object(event.get("item")).get("status") == "incomplete"
-            return out + (done.done(raw, event) if done else b"")
-        if self._item and ("item_id" in event or "output_index" in event):
-            return self._item.event(raw, event)
-        return writer.forward(raw, event) if "sequence_number" in event else raw
+            self._end_with(raw, event, as_object(event.get("response")), kind.removeprefix("response."))
+        elif kind in _OPENINGS:
+            if not (self._leg.step and writer.response):
+                writer.response = writer.response or as_object(event.get("response"))
+                self._outbox.then(partial(writer.forward, raw, event))
+        elif kind == _ADDED:
+            self._add(fields, announced=True).wait(raw, event)
+        elif kind == _DONE and (item or not writer.has_used(fields)):
+            item = item or self._add(fields, announced=False)
+            self._open.remove(item)
+            self._stop.odd_stop = fields.get("status") == "incomplete"
+            item.done(raw, event)
+        elif item:
+            item.event(raw, event)
+        elif "item_id" not in event and kind != _DONE:
+            self._outbox.then(partial(writer.forward, raw, event) if "sequence_number" in event else lambda: raw)
 
-    def _add(self, raw: bytes, event: Json, keep: bool = True) -> bytes:
-        turn, writer = self.turn, self._writer
-        out = self._break_off()
-        type = as_text(as_object(event.get("item")).get("type"))
-        if type != "function_call" or self._types[-1:] != [type]:
-            # The item before is over, and another follows it.
+    def _add(self, fields: Json, announced: bool) -> Item:
+        turn, outbox, type = self.turn, self._outbox, as_text(fields.get("type"))
+        if len(self._open) > (limit := self.settings.max_calls) + 2:
+            raise LimitExceeded("the number of open items", f"max_calls={limit}")
+        for earlier in self._open[-1:]:
+            earlier.move_on()
+        if not type == self._latest_type == "function_call":
             self.reader.finish(natural=False, suspect=self._stop.odd_stop)
-            out += writer.write(turn.take())
+            outbox.write(turn.take())
             self._deltas += self.reader.deltas
             self.reader = TurnReader(turn, spellings=self.asked.matched and not self._types)
         turn.separate()
-        if len(self._types) < self.settings.max_calls + PATIENCE:
-            self._types.append(type)
-        if not keep:
-            raw, event = (b"", {"type": "response.output_item.added", "output_index": -1, "item": event.get("item")})
         if kind := TEXT_OF.get(type):
-            shown = keep and not (kind is Reasoning and self.asked.exclude_reasoning)
-            self._item = TextItem(raw, event, writer, self.reader, kind, shown)
-            return out + writer.close()
-        if type == "function_call":
-            self._item = CallItem(raw, event, writer, self.reader, len(turn.names))
+            item: Item = TextItem(fields, outbox, self.reader, kind)
+        elif type == "function_call":
+            item = CallItem(fields, outbox, self.reader, self._types.get(type, 0))
         else:
-            self._item = Item(raw, event, writer, self.reader)
-        return out
+            item, type = Item(fields, outbox, self.reader), "other"
+        hidden = kind is Reasoning and self.asked.exclude_reasoning
+        if type == "other" and not announced:
+            item.wait(b"", {"type": _ADDED, "item": fields, "output_index": None})
+        elif type != "other" and (hidden or not announced or self._writer.has_used(fields)):
+            item.rewrite()
+        self._types[type], self._latest_type = self._types.get(type, 0) + 1, type
+        self._open.append(item)
+        return item
 
-    def _break_off(self) -> bytes:
-        item, self._item = self._item, None
-        if isinstance(item, CallItem):
-            self._stop.odd_stop = True
-        return item.break_off() if item else b""
+    def _break_off(self) -> None:
+        items, self._open = self._open, []
+        for item in items:
+            self._stop.odd_stop |= isinstance(item, CallItem)
+            item.break_off()
 
-    def _ending(self, raw: bytes, event: Json) -> bytes:
-        response, out = as_object(event.get("response")), self._break_off()
-        self._writer.response = self._writer.response or response
+    def _end_with(self, raw: bytes, event: Json | None, response: Json, status: str) -> None:
+        self._break_off()
         if not self.turn.answered and not self.turn.called:
             # An answer or call that is in the final response, but was never streamed.
-            for item in as_objects(response.get("output")):
-                if item.get("type") in ("message", "function_call") and item["type"] not in self._types:
-                    out += self._structure(b"", {"item": item}, "response.output_item.done")
-        self._note_status(raw, event, response)
-        return out
-
-    def _note_status(self, raw: bytes, event: Json, response: Json) -> None:
-        self._last, self.done = (raw, event), True
+            missing = [kind for kind in ("message", "function_call") if kind not in self._types]
+            for fields in as_objects(response.get("output")):
+                if fields.get("type") in missing:
+                    self._structure(b"", {"item": fields}, _DONE, None)
+        self._final, self._final_event, self._final_raw, self.done = response, event, raw, True
         if usage := as_object(response.get("usage")):
             self.ledger.note(usage)
-        status = response.get("status") if event.get("type") == "response.completed" else None
-        status = status or as_text(event.get("type")).removeprefix("response.")
+        status = as_text(response.get("status")) or status if status == "completed" else status
         if status == "incomplete":
             filtered = as_object(response.get("incomplete_details")).get("reason") == "content_filter"
             self._stop.reason = "content_filter" if filtered else "length"
@@ -164,23 +184,25 @@ class ResponsesReply(Reply):
             self.error = failure_in(response) or Failure("the upstream's response failed", "upstream_error")
 
     def _whole(self, body: bytes, payload: Json) -> bytes | None:
-        status = payload.get("status") or "completed"
+        """Read as the events that would have streamed it. They have no bytes, so their index is left wrong."""
+        status = as_text(payload.get("status")) or "completed"
         if not isinstance(payload.get("output"), list) or status not in ("completed", "incomplete"):
             return None
         out = [self._writer.start({**payload, "status": "in_progress", "output": []})]
-        for item in as_objects(payload["output"]):
-            kind = TEXT_OF.get(as_text(item.get("type")))
+        for fields in as_objects(payload["output"]):
+            kind = TEXT_OF.get(as_text(fields.get("type")))
             delta = TEXT_DELTAS[kind is not Answer] if kind else "response.function_call_arguments.delta"
-            events = [{"type": "response.output_item.added", "item": item, "output_index": -1}]
-            if text := text_of(item):
-                events.append({"type": delta, "delta": text, "output_index": -1})
-            events.append({"type": "response.output_item.done", "item": item, "output_index": -1})
-            out += (self._read(b"", event) for event in events)
+            deltas = [{"type": delta, "delta": text_of(fields)}] if text_of(fields) else []
+            events: list[Json] = [{"type": _ADDED, "item": fields}, *deltas, {"type": _DONE, "item": fields}]
+            for event in events:
+                out.append(self._read(b"", {**event, "output_index": None}))
         self.unwanted = False
-        self._note_status(body, {"type": f"response.{status}", "response": payload, "whole": True}, payload)
-        return b"".join(out) if self.streaming else b""
+        self._end_with(body, None, payload, status)
+        return b"".join(out)
 
     def _unread(self, raw: bytes) -> bytes:
+        if b"arguments.delta" in raw:
+            self.turn.lose_event(in_call=True)
         return raw
 
     def _done(self, raw: bytes) -> bytes:
@@ -190,41 +212,52 @@ class ResponsesReply(Reply):
         return b""
 
     def _conclude(self) -> Ending:
-        self._pending += self._break_off()
-        stop, response = self._stop, as_object(self._last[1].get("response")) if self._last else {}
-        budget = self._leg.budget or as_count(response.get("max_output_tokens"))
+        self._break_off()
+        stop, budget = self._stop, self._leg.budget or as_count((self._final or {}).get("max_output_tokens"))
         stop.error, stop.out_of_tokens = self.error, bool(budget and self.generated >= budget)
         ending = conclude(self.reader, stop)
+        if ending.recoverable and not ending.failure and stop.out_of_tokens:
+            return Ending("length")
         # Behind a proxy, older vLLM reports a Harmony error here only by cutting the connection.
         if ending.failure and (ending.failure is UNFINISHED or ending.failure.code == CUT_CONNECTION):
             return replace(ending, recoverable=True)
         return ending
 
     def pause(self) -> bytes:
-        out, self._pending = self._pending + self._writer.write(self.turn.take()), b""
-        return out + self._writer.close() if self.streaming else b""
+        self._outbox.write(self.turn.take())
+        out = self._outbox.drain() + self._writer.close()
+        return out if self.streaming else b""
 
     def finish(self, ending: Ending) -> bytes:
-        writer = self._writer
+        writer, final, status = self._writer, self._final or {}, status_of(ending)
+        self._break_off()
         if ending.failure and ending.failure.harmony:
             give_up(self.reader)
-        out = self._pending + writer.write(self.turn.take())
-        raw, event = self._last or (b"", {})
-        base = as_object(event.get("response"))
-        out += writer.close(cut=status_of(ending) != "completed")
-        unchanged = (
-            not self._leg.step
-            and event.get("type") == f"response.{status_of(ending)}"
-            and _summary(as_objects(base.get("output"))) == _summary(writer.output)
-            and event.get("whole", False) is not self.streaming
-        )
+        self._outbox.write(self.turn.take())
+        out = self._outbox.drain() + writer.close(cut=status != "completed")
+        same_form = (self._final_event is not None) == self.streaming
+        same_output = _summary(as_objects(final.get("output"))) == _summary(writer.output)
+        same_status = self._final is not None and (final.get("status") or status) == status
+        unchanged = same_form and same_output and same_status and not self._leg.step and not self.repairs - _HARMLESS
+        if not (unchanged or self.repairs or self._leg.step or ending.failure or self.asked.exclude_reasoning):
+            self.repairs.add(Repair.RESPONSE_SHAPE)
+        if self._leg.step:
+            final = final | ({"max_output_tokens": self.asked.budget} if self.asked.budget else {})
+            if not self.streaming and final.get("id"):
+                writer.response["id"] = final["id"]  # the one that an upstream with a store knows the answer by
         usage = self.ledger.total(self.generated) if self.ledger.latest else None
         trailer, self._trailer, self.id = self._trailer or b"", None, as_text(writer.response.get("id"))
-        if self.streaming:
-            return out + (writer.forward(raw, event) if unchanged else writer.finish(ending, usage, base)) + trailer
-        if ending.failure:
-            return self.abort(ending.failure)
-        return raw if unchanged else dumps(writer.final(ending, usage, base))
+        if not self.streaming:
+            return (
+                self.abort(ending.failure)
+                if ending.failure
+                else self._final_raw
+                if unchanged
+                else dumps(writer.final(ending, usage, final))
+            )
+        if unchanged and self._final_event:
+            return out + writer.forward(self._final_raw, self._final_event) + trailer
+        return out + writer.finish(ending, usage, final) + trailer
 
     def abort(self, failure: Failure) -> bytes:
         return self._writer.abort(failure) if self.streaming else dumps(failure.body())

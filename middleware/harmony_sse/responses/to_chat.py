@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..codec import Json, as_text
+from ..codec import Json
 from ..errors import BadRequest
 
 # They say nothing about the generation, and the bridge stores nothing.
@@ -25,6 +25,8 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "tools": (list, "a list"),
     "include": (list, "a list"),
     "reasoning": (dict, "an object"),
+    "metadata": (dict, "an object"),
+    "user": (str, "a string"),
     "text": (dict, "an object"),
     "stream": (bool, "true or false"),
     "parallel_tool_calls": (bool, "true or false"),
@@ -32,6 +34,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "temperature": (int | float, "a number"),
     "top_p": (int | float, "a number"),
 }
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _ROLES = ("user", "assistant", "system", "developer")
 
 
@@ -64,7 +67,9 @@ def to_chat(request: Json) -> Json:
         chat["max_tokens"] = request["max_output_tokens"]
     reasoning = request.get("reasoning", {})
     if reasoning.get("effort") is not None:
-        chat["reasoning_effort"] = _string(reasoning, "effort", "reasoning")
+        if reasoning["effort"] not in _EFFORTS:
+            raise BadRequest("reasoning.effort", f"must be one of {', '.join(_EFFORTS)}")
+        chat["reasoning_effort"] = reasoning["effort"]
     if reasoning.get("exclude") is True:
         chat["include_reasoning"] = False
     if response_format := _response_format(request.get("text", {}).get("format")):
@@ -142,7 +147,7 @@ def _content(content: object, where: str) -> str:
         raise BadRequest(where, "must be a string, or a list of parts")
     texts = []
     for at, part in enumerate(content):
-        kind = as_text(_object(part, f"{where}[{at}]").get("type"))
+        kind = _string(_object(part, f"{where}[{at}]"), "type", f"{where}[{at}]")
         if not kind.endswith(("text", "refusal")):
             raise NeedsRoute(f"{where}[{at}].type")
         texts.append(_string(part, "refusal" if kind == "refusal" else "text", f"{where}[{at}]"))
@@ -170,6 +175,7 @@ def _tool_choice(choice: object) -> object:
 def _response_format(format: Any) -> Json | None:
     kind = "text" if format is None else _object(format, "text.format").get("type")
     if kind == "json_schema":
+        _string(format, "name", "text.format")
         _object(format.get("schema"), "text.format.schema")
         schema = {key: value for key, value in format.items() if key != "type" and value is not None}
         return {"type": kind, "json_schema": schema}

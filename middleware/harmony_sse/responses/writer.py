@@ -15,9 +15,10 @@ from ..codec import Json, as_object, as_objects, as_text, dumps
 from ..errors import Failure, LimitExceeded
 from ..harmony.ending import Ending
 from ..harmony.events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
-from ..harmony.tools import is_complete
 
 TEXT_OF: dict[str, Text] = {"reasoning": Reasoning, "message": Answer}
+TEXT_DELTAS = ("response.output_text.delta", "response.reasoning_text.delta")
+_ITEM_BYTES = 256  # what an item or part counts as, besides its text
 _PART = {Reasoning: "reasoning_text", Answer: "output_text"}
 
 
@@ -40,34 +41,47 @@ def text_of(item: Json) -> str:
     return "".join(as_text(part.get("text")) for part in as_objects(item.get("content")))
 
 
-class _Item:
-    __slots__ = ("fields", "kind", "parts", "template")
+class OutputItem:
+    """An item as the client knows it."""
+
+    __slots__ = ("annotations", "done", "fields", "index", "kind", "parts", "template")
 
     def __init__(self, fields: Json) -> None:
         self.fields = fields
         self.kind = TEXT_OF.get(as_text(fields.get("type")))
+        self.index: int | None = None  # None until it has been announced
+        self.done: Json | None = None
         self.parts = [bytearray()]
+        self.annotations: list[Json] = []
         self.template = b""  # a delta event, less its text and number
 
     @property
     def texts(self) -> list[str]:
         return [part.decode(errors="surrogatepass") for part in self.parts]
 
+    @property
+    def place(self) -> Json:
+        place = {"item_id": self.fields.get("id"), "output_index": self.index}
+        return place | {"content_index": len(self.parts) - 1} if self.kind else place
+
 
 class ResponseWriter:
     def __init__(self, model: str, limit: int, exclude_reasoning: bool) -> None:
         self.response: Json = {}  # as it was announced
-        self.output: list[Json] = []  # the items that are done
         self.sequence = 0
-        self.item_ids: dict[str, str] = {}  # by call id, where the upstream had named the item
+        self._items: list[OutputItem] = []
+        self._ids: set[str] = set()
+        self._own: OutputItem | None = None  # the one that is being written here
         self._model = model
         self._room = self._limit = limit
         self._exclude_reasoning = exclude_reasoning
-        self._item: _Item | None = None
 
     @property
-    def sent_text(self) -> str:
-        return "".join(self._item.texts) if self._item else ""
+    def output(self) -> list[Json]:
+        return [item.done for item in self._items if item.done is not None]
+
+    def has_used(self, fields: Json) -> bool:
+        return as_text(fields.get("id")) in self._ids
 
     def start(self, response: Json | None = None) -> bytes:
         if self.response:
@@ -75,90 +89,69 @@ class ResponseWriter:
         self.response = response or blank_response(self._model)
         return b"".join(self._event(kind, response=self.response) for kind in ("created", "in_progress"))
 
-    def forward(self, raw: bytes, event: Json) -> bytes:
+    def forward(self, raw: bytes, event: Json, item: OutputItem | None = None) -> bytes:
         """An upstream event, renumbered if it has to be."""
-        kind, index = as_text(event.get("type")), len(self.output)
-        if kind == "response.output_item.added":
-            self._item = _Item(as_object(event.get("item")))
+        kind, out = event.get("type"), b""
+        if item is None:
+            pass
+        elif kind in TEXT_DELTAS:
+            self._record(item, as_text(event.get("delta")))
+        elif kind == "response.output_item.added":
+            out = self._close_own()
+            self._announce(item)
         elif kind == "response.output_item.done":
-            self._item = None
-            self._charge(len(raw) - len(text_of(as_object(event.get("item")))))
-            self.output.append(as_object(event.get("item")))
-        elif kind.endswith("_part.added") and self._item and event.get("content_index"):
-            self._item.parts.append(bytearray())
+            self._charge(max(len(raw) - sum(map(len, item.parts)), 0))
+            item.done = as_object(event.get("item"))
+        elif as_text(kind).endswith("_part.added") and event.get("content_index"):
+            self._charge(_ITEM_BYTES)
+            item.parts.append(bytearray())
+        right = {"sequence_number": self.sequence} | ({"output_index": item.index} if item else {})
         self.sequence += 1
-        if event.get("sequence_number") == self.sequence - 1 and event.get("output_index", index) == index:
-            return raw
-        event = {**event, "sequence_number": self.sequence - 1}
-        if "output_index" in event:
-            event["output_index"] = index
-        return _framed(event)
+        # A number that the upstream leaves out cannot be wrong.
+        return out + (raw if all(event.get(key, n) == n for key, n in right.items()) else _framed(event | right))
 
-    def record(self, text: str) -> None:
-        """Text of the open item that has gone out."""
-        if self._item:
-            data = text.encode(errors="surrogatepass")
-            self._item.parts[-1] += data
-            self._charge(len(data))
-
-    def passed(self, text: str) -> None:
+    def passed(self, item: OutputItem, text: str) -> None:
         """An upstream delta that goes out as it came."""
-        self.record(text)
+        self._record(item, text)
         self.sequence += 1
 
-    def write(self, events: Sequence[Event]) -> bytes:
+    def write(self, events: Sequence[Event], like: OutputItem | None = None) -> bytes:
+        """`like` is the upstream's item that the events came of. It is continued, or lends its fields."""
         out: list[bytes] = []
+        if like and like.index is not None and like.done is None and like is not self._own:
+            out.append(self._close_own())
+            self._own = like
         for event in events:
             if isinstance(event, ToolCall):
-                id = self.item_ids.pop(event.id, None) or new_id("fc")
-                call = {"id": id, "type": "function_call", "call_id": event.id, "name": event.name, "arguments": ""}
-                out += self._open(call), self._arguments(event.arguments)
+                call = {"type": "function_call", "call_id": event.id, "name": event.name, "arguments": ""}
+                out += self._open(OutputItem((event.extra or {}) | call), "fc"), self._arguments(event.arguments)
             elif isinstance(event, MoreArguments):
                 out.append(self._arguments(event.text))
             else:
-                out.append(self.text(type(event), event.text))
+                out.append(self.text(type(event), event.text, like))
         return b"".join(out)
 
-    def text(self, kind: Text, text: str) -> bytes:
-        item, out = self._item, b""
+    def text(self, kind: Text, text: str, like: OutputItem | None = None) -> bytes:
+        item, out = self._own, b""
         if item is None or item.kind is not kind:
             if kind is Reasoning and self._exclude_reasoning:
                 return b""
-            out, item = self._open_text(kind), self._item
-            assert item
+            item = like if like and like.index is None and like.kind is kind else OutputItem({})
+            out = self._open_text(item, kind)
         if not item.template:
             name = f"response.{_PART[kind]}.delta"
-            fields = dumps({"type": name, **self._place(item), **({"logprobs": []} if kind is Answer else {})})
+            fields = dumps({"type": name, **item.place, **({"logprobs": []} if kind is Answer else {})})
             item.template = b"event: %b\ndata: %b" % (name.encode(), fields[:-1])
-        self.record(text)
-        self.sequence += 1
+        self.passed(item, text)
         return b'%b%b,"delta":%b,"sequence_number":%d}\n\n' % (out, item.template, dumps(text), self.sequence - 1)
 
     def close(self, cut: bool = False) -> bytes:
-        item = self._item
-        if item is None:
-            return b""
-        texts, out = item.texts, b""
-        done = {**item.fields, "status": "incomplete" if cut else "completed"}
-        if item.kind:
-            done["content"] = [_part(item.kind, text) for text in texts]
-            extra: Json = {"logprobs": []} if item.kind is Answer else {}
-            out += self._event(f"{_PART[item.kind]}.done", **self._place(item), text=texts[-1], **extra)
-            out += self._event("content_part.done", **self._place(item), part=done["content"][-1])
-        elif done.get("type") == "function_call":
-            done["arguments"] = texts[0]
-            if not cut or is_complete(texts[0]):
-                done["status"] = "completed"
-                out += self._event(
-                    "function_call_arguments.done", **self._place(item), arguments=texts[0], name=done.get("name")
-                )
-        out += self._event("output_item.done", output_index=len(self.output), item=done)
-        self._item = None
-        self.output.append(done)
-        return out
+        """Close every item that is still open."""
+        self._own = None
+        return b"".join(self._close(item, cut) for item in self._items if item.done is None)
 
     def final(self, ending: Ending, usage: Json | None, base: Json | None = None) -> Json:
-        """The finished response. Close the open item first."""
+        """The finished response. Close the open items first."""
         response = {**self.response, **(base or {}), "id": self.response.get("id"), "output": self.output}
         response |= {"status": status_of(ending), "error": None, "incomplete_details": None}
         response.pop("output_text", None)
@@ -176,32 +169,58 @@ class ResponseWriter:
         return out + self._event(status_of(ending), response=self.final(ending, usage, base))
 
     def abort(self, failure: Failure) -> bytes:
-        self._item = None
         return self.finish(Ending(failure=failure), None)
 
-    def _open_text(self, kind: Text) -> bytes:
-        if kind is Answer:
-            out = self._open({"id": new_id("msg"), "type": "message", "role": "assistant", "content": []})
-        else:
-            out = self._open({"id": new_id("rs"), "type": "reasoning", "summary": [], "content": []})
-        assert self._item
-        return out + self._event("content_part.added", **self._place(self._item), part=_part(kind, ""))
+    def _announce(self, item: OutputItem) -> None:
+        self._charge(_ITEM_BYTES)
+        item.index = len(self._items)
+        self._items.append(item)
+        if id := as_text(item.fields.get("id")):
+            self._ids.add(id)
 
-    def _open(self, fields: Json) -> bytes:
-        self._charge(256)
-        out = self.start() + self.close()
-        self._item = _Item({**fields, "status": "in_progress"})
-        return out + self._event("output_item.added", output_index=len(self.output), item=self._item.fields)
+    def _open(self, item: OutputItem, prefix: str) -> bytes:
+        out = self.start() + self._close_own()
+        own_id = item.fields.get("id") and not self.has_used(item.fields)
+        item.fields = {**item.fields, "id": item.fields["id"] if own_id else new_id(prefix), "status": "in_progress"}
+        self._announce(item)
+        self._own = item
+        return out + self._event("output_item.added", output_index=item.index, item=item.fields)
+
+    def _open_text(self, item: OutputItem, kind: Text) -> bytes:
+        blank: Json = (
+            {"type": "message", "role": "assistant"} if kind is Answer else {"type": "reasoning", "summary": []}
+        )
+        item.kind, item.fields = kind, {**blank, **item.fields, "content": []}
+        out = self._open(item, "msg" if kind is Answer else "rs")
+        return out + self._event("content_part.added", **item.place, part=_part(kind, "", []))
 
     def _arguments(self, text: str) -> bytes:
-        if not self._item or self._item.kind:
+        if not self._own or self._own.kind:
             return b""
-        self.record(text)
-        return self._event("function_call_arguments.delta", **self._place(self._item), delta=text)
+        self._record(self._own, text)
+        return self._event("function_call_arguments.delta", **self._own.place, delta=text)
 
-    def _place(self, item: _Item) -> Json:
-        place = {"item_id": item.fields.get("id"), "output_index": len(self.output)}
-        return place | {"content_index": len(item.parts) - 1} if item.kind else place
+    def _close_own(self) -> bytes:
+        item, self._own = self._own, None
+        return self._close(item, cut=False) if item and item.done is None else b""
+
+    def _close(self, item: OutputItem, cut: bool) -> bytes:
+        texts, out = item.texts, b""
+        done = item.done = {**item.fields, "status": "incomplete" if cut else "completed"}
+        if item.kind:
+            done["content"] = [_part(item.kind, text, item.annotations) for text in texts]
+            extra: Json = {"logprobs": []} if item.kind is Answer else {}
+            out += self._event(f"{_PART[item.kind]}.done", **item.place, text=texts[-1], **extra)
+            out += self._event("content_part.done", **item.place, part=done["content"][-1])
+        elif done.get("type") == "function_call":  # only whole calls are ever announced
+            done |= {"arguments": texts[0], "status": "completed"}
+            out += self._event("function_call_arguments.done", **item.place, arguments=texts[0], name=done.get("name"))
+        return out + self._event("output_item.done", output_index=item.index, item=done)
+
+    def _record(self, item: OutputItem, text: str) -> None:
+        data = text.encode(errors="surrogatepass")
+        self._charge(len(data))
+        item.parts[-1] += data
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         self.sequence += 1
@@ -221,8 +240,10 @@ def status_of(ending: Ending) -> str:
     return "completed" if ending.reason in ("stop", "tool_calls", "function_call") else "incomplete"
 
 
-def _part(kind: Text, text: str) -> Json:
-    return {"type": _PART[kind], "text": text} | ({"annotations": [], "logprobs": []} if kind is Answer else {})
+def _part(kind: Text, text: str, annotations: list[Json]) -> Json:
+    return {"type": _PART[kind], "text": text} | (
+        {"annotations": annotations, "logprobs": []} if kind is Answer else {}
+    )
 
 
 def _framed(event: Json) -> bytes:

@@ -1,0 +1,70 @@
+"""Installs and starts the rigs. They are kept in ENGINES_DIR, by default `.engines`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+
+from tests.support.servers import ROOT, Process, wait_for
+
+sys.path.insert(0, str(ROOT / "tests/conformance"))
+import live
+
+RIGS = Path(__file__).with_name("rigs")
+HOME = Path(os.environ.get("ENGINES_DIR", ROOT / ".engines"))
+CASES = [json.loads(line) for line in (ROOT / "tests/conformance/cases.jsonl").read_bytes().splitlines()]
+LIVE = [case for case in CASES if case.get("live")]
+PARSERS = ("--enable-auto-tool-choice", "--tool-call-parser", "openai")
+MOUNTED = ("--middleware", "harmony_sse.HarmonyMiddleware")
+
+
+def installed(engine):
+    """The Python of the environment for `engine`, such as "vllm-0.33.0"."""
+    kind, version = engine.split("-")
+    folder = HOME / engine
+    if not (folder / ".ready").exists():
+        subprocess.run(["bash", RIGS / kind / "setup.sh", folder, version], check=True)
+        (folder / ".ready").touch()
+    return folder / "bin/python"
+
+
+class Rig(Process):
+    def __init__(self, folder, engine, flags=(), step=1, rules=()):
+        self.engine, kind = engine, engine.split("-")[0]
+        script = Path(folder, "rules.json")
+        script.write_text(json.dumps([*rules, *(rule for case in LIVE for rule in live.rules_for(case, step))]))
+        command = [installed(engine), RIGS / kind / "serve.py", "--port", "{port}", "--script", script]
+        # The rig has the middleware's dependencies already, so the source is all that it needs.
+        env = {"PYTHONPATH": str(ROOT / "middleware")}
+        super().__init__(*command, *(PARSERS if kind == "vllm" else ()), *flags, ready="/health", env=env, seconds=240)
+
+    def __enter__(self):
+        super().__enter__()
+        wait_for(lambda: (got := httpx.get(f"{self.url}/v1/models")).status_code == 401 or got.json().get("data"), 60)
+        return self
+
+    def printed(self, event):
+        """What vLLM's scripted core has logged: each "prompt", "finish" or "abort"."""
+        lines = [line.partition("SCRIPTED ")[2] for line in self.log.splitlines()]
+        return [entry for entry in map(json.loads, filter(None, lines)) if entry["event"] == event]
+
+
+def faults(url, cases=LIVE):
+    """{case id: what went wrong}, streamed or not."""
+    found = {}
+    for case in cases:
+        for stream in (True, False):
+            try:
+                live.judge(url, "gpt-oss", case, stream)
+            except Exception as error:
+                found.setdefault(case["id"], str(error))
+    return found
+
+
+def score(label, url):
+    found = faults(url)
+    print(f"\nSCORE {label}: {len(LIVE) - len(found)} of {len(LIVE)}")
+    return found

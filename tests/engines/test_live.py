@@ -1,0 +1,191 @@
+import json
+import subprocess
+import sys
+
+import grpc
+import httpx
+import openai
+import pytest
+
+from harmony_sse.grpc import stubs
+from harmony_sse.harmony.prompt import render_prompt
+from tests.conformance import check
+from tests.engines.launch import LIVE, MOUNTED, faults, live, score
+from tests.support import histories
+from tests.support.harness import FINAL, THINK, encoding, tools
+from tests.support.servers import free_port, proxy, wait_for
+
+VLLM = ("vllm-0.33.0", "vllm-0.27.1")
+HEALTHY = ("raw-analysis-then-final", "preamble-then-call", "whitespace-and-unicode-kept", "final-without-analysis")
+ANY_PROMPT = [{"when": "Say hello.", "say": f"{THINK}{FINAL}Hello.<|return|>"}]
+ANY_PROMPT += [{"when": "What time", "say": "<|channel|>commentary to=functions.get_time<|message|>{}<|call|>"}]
+ANY_PROMPT += [{"when": histories.MARK, "say": f"{THINK}{FINAL}Hello.<|return|>"}]
+SLOW_RESUME = [
+    {"when": "[slow]", "ends_with": "final<|message|>", "say": "word " * 500, "delay": 0.05},
+    {"when": "[slow]", "say": "<|channel|>analysis<|message|>Think.<|return|>"},
+]
+
+
+def rigs(engines, **options):
+    return pytest.mark.parametrize("rig", [{"engine": e, **options} for e in engines], indirect=True, ids=engines)
+
+
+def asking(text, **fields):
+    return {"model": "gpt-oss", "messages": [{"role": "user", "content": text}], **fields}
+
+
+def doctor(url):
+    return subprocess.run([sys.executable, "-m", "harmony_sse", "doctor", url], capture_output=True, text=True)
+
+
+def expected(case):
+    return case["expect"].get("content", ""), live.comparable(case["expect"].get("tool_calls", []))
+
+
+def check_the_bridge(url):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+    for case in LIVE:
+        offered = [{"type": "function", **tool["function"]} for tool in check.request_for(case, False).get("tools", [])]
+        with client.responses.stream(model="gpt-oss", input=live.prompt_of(case), tools=offered) as events:
+            response = events.get_final_response()
+        calls = [{"name": i.name, "arguments": i.arguments} for i in response.output if i.type == "function_call"]
+        assert (response.output_text, live.comparable(calls)) == expected(case), case["id"]
+
+
+@rigs(VLLM, flags=MOUNTED, rules=SLOW_RESUME)
+class TestMounted:
+    def test_every_live_case_from_the_first_request_on(self, rig):
+        assert not score(f"{rig.engine} mounted", rig.url)
+        print("generations for", 2 * len(LIVE), "requests:", len(rig.printed("prompt")))
+        assert rig.engine != "vllm-0.33.0" or len(rig.printed("prompt")) == 2 * len(LIVE)
+
+    def test_repairs_show_in_the_log_and_metrics_of_vllm(self, rig):
+        assert "outcome=repaired" in rig.log
+        assert 'harmony_sse_repairs_total{repair="missing_marker"}' in httpx.get(f"{rig.url}/metrics").text
+
+    def test_a_client_that_leaves_during_a_resume_aborts_it(self, rig):
+        with httpx.stream("POST", f"{rig.url}/v1/chat/completions", json=asking("[slow]", stream=True)) as reply:
+            next(line for line in reply.iter_lines() if "word" in line)
+        assert wait_for(lambda: [entry for entry in rig.printed("abort") if entry["id"].startswith("cmpl")], 5)
+
+    def test_so_does_an_unstreamed_one(self, rig):
+        before = len(rig.printed("abort"))
+        with pytest.raises(httpx.ReadTimeout):
+            httpx.post(f"{rig.url}/v1/chat/completions", json=asking("[slow]"), timeout=2)
+        assert wait_for(lambda: len(rig.printed("abort")) > before, 5)
+
+
+@rigs(VLLM, flags=(*MOUNTED, "--api-key", "right"), step=6)
+class TestSixTokensAStepWithAKey:
+    @pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer wrong"}])
+    def test_no_key_means_the_servers_own_401_and_no_generation(self, rig, headers):
+        reply = httpx.post(f"{rig.url}/v1/chat/completions", json=asking("Case empty-channel;"), headers=headers)
+        assert (reply.status_code, reply.json()) == (401, {"error": "Unauthorized"})
+        assert not rig.printed("prompt")
+
+    def test_no_case_ends_cleanly_with_a_wrong_result(self, rig):
+        errors = 0
+        for case, stream in ((case, stream) for case in LIVE for stream in (True, False)):
+            request = check.request_for(case, stream) | asking(live.prompt_of(case))
+            reply = httpx.post(
+                f"{rig.url}/v1/chat/completions", json=request, headers={"authorization": "Bearer right"}
+            )
+            turn = (check.assemble_stream if stream else check.assemble_json)(reply.content)
+            errors += turn["finish_reason"] == "error"
+            assert turn["finish_reason"] == "error" or (
+                turn["content"],
+                live.comparable(turn["tool_calls"]),
+            ) == expected(case), case["id"]
+        print(f"\n{rig.engine}, six tokens a step: {errors} of {2 * len(LIVE)} requests end in an error")
+
+
+@rigs((*VLLM, "dynamo-1.6.1"), rules=ANY_PROMPT)
+class TestBehindTheProxy:
+    def test_every_live_case(self, rig):
+        assert score(f"{rig.engine} alone", rig.url)
+        with proxy(rig.url) as front:
+            assert not score(f"{rig.engine} proxied", front.url)
+
+    def test_every_live_case_from_completions(self, rig):
+        with proxy(rig.url, "--source", "completions") as front:
+            assert not score(f"{rig.engine} from completions", front.url)
+
+    def test_every_live_case_over_the_bridge(self, rig):
+        with proxy(rig.url, "--responses", "bridge") as front:
+            check_the_bridge(front.url)
+
+    def test_every_live_case_over_grpc(self, rig):
+        port = free_port()
+        with proxy(rig.url, "--grpc-port", port), grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            method = channel.unary_unary(f"/{stubs.SERVICE}/CreateChatCompletion")
+            for case in LIVE:
+                names = case.get("request", {}).get("tools", [])
+                request = stubs.ChatRequest(
+                    **asking(live.prompt_of(case)), tools=[{"function": {"name": n}} for n in names]
+                )
+                message = stubs.ChatReply.FromString(method(request.SerializeToString())).choices[0].message
+                calls = [{"name": c.function.name, "arguments": c.function.arguments} for c in message.tool_calls]
+                assert (message.content, live.comparable(calls)) == expected(case), case["id"]
+
+    @pytest.mark.parametrize("stream", [True, False])
+    def test_a_healthy_turn_is_the_same_with_the_tap(self, rig, stream):
+        with proxy(rig.url) as front:
+            for case in (case for case in LIVE if case["id"] in HEALTHY):
+                request = check.request_for(case, stream) | asking(live.prompt_of(case))
+                turns = [live.ask(url, request) for url in (rig.url, front.url)]
+                bare, tapped = ({**turn, "tool_calls": live.comparable(turn["tool_calls"])} for turn in turns)
+                assert bare == tapped
+
+    def test_doctor_finds_all_well(self, rig):
+        result = doctor(rig.url)
+        assert result.returncode == 0, result.stdout
+
+    @pytest.mark.parametrize("name", histories.REQUESTS)
+    def test_prompts_are_rendered_as_vllm_renders_them(self, rig, name):
+        if not rig.engine.startswith("vllm") or (rig.engine == "vllm-0.33.0" and "call" in name):
+            pytest.skip("only vLLM reports its prompt, and 0.33.0 spells past calls its own way")
+        request = {"model": "gpt-oss", **histories.REQUESTS[name], "return_token_ids": True}
+        theirs = httpx.post(f"{rig.url}/v1/chat/completions", json=request).json()["prompt_token_ids"]
+        assert render_prompt(request, encoding()) == theirs
+        print("\nPROMPT", json.dumps({name: theirs}))
+
+
+@rigs(["dynamo-0.9.1"], rules=ANY_PROMPT)
+class TestDynamoWithNoTap:
+    def test_lost_answers_are_resumed_and_the_cure_is_named(self, rig):
+        assert score("dynamo-0.9.1 alone", rig.url)
+        with proxy(rig.url) as front:
+            found = score("dynamo-0.9.1 proxied", front.url)
+            assert not {"final-header-removed", "final-missing-message-marker", "missing-start-between-messages"} & set(
+                found
+            )
+            assert front.log.count("--source completions") == 1
+        result = doctor(rig.url)
+        assert result.returncode == 1
+        assert "Settings to use: --source completions" in result.stdout
+
+    def test_every_live_case_from_completions(self, rig):
+        with proxy(rig.url, "--source", "completions") as front:
+            assert not score("dynamo-0.9.1 from completions", front.url)
+
+
+@rigs(["llamacpp-9222"])
+class TestLlamaCpp:
+    def test_the_proxy_mends_cases_and_breaks_none(self, rig):
+        alone = score("llama.cpp alone", rig.url)
+        with proxy(rig.url) as front:
+            assert set(score("llama.cpp proxied", front.url)) < set(alone)
+
+    def test_a_valid_call_passes(self, rig):
+        case = next(case for case in LIVE if case["id"] == "call-with-empty-arguments")
+        with proxy(rig.url) as front:
+            assert not faults(front.url, [case])
+            turn = live.ask(front.url, asking("Case call-stop-token-stripped;", tools=tools("tide_times")))
+            assert turn["tool_calls"] == [{"name": "tide_times", "arguments": '{"port":"Brest"}'}]
+
+
+@rigs(["llamacpp-9222"], flags=("--", "--skip-chat-parsing"))
+class TestLlamaCppUnparsed:
+    def test_every_live_case(self, rig):
+        with proxy(rig.url) as front:
+            assert not score("llama.cpp --skip-chat-parsing proxied", front.url)
