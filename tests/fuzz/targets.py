@@ -1,0 +1,90 @@
+"""What must hold for any bytes. `python -m tests.fuzz TARGET` runs one under atheris."""
+
+import json
+import logging
+
+from harmony_sse import Settings
+from harmony_sse.asked import Asked, tools_of
+from harmony_sse.chat.history import clean_history, rename_reasoning
+from harmony_sse.chat.reply import ChatReply
+from harmony_sse.codec import dumps, load_object
+from harmony_sse.engines import ENGINES, Served
+from harmony_sse.errors import Refusal
+from harmony_sse.harmony.markers import MARKERS
+from harmony_sse.plan import Leg
+from harmony_sse.responses.plan import ResponsesPlan
+from harmony_sse.responses.reply import ResponsesReply
+from harmony_sse.responses.to_chat import NeedsRoute, to_chat
+from harmony_sse.sse import Framer, data_of
+from tests.support import corpus
+from tests.support.harness import CALL, FINAL, THINK, call_delta, request_with, stream, tools, usage
+from tests.support.responses import call_item, message_item, reasoning_item, response_stream
+
+logging.getLogger("harmony_sse").setLevel(logging.ERROR)
+SETTINGS = Settings(keepalive=0)
+ASKED = Asked(stream=True, tools=corpus.TOOLS)
+# One byte stands for a whole word, so that the fuzzer finds the grammar quickly.
+WORDS = [*MARKERS, "assistant", "analysis", "commentary", "final", " to=functions.tides", "json", "```", FINAL, CALL]
+WORDS += ["<think>", "</think>", "user", "x" * 100, "潮"]
+HISTORY = [
+    {"role": "assistant", "content": THINK + CALL + "{}", "reasoning": "a"},
+    {"role": "tool", "name": "t", "content": "x"},
+]
+ITEMS = [message_item(THINK)[0], reasoning_item("a")[0], call_item("tides", "{}")[0]]
+SEEDS = {
+    "sse": [
+        b"".join(
+            stream({"reasoning": "a"}, "b", "c", "d<", call_delta("{", "tides"), call_delta("}"), used=usage(1, 2))
+        ),
+        b"".join(
+            response_stream(reasoning_item("a", "b", "c"), message_item(FINAL, "b"), call_item("tides", "{", "}"))
+        ),
+    ],
+    "parser": [(THINK + FINAL + "a `b`").encode(), b"analysisA.assistantfinalB"],
+    "request": [json.dumps(request_with({"messages": HISTORY, "input": ITEMS, "tools": tools("tides")})).encode()],
+}
+
+
+def sse(data):
+    """Any cut gives the same events, and no stream makes a reply raise or end without an ending."""
+    whole, framer, size = Framer(1 << 20).feed(data), Framer(1 << 20), len(data) % 13 + 1
+    cut = [event for at in range(0, len(data), size) for event in framer.feed(data[at : at + size])]
+    assert [d for d in map(data_of, cut) if d] == [d for d in map(data_of, whole) if d]
+    for reply in (ChatReply(ASKED, SETTINGS, Served()), ResponsesReply(ASKED, SETTINGS)):
+        reply.begin(Leg("chat/completions", b""))
+        reply.feed(data)
+        reply.end()
+        assert reply.finish(reply.conclude()).rstrip().endswith((b"[DONE]", b"}"))
+
+
+def parser(data):
+    """Any cut gives the same turn."""
+    text = "".join(chr(byte) if byte < 128 else WORDS[byte % len(WORDS)] for byte in data)
+    size, finish = len(data) % 7 + 1, ("stop", "length", None)[len(data) % 3]
+    pieces = [text[at : at + size] for at in range(0, len(text), size)]
+    try:
+        assert corpus.read(pieces, finish, raw=len(data) % 2) == corpus.read([text], finish, raw=len(data) % 2)
+    except Refusal as refusal:
+        assert "max_calls" in str(refusal)
+
+
+def request(data):
+    """Cleaning raises nothing but a refusal, and never touches the text of another role."""
+
+    def others(asked):
+        messages = asked["messages"] if isinstance(asked.get("messages"), list) else []
+        return dumps([m.get("content") for m in messages if isinstance(m, dict) and m.get("role") != "assistant"])
+
+    try:
+        if asked := load_object(data):
+            before = others(asked)
+            clean_history(asked, tools_of(asked), SETTINGS, ENGINES["sglang"])
+            rename_reasoning(asked, ENGINES["sglang"])
+            assert others(asked) == before
+            ResponsesPlan(data, ResponsesReply(Asked.of(asked), SETTINGS)).first(asked)
+            dumps(to_chat(asked))
+    except (Refusal, NeedsRoute):
+        pass
+
+
+TARGETS = {"sse": sse, "parser": parser, "request": request}

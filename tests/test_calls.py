@@ -1,0 +1,98 @@
+"""Calls that an engine has parsed, and when a call counts as cut."""
+
+import pytest
+
+from tests.support.harness import CALL, DONE, FINAL, THINK, call_delta, chunk, message, run, stream, tools, usage
+
+TOOLS = {"tools": tools("tides", "sun")}
+A, B = ("tides", '{"a":1}'), ("sun", '{"b":2}')
+HALF = call_delta('{"a":', "tides")
+
+
+def calls(*deltas, **options):
+    return run(stream(*deltas), request=TOOLS, **options).brief[2]
+
+
+@pytest.mark.parametrize(
+    ("deltas", "expected"),
+    [
+        ([call_delta("", "ti"), call_delta(A[1], "des")], [A]),
+        ([HALF, call_delta("1}", index=4)], [A]),
+        ([HALF, call_delta("1}", id="call_9")], [A]),
+        ([call_delta(A[1], "functions.tides", index=1)], [A]),
+        ([call_delta(A[1], "tides"), call_delta(A[1], "tides")], [A]),
+        ([call_delta(A[1], "tides"), call_delta(A[1], "tides", id="other")], [A, A]),
+        ([call_delta(A[1], "tides"), call_delta(B[1], "sun", index=1, id="call_0")], [A, B]),
+        ([HALF, call_delta('{"b":', "sun", 1), call_delta("1}"), call_delta("2}", index=1)], [A, B]),
+        ([call_delta("", "tides"), call_delta(B[1], "sun", 1)], [("tides", "{}"), B]),
+        ([call_delta(A[1], "tides"), call_delta("]}")], [A]),
+        ([call_delta(A[1] + "<|call|><|start|>functions.tides", "tides")], [A]),
+        ([call_delta(A[1], "tides"), *map(call_delta, "<|call|>")], [A]),
+        ([call_delta('{"a":"<|call|>"}', "tides")], [("tides", '{"a":"<|call|>"}')]),
+        ([call_delta({"a": 1}, "tides")], [A]),
+        ([THINK + CALL + A[1], call_delta('{"a": 1}', "tides")], [A]),
+        ([THINK + CALL, call_delta(A[1], "tides")], [A]),
+    ],
+)
+def test_pieces_are_mended(deltas, expected):
+    assert calls(*deltas) == expected
+
+
+def test_a_call_goes_out_in_one_delta_with_its_unknown_fields():
+    first = call_delta('{"a":', "tides")
+    first["tool_calls"][0]["signature"] = "s"
+    events = run(stream(first, call_delta("1}")), request=TOOLS).events
+    sent = [call for event in events for call in event["choices"][0]["delta"].get("tool_calls", [])]
+    assert [(call["id"], call["function"]["arguments"], call["signature"]) for call in sent] == [("call_0", A[1], "s")]
+
+
+def test_a_call_to_the_assistant_is_no_call():
+    result = run(stream(call_delta("Hmm", "assistant<|channel|>analysis"), finish="tool_calls"), request=TOOLS)
+    assert result.brief == ("Hmm", "", [], "stop")
+
+
+@pytest.mark.parametrize("deltas", [[HALF, call_delta("1}"), call_delta("]")], [CALL, '{"a":', "1}", "]<|call|>"]])
+def test_streamed_arguments_go_out_as_they_come(deltas):
+    result = run(stream(*deltas), request=TOOLS, tool_calls="stream")
+    assert result.brief[2] == [A]
+    assert result.body.count(b'"arguments"') == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "request_fields", "finish"),
+    [
+        ([chunk({}, "length"), DONE], {}, "length"),
+        ([chunk({}, "content_filter"), DONE], {}, "content_filter"),
+        ([chunk({}, "tool_calls", {"usage": usage(1, 9)}), DONE], {"max_tokens": 9}, "length"),
+        ([chunk({}, "tool_calls", stop_reason=None), DONE], {}, "error"),
+        ([chunk({}, "stop"), DONE], {"stop": ["x"]}, "error"),
+        ([DONE], {}, "error"),
+        ([], {}, "error"),
+    ],
+)
+@pytest.mark.parametrize("half", [HALF, call_delta("", "tides"), CALL + '{"a":'])
+def test_a_cut_call_is_withheld(half, ending, request_fields, finish):
+    assert run([*stream(half, finish=None), *ending], request=TOOLS | request_fields).brief[2:] == ([], finish)
+
+
+def test_invalid_json_that_the_model_finished_goes_out_as_written():
+    script = [*stream(HALF, finish=None), chunk({}, "tool_calls", stop_reason=200012), DONE]
+    assert run(script, request=TOOLS).brief[2:] == ([("tides", '{"a":')], "tool_calls")
+
+
+def test_a_call_that_lost_an_event_is_withheld():
+    *head, last = stream(call_delta('{"a":"x', "tides"), call_delta('z"}'), finish=None)
+    result = run([*head, chunk(call_delta("y"))[:-9] + b"\n\n", last, chunk({}, "tool_calls"), DONE], request=TOOLS)
+    assert b"tides" not in result.body
+    assert b"cut off" in result.body
+
+
+def test_text_after_a_streamed_call_is_dropped_but_an_unstreamed_message_has_no_order():
+    assert run(stream(call_delta(A[1], "tides"), "Invented."), request=TOOLS).brief[1:3] == ("", [A])
+    for content in ("Beside.", f"{FINAL}Beside.<|return|>"):
+        whole = message("tool_calls", content=content, **call_delta(A[1], "tides"))
+        assert run(whole, request=TOOLS | {"stream": False}).brief[1:3] == ("Beside.", [A])
+
+
+def test_tool_choice_none_offers_no_tools():
+    assert run(stream(CALL, "{}"), request=TOOLS | {"tool_choice": "none"}).brief == ("", "{}", [], "stop")

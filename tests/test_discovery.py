@@ -1,0 +1,82 @@
+"""Engine detection, the optional library, and prompts."""
+
+import json
+import sys
+from pathlib import Path
+
+import anyio
+import pytest
+
+from harmony_sse import HarmonyMiddleware
+from harmony_sse.harmony.prompt import render_prompt
+from tests.support import histories
+from tests.support.harness import Body, Upstream, encoding, post, request_with, run, stream
+
+VLLM = Body({"data": [{"id": "house", "root": "openai/gpt-oss-20b", "owned_by": "vllm"}]})
+# Recorded from vLLM 0.27.1, on this day.
+PROMPTS = json.loads(Path(__file__).with_name("data").joinpath("vllm-prompts.json").read_text())
+
+
+def ask_in_turn(*listings, count=None, backend="asyncio"):
+    """Whether each request was tapped, and the credentials of each look-up."""
+    listings, keys, upstream = list(listings), [], Upstream([stream("Hi")] * 9)
+
+    async def app(scope, receive, send):
+        if scope["method"] != "GET":
+            return await upstream(scope, receive, send)
+        keys.append(dict(scope["headers"])[b"authorization"])
+        return await upstream.play(listings.pop(0), send)
+
+    async def main():
+        middleware = HarmonyMiddleware(app)
+        for number in range(count or len(listings)):
+            result = await post(
+                middleware, request_with({"model": "house"}), headers=[(b"authorization", b"%d" % number)]
+            )
+            assert result.brief[1] == "Hi"
+
+    anyio.run(main, backend=backend)
+    return ["return_token_ids" in request for request in upstream.requests], keys
+
+
+def test_an_alias_is_learnt_once_with_the_clients_credentials(backend):
+    assert ask_in_turn(VLLM, count=3, backend=backend) == ([True] * 3, [b"0"])
+
+
+@pytest.mark.parametrize("failure", [Body({}, 401), Body({}, 403), Body({"data": []}), Body({}, 503), RuntimeError()])
+def test_a_failed_look_up_fails_nothing_and_is_not_remembered(failure):
+    assert ask_in_turn(failure, VLLM) == ([False, True], [b"0", b"1"])
+
+
+def test_only_the_first_request_waits_for_a_look_up_that_hangs(monkeypatch):
+    monkeypatch.setattr("harmony_sse.exchange.intake.MAX_WAIT", 0.3)
+    assert ask_in_turn(Body([anyio.sleep_forever]), count=3) == ([False] * 3, [b"0"])
+
+
+def test_the_answer_is_refreshed_in_the_background(monkeypatch):
+    monkeypatch.setattr("harmony_sse.exchange.discovery._REFRESH_SECONDS", 0)
+    assert ask_in_turn(VLLM, Body({"data": [{"id": "house"}]}), Body({}, 503))[0] == [True, True, False]
+
+
+def test_a_named_engine_needs_no_listing():
+    assert run(stream("Hi"), engine="vllm").upstream.requests[0]["return_token_ids"]
+    assert "return_token_ids" not in run(stream("Hi"), owner="vllm", engine="generic").upstream.requests[0]
+
+
+@pytest.mark.parametrize("cure", ["extra `harmony`", "TIKTOKEN_ENCODINGS_BASE"])
+def test_without_the_library_there_is_one_warning_and_a_retry(monkeypatch, tmp_path, caplog, cure):
+    if "extra" in cure:
+        monkeypatch.setitem(sys.modules, "openai_harmony", None)
+    else:
+        monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
+    app = HarmonyMiddleware(Upstream([stream({"reasoning": "a"}), stream("Hi")] * 2, "vllm"))
+    assert [anyio.run(post, app, request_with()).brief[1] for _ in range(2)] == ["Hi", "Hi"]
+    assert caplog.text.count(cure) == 1
+
+
+@pytest.mark.parametrize("name", histories.REQUESTS)
+def test_prompts_equal_the_ids_that_vllm_reported(name):
+    ours = render_prompt(histories.REQUESTS[name], encoding())
+    date = slice(20, 32)  # the only tokens that differ from day to day
+    assert "Current date" in encoding().decode(PROMPTS[name][date])
+    assert ours[: date.start] + ours[date.stop :] == PROMPTS[name][: date.start] + PROMPTS[name][date.stop :]

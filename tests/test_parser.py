@@ -1,0 +1,146 @@
+"""The routing rules, one row each, through the exported parser and in every chunking."""
+
+import pytest
+
+from harmony_sse import Answer, End, HarmonyParser, Reasoning, Repair, ToolCall
+from tests.support.harness import CALL, FINAL, THINK
+
+A = "<|start|>assistant"
+TIDES = [("tides", "{}")]
+
+
+def parse(pieces, finish="stop", tools=("tides", "Tide Times", "a.b")):
+    parser = HarmonyParser(tools)
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(finish)
+    reasoning, answer = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Answer))
+    return reasoning, answer, [(e.name, e.arguments) for e in events if isinstance(e, ToolCall)], events[-1].reason
+
+
+def check(text, expected, **options):
+    for pieces in ([text], list(text), [text[at : at + 7] for at in range(0, len(text), 7)]):
+        assert parse(pieces, **options)[: len(expected)] == expected
+
+
+@pytest.mark.parametrize(
+    ("header", "name"),
+    [
+        ("<|channel|>commentary to=functions/tides", "tides"),
+        ("<|channel|>commentary to=functions.tidesjson", "tides"),
+        ("<|channel|>commentary to= functions.tides", "tides"),
+        ("<|channel|>comment to=functions.Tide Times json", "Tide Times"),
+        ("<|channel|>final to=a.b", "a.b"),
+        ("<|channel|>tides", "tides"),
+        ("<|channel|>commentary<|constrain|>functions.tides", "tides"),
+        ("<|channel|>commentary to=functions.tides to=functions.other", "tides"),
+        ("<|channel|>commentary to=functions.tide", "tide"),
+        ("<|start|>commentary to=functions.tides to=assistant", "tides"),
+        ("commentary to=functions.tides<|channel|>", "tides"),
+        ("<|channel|>commentary to=functions.tides<|message|><|constrain|>json", "tides"),
+    ],
+)
+def test_call_headers(header, name):
+    check(f"{THINK}{header}<|message|>{{}}<|call|>", ("Think.", "", [(name, "{}")], "tool_calls"))
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|start|>final", "<|start|>assistantfinal", "<|channel|>analysis<|channel|>final", "<|channel|>final?",
+        "<|channel|>fina", "<|channel|>final banana", "<|channel|>final to=user", "<|channel|>commentary to=all",
+        "final", "\n<|start|>assistant<|start|>assistant<|channel|>final", "<|channel|>banana", "",
+    ],
+)  # fmt: skip
+def test_answer_headers(header):
+    check(f"{THINK}{header}<|message|>Hi.", ("Think.", "Hi.", [], "stop"))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        # Missing markers
+        (f"{THINK}{A}<|channel|>final json is a format", ("Think.", "json is a format")),
+        (f"{THINK}{A}<|channel|>final  two spaces", ("Think.", " two spaces")),
+        (f'{THINK}{A}<|channel|>final <|constrain|>json{{"a":1}}', ("Think.", '{"a":1}')),
+        (f"{THINK}{A}<|channel|>final {'long ' * 99}", ("Think.", "long " * 99)),
+        (f"<|channel|>analysis final answer is 4<|end|>{FINAL}4", ("final answer is 4", "4")),
+        ("<|channel|>analysis of the final step we need<|message|>More.", ("of the final step we need\nMore.", "")),
+        (f"{THINK}{A}<|channel|>commentary to=functions.tides<|call|>", ("Think.", "", [])),
+        (f"{THINK} to=functions.tides {{}}<|call|>", ("Think.", "", TIDES)),
+        (
+            f'{THINK}{A}<|channel|>commentary to=tides {{"a":1}}<|message|><|call|>',
+            ("Think.", "", [("tides", '{"a":1}')]),
+        ),
+        (f"{THINK}{FINAL}a<|message|>b", ("Think.", "ab")),
+        # Unlabelled text
+        (f"{THINK}Ask the user<|channel|>final<|message|>Hi", ("Think.\nAsk the user", "Hi")),
+        (f"{THINK}{FINAL}Hi<|end|>after", ("Think.\nafter", "Hi")),
+        (f"{THINK} \n<|return|>", ("Think.", "")),
+        (f"{THINK}Hi<|end|><|return|>", ("Think.", "Hi")),
+        # The end of the turn
+        (f"{FINAL}Hi<|endoftext|>{FINAL}More", ("", "Hi")),
+        (f"{FINAL}Hi<|end|><|start|>user<|message|>More<|end|>{FINAL}More", ("", "Hi")),
+        (f"{CALL}{{}}<|call|>So.{CALL}{{}}<|call|>", ("", "", TIDES)),
+        (f"{CALL}{{}}<|call|>\n{CALL}{{}}<|call|>", ("", "", TIDES * 2)),
+        (f"{CALL}{{}}<|call|><|start|>functions.tides<|channel|>commentary<|message|>{{}}<|end|>", ("", "", TIDES)),
+        (f'{CALL}{{"a":"x{FINAL}Hi', ("", "", [], "error")),
+        # Quoting
+        (f'{FINAL}Say "<|end|>" now<|return|>', ("", 'Say "<|end|>" now')),
+        (f'{FINAL}Say "hi"<|return|>', ("", 'Say "hi"')),
+        (f"{FINAL}Use ``a`<|end|>`` now", ("", "Use ``a`<|end|>`` now")),
+        (f"{FINAL}Use `a<|end|>\nb`", ("\nb`", "Use `a")),
+        (f"{FINAL}~~~\n<|end|>\n~~~<|return|>", ("", "~~~\n<|end|>\n~~~")),
+        (f"{FINAL}````\n```\n<|end|>\n````", ("", "````\n```\n<|end|>\n````")),
+        (f'{FINAL}["a <|end|> \\" b"]<|return|>', ("", '["a <|end|> \\" b"]')),
+        (f'{FINAL}He said "a <|return|> b"', ("", 'He said "a ')),
+        (f"<|channel|>analysis<|message|>```\nx<|end|>{FINAL}Hi\n```", ("```\nx", "Hi\n```")),
+        (f"{A}<|channel|>final Use `<|end|>` now", ("", "Use `<|end|>` now")),
+        (f'{CALL}{{"a":"`"}}<|call|>{CALL}{{"a":"`"}}<|call|>', ("", "", [("tides", '{"a":"`"}')] * 2)),
+        # Other spellings
+        ("analysis2 ways.assistantcommentaryWait.assistantfinal json{}", ("2 ways.", "Wait.\n{}")),
+        (
+            'analysisGo.assistant to=functions.tidescommentary json{"a":"assistantfinal"}',
+            ("Go.", "", [("tides", '{"a":"assistantfinal"}')]),
+        ),
+        ("analysis.py is a file", ("", "analysis.py is a file")),
+        ("finalPrice is 3", ("", "finalPrice is 3")),
+        ("<think>a</think>\n\nb <think>c</think>", ("a", "\n\nb <think>c</think>")),
+        ("<think>never closed", ("never closed", "")),
+        ("to=5 is fine <|message|>", ("", "to=5 is fine <|message|>")),
+    ],
+)
+def test_rule(text, expected):
+    check(text, expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{THINK}Maybe", ("Think.\nMaybe", "", [], "length")),
+        (f"{THINK}{A}<|channel|>fin", ("Think.", "", [], "length")),
+        (f"{THINK}{A}<|channel|>final<|mess", ("Think.", "", [], "length")),
+        (f"{CALL}", ("", "", [], "length")),
+        (f"{CALL}{{}}<|call|>", ("", "", TIDES, "tool_calls")),
+        (f'{CALL}{{}}<|call|>{CALL}{{"a', ("", "", TIDES, "length")),
+    ],
+)
+def test_when_the_budget_ran_out(text, expected):
+    check(text, expected, finish="length")
+
+
+def test_with_no_tools_a_recipient_goes_where_its_channel_says():
+    check(f"{CALL}{{}}<|call|>", ("", "{}", [], "stop"), tools=())
+
+
+def test_text_flows_and_repairs_are_named():
+    parser = HarmonyParser()
+    assert parser.feed("<|channel|>analysis<|message|>a <") == [Reasoning("a ")]
+    assert parser.feed("|end|><|channel|>final<|message|>b") == [Answer("b")]
+    assert parser.finish() == [End("stop")]
+    assert parser.repairs == {Repair.MISSING_MARKER}
+    assert parser.feed("more") == parser.finish() == []
+
+
+def test_a_limit_is_an_ending_and_not_an_exception():
+    parser = HarmonyParser(["tides"])
+    parser.feed(f"{CALL}{{}}<|call|>" * 129)
+    assert "max_calls" in parser.finish()[-1].error

@@ -1,0 +1,148 @@
+"""Salvage, retry and report."""
+
+import anyio
+import pytest
+
+from harmony_sse import HarmonyMiddleware
+from harmony_sse.exchange.budget import RetryBudget
+from tests.support.harness import (
+    CALL, DONE, FINAL, HEADER_ERROR, THINK, Body, HarmonyError, Upstream, chunk, error_event, event, message, post,
+    request_with, run, stream, tools, usage,
+)  # fmt: skip
+
+THINKING = stream({"reasoning": "Think."}, finish=None)
+TOOLS = {"tools": tools("tides")}
+
+
+def caused(error):
+    wrapper = RuntimeError("wrapped")
+    wrapper.__cause__ = error
+    return wrapper
+
+
+FAILURES = {
+    "event": lambda: [*THINKING, error_event(HEADER_ERROR), DONE],
+    "flat event": lambda: [*THINKING, event({"object": "error", "message": HEADER_ERROR})],
+    "raised": lambda: [*THINKING, HarmonyError("any words")],
+    "in a group": lambda: [*THINKING, ExceptionGroup("g", [HarmonyError("x")])],
+    "as a cause": lambda: [*THINKING, caused(caused(HarmonyError("x")))],
+    "before the start": lambda: HarmonyError("x"),
+    "500": lambda: Body({"error": {"message": HEADER_ERROR}}, 500),
+}
+
+
+@pytest.mark.parametrize("form", FAILURES)
+def test_each_form_of_harmony_error_is_retried_or_reported(form, backend):
+    result = run(FAILURES[form](), stream("Hi"), backend=backend, headers=[(b"authorization", b"key")])
+    assert result.brief[1:] == ("Hi", [], "stop")
+    assert (result.raised, result.repairs) == (None, {"retried"})
+    assert result.upstream.bodies[0] == result.upstream.bodies[1]
+    assert (b"authorization", b"key") in result.upstream.scopes[1]["headers"]
+    assert run(FAILURES[form](), backend=backend).brief[3] == "error"
+
+
+def test_a_retry_keeps_the_id_the_budget_and_true_usage():
+    second = [
+        packet.replace(b"chatcmpl-1", b"chatcmpl-2")
+        for packet in stream({"reasoning_content": "Again."}, "Hi", used=usage(5, 4))
+    ]
+    result = run(stream({"reasoning": "Think."}, used=usage(5, 3)), second, request={"max_tokens": 20})
+    assert result.brief == ("Think.\nAgain.", "Hi", [], "stop")
+    assert result.turn["usage"] == usage(5, 7)
+    assert result.upstream.requests[1]["max_tokens"] == 17
+    assert b"reasoning_content" not in result.body
+    assert (result.reports[0].recoveries, result.reports[0].extra_tokens) == ((("retry", "recovered"),), 4)
+
+
+def test_unstreamed_turns_are_retried_too():
+    result = run(message(reasoning="a"), message(content="Hi"), request={"stream": False})
+    assert (result.brief, result.turn["usage"]) == (("a", "Hi", [], "stop"), usage(5, 14))
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        ([*stream("It is", finish=None), error_event(HEADER_ERROR)], {}),
+        ([*THINKING, error_event("out of memory")], {}),
+        ([*THINKING, error_event(HEADER_ERROR)], {"retries": 0}),
+        ([*THINKING, chunk({}, "abort"), DONE], {}),
+        ([*THINKING, b'event: error\ndata: {"message":"boom"}\n\n', DONE], {}),
+        ([*THINKING, b'error: {"message":"boom"}\n\n', DONE], {}),
+        ([*stream("Hi", finish=None), chunk({}, "stop"), error_event("late")], {}),
+        (stream(FINAL, "A<|end|><|channel|>analysis<|message|>wait", finish=None), {}),
+        (stream({"reasoning": "a"}), {"retries": 0, "on_empty": "error"}),
+    ],
+)
+def test_a_failure_that_is_not_retried_is_an_error(script, options):
+    result = run(script, stream("Hi"), **options)
+    assert (result.brief[3], len(result.upstream.requests)) == ("error", 1)
+
+
+def test_retries_are_bounded_and_an_error_outlives_an_empty_retry():
+    result = run(FAILURES["event"](), *[stream({"reasoning": "a"})] * 5, retries=3)
+    assert (len(result.upstream.requests), result.error) == (4, HEADER_ERROR)
+
+
+@pytest.mark.parametrize("delta", [{"refusal": "No."}, {"function_call": {"name": "f", "arguments": "{}"}}])
+def test_other_kinds_of_answer_are_not_empty_turns(delta):
+    result = run(stream(delta), stream("Hi"))
+    assert result.body == b"".join(stream(delta))
+
+
+@pytest.mark.parametrize(
+    ("deltas", "error", "finish"),
+    [
+        ((FINAL, "Hi<|end|>"), HEADER_ERROR, "stop"),
+        ((CALL, "{}<|call|>"), HEADER_ERROR, "tool_calls"),
+        (("<|channel|>commentary<|message|>Hi<|end|>",), "Unexpected token 200002 while expecting start token", "stop"),
+        (
+            ("<|channel|>commentary<|message|>Hi<|end|>",),
+            "Unexpected token 200005 while expecting start token",
+            "error",
+        ),
+        (("Looking.<|end|>",), HEADER_ERROR, "error"),
+        (({"reasoning": "a"},), "Failed to parse input at pos 9: It is 144.", "stop"),
+        (({"reasoning": "a"},), "Failed to parse input at pos 9: \ufffd more thought", "error"),
+        ((), f"Failed to parse input at pos 0: {THINK}", "error"),
+        ((), f'Failed to parse input at pos 0: {CALL}{{"a":', "error"),
+    ],
+)
+def test_salvage_needs_proof_that_the_turn_is_whole(deltas, error, finish):
+    assert run([*stream(*deltas, finish=None), error_event(error)], request=TOOLS).brief[3] == finish
+
+
+def test_an_error_does_not_quote_excluded_reasoning():
+    result = run([error_event(f"Failed to parse input at pos 0: {THINK}")], request={"include_reasoning": False})
+    assert result.error == "Failed to parse input at pos 0"
+
+
+def test_another_exception_ends_the_stream_and_reaches_the_server():
+    result = run([*THINKING, KeyError("private")])
+    assert result.error == "the upstream failed with KeyError"
+    assert isinstance(result.raised, KeyError)
+    early = run(KeyError("private"))
+    assert (early.status, type(early.raised)) == (0, KeyError)
+
+
+def test_the_budget_allows_a_hundred_a_minute_or_a_share(monkeypatch):
+    now = [0]
+    monkeypatch.setattr("harmony_sse.exchange.budget.monotonic", lambda: now[0])
+    budget = RetryBudget(0.2)
+    assert sum(budget.spend() for _ in range(150)) == 100
+    for _ in range(1000):
+        budget.note_request()
+    assert sum(budget.spend() for _ in range(150)) == 100
+    now[0] = 61
+    assert sum(budget.spend() for _ in range(150)) == 100
+
+
+def test_a_misconfigured_engine_does_not_get_twice_the_load():
+    upstream = Upstream([stream({"reasoning": "a"})] * 400)
+    app = HarmonyMiddleware(upstream)
+
+    async def many():
+        for _ in range(150):
+            await post(app, request_with())
+
+    anyio.run(many)
+    assert len(upstream.requests) == 250

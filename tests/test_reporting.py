@@ -1,0 +1,81 @@
+"""Logs, the callback, metrics and observe mode."""
+
+import pytest
+from prometheus_client import REGISTRY
+
+from harmony_sse import Repair, Report
+from tests.support.harness import FINAL, HEADER_ERROR, RESPONSES, THINK, HarmonyError, message, run, stream, usage
+from tests.support.responses import message_item, response_stream
+
+RAW = stream(THINK, FINAL, "Hi")
+
+
+def counted(name, **labels):
+    return REGISTRY.get_sample_value(f"harmony_sse_{name}_total", labels) or 0
+
+
+def test_one_log_line_with_no_text(caplog):
+    result = run([packet.replace(b"chatcmpl-1", b"a\\nb") for packet in RAW])
+    run(stream("Healthy"))
+    assert caplog.messages == ["response a?b: outcome=repaired repairs=leaked_harmony"]
+    assert result.reports == [Report("a\nb", "chat", "repaired", (Repair.LEAKED_HARMONY,))]
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_callback_that_raises_harms_nothing(caplog, is_async):
+    async def later(report):
+        raise KeyError
+
+    result = run(RAW, on_repair=later if is_async else lambda report: 1 / 0)
+    assert (result.brief[1], result.raised) == ("Hi", None)
+    assert "on_repair raised" in caplog.text
+
+
+def test_metrics():
+    def read():
+        return [
+            counted("responses", api="chat", mode="repair", outcome="repaired"),
+            counted("responses", api="chat", mode="repair", outcome="empty"),
+            counted("repairs", repair="retried"),
+            counted("recoveries", step="retry", result="recovered"),
+            counted("recoveries", step="retry", result="refused"),
+            counted("extra_tokens"),
+        ]
+
+    before = read()
+    run(stream({"reasoning": "a"}), stream("Hi", used=usage(1, 9)))
+    run(stream({"reasoning": "a"}))
+    run(RAW, metrics=False)
+    assert [after - was for after, was in zip(read(), before, strict=True)] == [1, 1, 1, 1, 1, 9]
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "repairs"),
+    [
+        ([*RAW[:-2], *stream("<|return|>", *["junk "] * 99)[1:]], {}, {"leaked_harmony", "run_on"}),
+        (message(content=THINK), {}, {"leaked_harmony"}),
+        (RAW, {"request": {"model": "house"}}, {"leaked_harmony"}),
+        (
+            stream("Hi"),
+            {"request": {"messages": [{"role": "assistant", "content": THINK}], "include_reasoning": False}},
+            {"history"},
+        ),
+        (response_stream(message_item(FINAL, "Hi")), {"path": RESPONSES, "responses": "bridge"}, {"leaked_harmony"}),
+        (RAW, {"max_body_bytes": 10}, set()),
+        (RAW, {"max_event_bytes": 10}, set()),
+    ],
+)
+def test_observe_mode_changes_nothing_and_still_reports(script, options, repairs):
+    result = run(script, stream("Hi"), mode="observe", owner="vllm", source="completions", **options)
+    assert (result.body, result.ended, result.repairs) == (result.upstream.sent, True, repairs)
+    assert not isinstance(script, list) or result.packets == script
+    assert len(result.upstream.requests) == 1
+    assert "return_token_ids" not in result.upstream.requests[0]
+    assert all(report.observed for report in result.reports)
+
+
+def test_observe_mode_lets_an_exception_through_and_counts_it():
+    before = counted("responses", api="chat", mode="observe", outcome="error")
+    result = run([*RAW[:2], HarmonyError(HEADER_ERROR)], mode="observe")
+    assert (type(result.raised), result.ended) == (HarmonyError, False)
+    assert counted("responses", api="chat", mode="observe", outcome="error") == before + 1

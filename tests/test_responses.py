@@ -1,0 +1,221 @@
+"""The Responses API, repaired in place and bridged."""
+
+import pytest
+
+from tests.support import captures
+from tests.support.harness import (
+    CALL, FINAL, HEADER_ERROR, RESPONSES, THINK, Body, HarmonyError, call_delta, error_event, message, run, stream, usage,
+)  # fmt: skip
+from tests.support.responses import (
+    assemble_response, call_item, message_item, reasoning_item, response_body, response_stream,
+)  # fmt: skip
+
+RECORDED = captures.load("/responses")
+TIDES = {"type": "function", "name": "tides", "parameters": {"type": "object"}}
+THOUGHT, GOOD = reasoning_item("Think", "."), message_item("Hi", " a <", " b")
+SEARCH = {"type": "web_search_call", "action": {"type": "search", "query": "x"}}, None, ()
+
+
+def ask(*scripts, streamed=True, request=None, **options):
+    request = {"messages": None, "input": "Go.", "tools": [TIDES], "stream": streamed, **(request or {})}
+    return run(*scripts, path=RESPONSES, request=request, **options)
+
+
+def bridge(*scripts, **options):
+    return ask(*scripts, responses="bridge", **options)
+
+
+@pytest.fixture(params=[True, False], ids=["streamed", "whole"])
+def play(request):
+    """Asks in place, with each script given as a list of items."""
+    make = response_stream if request.param else response_body
+
+    def play(*turns, status="completed", **options):
+        scripts = [make(*turn, status=status, id=f"resp_{n}") for n, turn in enumerate(turns, 1)]
+        return ask(*scripts, streamed=request.param, **options)
+
+    return play
+
+
+@pytest.mark.parametrize(
+    "items", [[THOUGHT, GOOD], [THOUGHT, GOOD, call_item("tides", "{", "}")], [SEARCH, GOOD, GOOD]]
+)
+def test_a_healthy_response_keeps_its_bytes(play, items):
+    result = play(items)
+    assert result.body == result.upstream.sent
+    assert not result.repairs
+
+
+@pytest.mark.parametrize(
+    ("items", "expected"),
+    [
+        ([message_item(THINK, FINAL, "Hi", "<|return|>junk")], ("Think.", "Hi", [])),
+        ([message_item(THINK, CALL, "{}")], ("Think.", "", [("tides", "{}")])),
+        ([message_item(THINK, "Hi")], ("Think.", "Hi", [])),
+        ([reasoning_item("Think.", FINAL, "Hi")], ("Think.", "Hi", [])),
+        ([THOUGHT, message_item("Hi", "<|return|>")], ("Think.", "Hi", [])),
+        ([message_item(THINK), SEARCH, GOOD], ("Think.", "Hi a < b", [])),
+        ([THOUGHT, call_item("tides<|channel|>commentary", "{}]")], ("Think.", "", [("tides", "{}")])),
+        ([call_item("tides", "{}"), GOOD], ("", "", [("tides", "{}")])),
+    ],
+)
+def test_leaks_become_the_right_items(play, items, expected):
+    result = play(items)
+    assert assemble_response(result) == (*expected, "completed")
+    assert result.repairs
+
+
+def test_rewritten_items_keep_their_other_fields(play):
+    result = play([message_item("Hi<|return|>", phase="commentary"), call_item("tidesjson", "{}", namespace="sea")])
+    assert b'"phase":"commentary"' in result.body
+    assert b'"namespace":"sea"' in result.body
+
+
+def test_a_cut_call_never_completes(play):
+    result = play([THOUGHT, call_item("tides", '{"a":')], status="incomplete")
+    assert assemble_response(result) == ("Think.", "", [], "incomplete")
+    assert b'{\\"a' not in result.body
+
+
+def test_an_empty_turn_is_retried_into_the_same_response(play):
+    result = play([THOUGHT], [THOUGHT, GOOD], request={"max_output_tokens": 100})
+    assert assemble_response(result) == ("Think.Think.", "Hi a < b", [], "completed")
+    assert result.upstream.requests[1]["max_output_tokens"] == 93
+    assert b'"input_tokens":5,"output_tokens":14' in result.body
+
+
+def test_an_empty_turn_never_completes(play):
+    assert assemble_response(play([THOUGHT], [THOUGHT]))[3] == "failed"
+    assert assemble_response(play([THOUGHT], request={"max_output_tokens": 7}))[3] == "incomplete"
+
+
+def test_reasoning_can_be_excluded(play):
+    result = play([THOUGHT, GOOD], request={"reasoning": {"exclude": True}})
+    assert assemble_response(result) == ("", "Hi a < b", [], "completed")
+    assert b"Think" not in result.body
+
+
+@pytest.mark.parametrize("fault", [HarmonyError(HEADER_ERROR), RuntimeError("boom"), error_event("boom"), b""])
+def test_a_fault_at_any_event_gives_the_call_or_response_failed(fault):
+    packets = response_stream(THOUGHT, call_item("tides", '{"a"', ":1}"))
+    for at in range(1, len(packets)):
+        _, _, calls, status = assemble_response(ask([*packets[:at], fault], packets))
+        assert calls in ([], [("tides", '{"a":1}')])
+        assert status == "failed" or calls
+
+
+def test_history_in_the_input_is_cleaned():
+    leaked = [
+        {"role": "assistant", "content": f"{THINK}{FINAL}Hi"},
+        {"type": "function_call", "name": "tides<|channel|>x"},
+    ]
+    sent = ask(response_stream(GOOD), request={"input": leaked}).upstream.requests[0]["input"]
+    assert [sent[0]["content"][0]["text"], sent[1]["content"], sent[2]["name"]] == ["Think.", "Hi", "tides"]
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_recorded_responses(name):
+    capture = RECORDED[name]
+    result = captures.replay(capture)
+    if "llamacpp" in name or "answer" in name or "tool_call" in name:
+        assert result.body == capture["response"].encode()
+    elif "dup_to" in name or name == "vllm-0.27.1/responses_double_channel_whole":
+        assert assemble_response(result)[2:] == ([], "failed")
+    else:
+        assert assemble_response(result)[2:] == ([("get_weather", '{"city":"Oslo"}')], "completed")
+
+
+def test_overlapping_calls_are_kept_apart():
+    packets = response_stream(call_item("tides", '{"a":', "1}"), call_item("sun", '{"b":', "2}"))
+    mixed = [packets[at] for at in (0, 1, 2, 7, 3, 8, 4, 9, 5, 6, 10, 11, 12)]
+    assert assemble_response(ask(mixed))[2] == [("tides", '{"a":1}'), ("sun", '{"b":2}')]
+
+
+def test_the_bridge_writes_a_turn_with_its_usage():
+    streamed = bridge(stream(THINK, "<|channel|>commentary<|message|>Wait.<|end|>", CALL, "{}", used=usage(5, 7)))
+    whole = bridge(message(content=f"{THINK}<|channel|>commentary<|message|>Wait.<|end|>{CALL}{{}}"), streamed=False)
+    assert (
+        assemble_response(streamed) == assemble_response(whole) == ("Think.", "Wait.", [("tides", "{}")], "completed")
+    )
+    assert streamed.events[-1]["response"]["usage"]["total_tokens"] == whole.json["usage"]["total_tokens"] == 12
+    assert streamed.upstream.paths == ["chat/completions"]
+
+
+def test_the_bridge_recovers_and_reports_as_chat_does():
+    assert assemble_response(bridge(stream({"reasoning": "a"}), stream("Hi")))[1:] == ("Hi", [], "completed")
+    assert assemble_response(bridge(stream({"reasoning": "a"})))[3] == "failed"
+    cut = stream(call_delta('{"a":', "tides"), finish="length")
+    assert assemble_response(bridge(cut, tool_calls="stream")) == ("", "", [], "incomplete")
+
+
+def test_the_bridge_converts_the_whole_request():
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": "Go."}]},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Think."}]},
+        {"type": "function_call", "call_id": "c1", "name": "tides", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c1", "output": "06:10"},
+    ]
+    format = {"type": "json_schema", "name": "n", "schema": {"type": "object"}, "strict": True}
+    request = {"input": items, "instructions": "Be brief.", "reasoning": {"effort": "low"}, "text": {"format": format}}
+    request |= {"tool_choice": {"type": "function", "name": "tides"}, "max_output_tokens": 9, "top_k": 3, "store": True}
+    call = {"id": "c1", "type": "function", "function": {"name": "tides", "arguments": "{}"}}
+    assert bridge(message(content="Hi"), request=request, streamed=False).upstream.requests[0] == {
+        "model": "gpt-oss",
+        "stream": False,
+        "top_k": 3,
+        "max_tokens": 9,
+        "reasoning_effort": "low",
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": "Go."},
+            {"role": "assistant", "content": "", "reasoning_content": "Think.", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "c1", "content": "06:10"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "tides", "parameters": {"type": "object"}}}],
+        "tool_choice": {"type": "function", "function": {"name": "tides"}},
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "n", "schema": {"type": "object"}, "strict": True},
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"previous_response_id": "resp_0"}, "previous_response_id"),
+        ({"background": True}, "background"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+    ],
+)
+def test_what_the_bridge_cannot_serve_goes_to_the_upstreams_route(fields, named):
+    assert bridge(response_stream(GOOD), request=fields).upstream.paths == ["responses"]
+    refused = bridge(Body({"detail": "Not Found"}, 404), request=fields)
+    assert (refused.status, refused.json["error"]["param"]) == (400, named)
+    assert bridge(Body({"error": {"message": "No response with id resp_0"}}, 404), request=fields).status == 404
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"input": 5}, "input"),
+        ({"model": None}, "model"),
+        ({"input": [{"role": "king", "content": ""}]}, "input[0].role"),
+        ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
+        ({"tools": [{"type": "function"}]}, "tools[0].name"),
+        ({"max_output_tokens": "many"}, "max_output_tokens"),
+        ({"reasoning": {"effort": "bogus"}}, "reasoning.effort"),
+        ({"text": {"format": {"type": "json_schema", "name": "n"}}}, "text.format.schema"),
+    ],
+)
+def test_a_malformed_request_gets_a_400_that_names_the_field(fields, named):
+    result = bridge(request=fields)
+    assert (result.status, result.json["error"]["param"], result.upstream.requests) == (400, named, [])
+
+
+def test_the_size_limit_holds_on_the_fast_path():
+    result = bridge(stream(*["word "] * 900), max_body_bytes=2000)
+    assert assemble_response(result)[3] == "failed"
+    assert "max_body_bytes" in result.events[-1]["response"]["error"]["message"]
+    assert result.raised is None

@@ -1,0 +1,192 @@
+"""What is claimed, what passes untouched, and the shape of what is rewritten."""
+
+import gzip
+import json
+
+import anyio
+import pytest
+
+from harmony_sse import HarmonyMiddleware
+from tests.support.harness import (
+    CALL, DONE, ENVELOPE, FINAL, SSE, THINK, Body, Result, Upstream, chunk, event, message, post, request_with, run,
+    stream, tools, usage,
+)  # fmt: skip
+
+RAW = (THINK, FINAL, "Hi")
+GZIP = ((b"content-encoding", b"gzip"),)
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_a_healthy_stream_keeps_its_bytes(newline, backend):
+    deltas = [{"reasoning": "a <"}, {"reasoning": " `<|end|>` "}, "analysis", " of <", "|", "end|> x", "\ud83c", "<"]
+    packets = stream(*deltas, used=usage(1, 2))
+    packets[1:1] = [b": ping\n\n", b"data: not json\n\n", b"data: \xff\n\n", b'data: {"x":NaN}\n\n']
+    script = [packet.replace(b"\n", newline) for packet in packets]
+    result = run(script, backend=backend)
+    assert result.body == b"".join(script)
+    assert not result.reports
+
+
+@pytest.mark.parametrize("opening", [(), (THINK, FINAL)])
+def test_plain_text_leaves_in_the_send_that_brought_it(opening):
+    result, seen = Result(), []
+
+    async def look():
+        seen.append(result.body.count(b"word"))
+
+    script = stream(*opening, finish=None) + [chunk({"content": "word "}), look] * 5 + [chunk({}, "stop"), DONE]
+    anyio.run(lambda: post(HarmonyMiddleware(Upstream([script])), request_with(), result=result))
+    assert seen == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "scope",
+    [
+        {"type": "websocket"},
+        {"type": "lifespan"},
+        {"type": "http", "method": "GET"},
+        {"type": "http", "method": "POST", "path": "/v1/completions"},
+    ],
+)
+def test_other_traffic_gets_the_servers_own_callables(scope):
+    got = []
+
+    async def app(*arguments):
+        got.extend(arguments)
+
+    anyio.run(HarmonyMiddleware(app), scope, "receive", "send")
+    assert got == [scope, "receive", "send"]
+
+
+@pytest.mark.parametrize("model", ["openai/gpt-oss-120b", "GPT_OSS", "gptoss:20b", "gpt oss"])
+def test_any_spelling_of_gpt_oss_is_claimed(model):
+    assert run(stream("Hi<|return|>"), request={"model": model}).brief[1] == "Hi"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        stream("<", "b>", "<|channel|>final<|message|>x"),
+        stream("<think>a</think>b"),
+        [chunk({"role": "assistant"}), b"\xef\xbb\xbf junk"],
+        message(content="analysisGo <|end|>"),
+        Body({"error": {"message": "Unknown role"}}, 500),
+        Body(gzip.compress(b"{}"), headers=GZIP),
+    ],
+)
+def test_another_models_response_passes_untouched(script):
+    result = run(script, request={"model": "llama"})
+    assert result.body == result.upstream.sent
+    assert (len(result.upstream.requests), result.ended, result.reports) == (1, True, [])
+
+
+def test_another_model_is_claimed_when_it_opens_with_a_marker():
+    assert run(stream(*"".join(RAW)), request={"model": "house"}).brief == ("Think.", "Hi", [], "stop")
+    assert run(message(content="".join(RAW)), request={"model": "house", "stream": False}).brief[1] == "Hi"
+
+
+def test_unknown_fields_logprobs_and_headers_survive():
+    logprobs = {"content": [{"token": "x", "logprob": float("-inf")}]}
+    packets = [chunk({"content": text, "mood": "calm"}, None, {"trace": 2**70}, logprobs=logprobs) for text in RAW]
+    result = run(Body([*packets, chunk({}, "stop", stop_reason=7), DONE], kind=SSE, headers=((b"x-id", b"1"),)))
+    assert result.brief == ("Think.", "Hi", [], "stop")
+    assert [result.body.count(text) for text in (b"calm", b"%d" % 2**70, b"-Infinity", b'"stop_reason":7')] == [
+        3,
+        3,
+        3,
+        1,
+    ]
+    assert result.headers[b"x-id"] == b"1"
+
+
+def test_minimal_chunks_get_a_role_an_envelope_and_an_ending():
+    result = run([event({"choices": [{"delta": {"content": text}}]}) for text in "Hi"] + [DONE])
+    assert result.brief == ("", "Hi", [], "stop")
+
+
+def test_text_after_an_early_finish_chunk_is_not_lost():
+    assert run([*stream("It ", finish=None), chunk({}, "stop"), *stream("is.")[1:]]).brief[1] == "It is."
+
+
+@pytest.mark.parametrize(
+    ("deltas", "options", "keys"),
+    [
+        (RAW, {}, ["reasoning_content"]),
+        (RAW, {"engine": "ollama"}, ["reasoning"]),
+        (({"reasoning": "a", "reasoning_content": ""}, "Hi"), {}, ["reasoning"]),
+        (({"reasoning": "a"}, "Hi"), {"reasoning_field": "both"}, ["reasoning", "reasoning_content"]),
+        (
+            ({"reasoning": "a"}, "Hi"),
+            {"headers": [(b"x-harmony-reasoning-field", b"reasoning_content")]},
+            ["reasoning_content"],
+        ),
+    ],
+)
+def test_the_reasoning_field(deltas, options, keys):
+    assert list(run(stream(*deltas), **options).events[1]["choices"][0]["delta"]) == keys
+
+
+def test_a_wrong_reasoning_field_header_is_refused():
+    result = run(headers=[(b"x-harmony-reasoning-field", b"thinking")])
+    assert result.status == 400
+    assert "reasoning_content" in result.error
+
+
+@pytest.mark.parametrize("asked", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
+def test_excluded_reasoning_is_gone_from_logprobs_and_ids_too(asked):
+    def scored(*texts):
+        return {"content": [{"token": text, "logprob": -1} for text in texts]}
+
+    packets = [chunk({"reasoning": "Secret"}, logprobs=scored("Secret"), token_ids=[111])]
+    packets += [chunk({"content": "Hi"}, logprobs=scored("Hi"), token_ids=[222]), chunk({}, "stop"), DONE]
+    whole = message(content="Hi", reasoning="Secret")
+    whole.content["choices"][0] |= {
+        "logprobs": scored("Secret", "<|end|>", "Hi", "<|return|>"),
+        "token_ids": [111, 222],
+    }
+    for result in (run(packets, request=asked), run(whole, request=asked | {"stream": False})):
+        assert result.brief[:2] == ("", "Hi")
+        assert b'"token":"Hi"' in result.body.replace(b" ", b"")
+        assert b"Secret" not in result.body
+        assert b"111" not in result.body
+        assert not {"include_reasoning", "reasoning"} & set(result.upstream.requests[0])
+
+
+def test_each_choice_has_its_own_state_and_none_is_retried():
+    turns = [["<|channel|>analysis<|message|>", "a", "b"], [THINK, FINAL, "Hi"]]
+    packets = [chunk({"content": turn[step]}, index=index) for step in range(3) for index, turn in enumerate(turns)]
+    both = event({**ENVELOPE, "choices": [{"index": n, "delta": {}, "finish_reason": "stop"} for n in range(2)]})
+    result = run([*packets, both, DONE], request={"n": 2}, owner="vllm")
+    choices = [choice for sent in result.events for choice in sent["choices"]]
+    for index, expected in enumerate([("assistant", "ab", "", 1), ("assistant", "Think.", "Hi", 1)]):
+        own = [choice for choice in choices if choice["index"] == index]
+        texts = ("".join(c["delta"].get(key, "") for c in own) for key in ("role", "reasoning", "content"))
+        assert (*texts, sum(bool(choice["finish_reason"]) for choice in own)) == expected
+    assert result.upstream.requests == [request_with({"n": 2})]
+
+
+def test_an_empty_delta_goes_out_while_text_is_held(monkeypatch):
+    clock = iter(range(1000))
+    monkeypatch.setattr("harmony_sse.keepalive.monotonic", lambda: next(clock))
+    result = run(stream(CALL, '{"a":"', *"x" * 12, '"}'), request={"tools": tools("tides")})
+    assert [sent["choices"][0]["delta"] for sent in result.events[1:5]] == [{}] * 4
+    assert result.brief[3] == "tool_calls"
+
+
+def test_a_turn_that_runs_on_is_finished_and_its_upstream_stopped():
+    script = stream(*RAW, "<|return|>", *["junk "] * 500, finish="length", used=usage(1, 2))
+    stopped, kept = run(list(script)), run(list(script), request={"ignore_eos": True})
+    assert stopped.brief == kept.brief == ("Think.", "Hi", [], "stop")
+    assert stopped.upstream.sent.count(b"junk") < 60
+    assert kept.turn["usage"] == usage(1, 2)
+
+
+def test_compressed_and_mislabelled_responses_are_read():
+    wire, whole = b"".join(stream(*RAW)), json.dumps(message(content="".join(RAW)).content).encode()
+    assert run(Body([gzip.compress(wire)], kind=SSE, headers=GZIP)).brief[1] == "Hi"
+    assert run(Body(wire, kind=b"text/plain")).brief[1] == "Hi"
+    result = run(Body(gzip.compress(whole), headers=GZIP), headers=[(b"accept-encoding", b"br, gzip")])
+    assert result.brief[1] == "Hi"
+    assert (b"accept-encoding", b"gzip") in result.upstream.scopes[0]["headers"]
+    healthy = gzip.compress(json.dumps(message(content="Hi").content).encode())
+    assert run(Body(healthy, headers=GZIP)).body == healthy

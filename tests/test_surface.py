@@ -1,0 +1,86 @@
+"""What users may rely on, and which way the imports point."""
+
+import ast
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from prometheus_client import REGISTRY
+
+import harmony_sse
+from harmony_sse.cli.commands import commands
+from harmony_sse.proxy.options import ProxyOptions
+from harmony_sse.settings import COMMAND_OPTIONS
+
+PACKAGE = Path(harmony_sse.__file__).parent
+SETTINGS = """models mode engine source responses tap resume retries retry_budget on_empty tool_calls reasoning_field
+keepalive metrics max_body_bytes max_event_bytes max_arguments_bytes max_held_chars max_resume_bytes max_calls
+max_choices"""
+PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout"
+REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_markers reasoning_tags content_list
+malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
+tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried"""
+EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
+# Each layer imports only from itself and from the layers before it.
+LAYERS = [
+    "errors repairs codec engines settings sse keepalive usage",
+    "harmony",
+    "asked lane plan reply",
+    "chat",
+    "responses",
+    "exchange",
+    "middleware",
+    "grpc",
+    "proxy",
+    "cli __init__ __main__",
+]
+DOES_IO = {"anyio", "asyncio", "trio", "starlette", "socket", "subprocess", "threading", "aiohttp", "http", "pathlib"}
+
+
+def test_exports_settings_and_repairs():
+    assert harmony_sse.__all__ == EXPORTS.split()
+    assert [option.name for option in fields(harmony_sse.Settings)] == [*SETTINGS.split(), "on_repair"]
+    assert [repair.value for repair in harmony_sse.Repair] == REPAIRS.split()
+    assert set(COMMAND_OPTIONS) == {*(option.name for option in fields(ProxyOptions)), "api_key"}
+
+
+def test_commands_and_flags():
+    flags = {name: {opt for p in command.params for opt in p.opts} for name, command in commands.commands.items()}
+    assert flags == {
+        "serve": {"--" + name.replace("_", "-") for name in f"{SETTINGS} {PROXY}".split()},
+        "demo": {"--serve", "--port"},
+        "replay": {"file", "--tools", "--no-tools", "--json"},
+        "doctor": {"url", "--model", "--api-key", "--timeout"},
+    }
+
+
+def test_metric_names():
+    harmony_sse.HarmonyMiddleware(None)
+    names = {metric.name.removeprefix("harmony_sse_") for metric in REGISTRY.collect() if "harmony" in metric.name}
+    assert names == {"responses", "repairs", "recoveries", "extra_tokens"}
+
+
+def layer_of(name):
+    return next(at for at, layer in enumerate(LAYERS) if name in layer.split())
+
+
+@pytest.mark.parametrize("file", sorted(PACKAGE.rglob("*.py")), ids=lambda file: str(file.relative_to(PACKAGE)))
+def test_imports_point_one_way_and_the_core_does_no_io(file):
+    parts = file.relative_to(PACKAGE).with_suffix("").parts
+    own, outside = layer_of(parts[0]), set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+            assert layer_of(node.module.split(".")[0]) <= own
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            outside.add(node.module.split(".")[0])
+        elif isinstance(node, ast.Import):
+            outside |= {alias.name.split(".")[0] for alias in node.names}
+    assert own >= layer_of("exchange") or not outside & DOES_IO
+
+
+def test_importing_the_package_loads_no_extra():
+    code = "import sys, harmony_sse; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"openai_harmony", "sse_starlette", "uvicorn", "aiohttp", "prometheus_client", "grpc"} & set(loaded)

@@ -1,0 +1,203 @@
+"""Token ids as the truth, resuming through /v1/completions, and chat served from there."""
+
+import pytest
+
+from tests.support.harness import (
+    CALL, DONE, FINAL, HEADER_ERROR, THINK, Body, chunk, encoding, error_event, event, message, plain_tokens, run,
+    stream, tokens, tools, usage,
+)  # fmt: skip
+
+START = "<|start|>assistant"
+PROMPT = tokens(f"<|start|>user<|message|>Go.<|end|>{START}")
+TOOLS = {"tools": tools("tides", "get", "get_all")}
+TIDES = [("tides", "{}")]
+FAIL = (error_event(HEADER_ERROR), DONE)
+
+
+def tapped(wrote, ending=None):
+    """vLLM's stream for a turn of which its own parser made nothing."""
+    ids = tokens(wrote) if isinstance(wrote, str) else wrote
+    packets = [
+        chunk({"role": "assistant"}, None, {"prompt_token_ids": PROMPT}),
+        *(chunk({}, token_ids=[id]) for id in ids),
+    ]
+    return [*packets, *(ending or (chunk({}, "stop"), DONE))]
+
+
+def completion(wrote, with_ids=True, finish="stop"):
+    def piece(text, finish=None, **more):
+        return event(
+            {
+                "id": "cmpl-2",
+                "object": "text_completion",
+                "choices": [{"index": 0, "text": text, "finish_reason": finish, **more}],
+            }
+        )
+
+    def play(request):
+        pieces = [piece(encoding().decode([id]), **({"token_ids": [id]} if with_ids else {})) for id in tokens(wrote)]
+        return [
+            *pieces,
+            piece("", finish),
+            event({"choices": [], "usage": usage(len(request["prompt"]), len(pieces))}),
+            DONE,
+        ]
+
+    return play
+
+
+def resumed_from(result):
+    return encoding().decode(result.upstream.requests[-1]["prompt"]).partition(f"Go.<|end|>{START}")[2]
+
+
+def test_ordinary_tokens_that_spell_a_marker_are_text_and_characters_arrive_whole():
+    text = "<|end|> 🦩 <|return|>"
+    result = run(tapped([*tokens(THINK + FINAL), *plain_tokens(text), 200002]), owner="vllm")
+    assert result.brief == ("Think.", text, [], "stop")
+    assert b"token_ids" not in result.body
+
+
+def test_ids_that_the_client_asked_for_stay():
+    result = run(tapped(f"{FINAL}Hi<|return|>"), request={"return_token_ids": True}, owner="vllm")
+    assert [id for e in result.events for id in e["choices"][0].get("token_ids", [])] == tokens(f"{FINAL}Hi<|return|>")
+    assert (result.events[0]["prompt_token_ids"], result.brief[1]) == (PROMPT, "Hi")
+
+
+def test_dynamo_is_asked_its_own_way():
+    whole = message()
+    whole.content["nvext"] = {"completion_token_ids": tokens(f"{CALL}{{}}<|call|>"), "timing": 1}
+    result = run(whole, request=TOOLS | {"stream": False, "nvext": {"extra_fields": ["timing"]}}, owner="nvidia")
+    assert result.upstream.requests[0]["nvext"] == {"extra_fields": ["timing", "completion_token_ids"]}
+    assert (result.brief[2], result.json["nvext"]) == (TIDES, {"timing": 1})
+
+
+def test_ids_that_are_no_harmony_are_not_trusted():
+    packets = [
+        chunk({"role": "assistant", "content": "Hi"}, token_ids=[5]),
+        chunk({}, "stop", token_ids=[200005]),
+        DONE,
+    ]
+    assert run(packets, owner="vllm").brief == ("", "Hi", [], "stop")
+
+
+def test_when_ids_stop_the_text_takes_over():
+    ending = (chunk({"content": "Hi"}, token_ids=tokens("Hi")), chunk({"content": " you"}), chunk({}, "stop"), DONE)
+    assert run(tapped(FINAL, ending), owner="vllm").brief[1] == "Hi you"
+
+
+@pytest.mark.parametrize(("fields", "finish"), [({"max_tokens": 13}, "length"), ({}, "error")])
+def test_with_ids_a_call_is_cut_unless_a_terminator_came(fields, finish):
+    assert run(tapped(CALL + "{}", (chunk({}, "tool_calls"), DONE)), request=TOOLS | fields, owner="vllm").brief[
+        2:
+    ] == ([], finish)
+
+
+@pytest.mark.parametrize("fields", [{"stop": ["x"]}, {"n": 2}, {"continue_final_message": True}, {"functions": [{}]}])
+def test_what_is_not_tapped(fields):
+    assert "return_token_ids" not in run(stream("Hi"), request=fields, owner="vllm").upstream.requests[0]
+
+
+@pytest.mark.parametrize("with_ids", [True, False])
+@pytest.mark.parametrize(
+    ("wrote", "ending", "prompt", "rest", "expected"),
+    [
+        (f"{THINK}{FINAL}It", FAIL, f"{THINK}{FINAL}It", " is.<|return|>", ("It is.", [])),
+        (f"{THINK}{CALL}{{", FAIL, f"{THINK}{CALL}{{", "}<|call|>", ("", TIDES)),
+        (f"{THINK}{START} to=functions.tides<|channel|>x to=", FAIL, THINK + CALL, "{}<|call|>", ("", TIDES)),
+        (f"{THINK}<|channel|>final", FAIL, THINK + FINAL, "Hi<|return|>", ("Hi", [])),
+        (
+            f"{THINK}{START} to=functions.get",
+            FAIL,
+            THINK + START,
+            "<|channel|>final<|message|>Hi<|return|>",
+            ("Hi", []),
+        ),
+        (f"{THINK}{START} to=functions.ti", FAIL, THINK + START, CALL[18:] + "{}<|call|>", ("", TIDES)),
+        ("<|channel|>analysis<|message|>Think.<|return|>", None, THINK + FINAL, "Hi<|return|>", ("Hi", [])),
+        (f"{THINK}{FINAL}<|return|>", None, THINK + FINAL, "Hi<|return|>", ("Hi", [])),
+    ],
+)
+def test_resume_from_ids(wrote, ending, prompt, rest, expected, with_ids):
+    request = TOOLS | {"max_tokens": 100, "stream_options": {"include_usage": True}, "cache_salt": "s", "priority": 1}
+    result = run(tapped(wrote, ending), completion(rest, with_ids), request=request, owner="vllm")
+    assert result.brief[:3] == ("Think.", *expected)
+    assert resumed_from(result) == prompt
+    sent, spent = result.upstream.requests[1], len(tokens(wrote))
+    assert (sent["max_tokens"], sent["cache_salt"], sent["priority"], sent["skip_special_tokens"]) == (
+        100 - spent,
+        "s",
+        1,
+        False,
+    )
+    assert result.turn["usage"] == usage(len(PROMPT), spent + len(tokens(rest)))
+    assert not {"messages", "tools"} & set(sent)
+
+
+def test_a_preamble_does_not_block_a_resume():
+    wrote = "<|channel|>commentary<|message|>Wait.<|end|>"
+    result = run(tapped(wrote + START, FAIL), completion(CALL[18:] + "{}<|call|>"), request=TOOLS, owner="vllm")
+    assert result.brief == ("", "Wait.", TIDES, "tool_calls")
+
+
+def test_a_second_resume_forces_final_once_the_model_has_stopped():
+    scripts = (
+        tapped(THINK, FAIL),
+        completion("<|channel|>analysis<|message|>More.<|return|>"),
+        completion("Hi<|return|>"),
+    )
+    result = run(*scripts, owner="vllm", retries=2)
+    assert result.brief == ("Think.\nMore.", "Hi", [], "stop")
+    assert resumed_from(result).endswith(f"More.<|end|>{FINAL}")
+
+
+def test_resume_without_ids_closes_the_reasoning_and_forces_nothing():
+    first = stream({"reasoning_content": "Think `<|end|>`."})
+    result = run(first, completion(CALL[18:] + "{}", with_ids=False), request=TOOLS, owner="sglang")
+    sent = result.upstream.requests[1]
+    assert result.brief[2] == TIDES
+    assert sent["prompt"][-9:] == [*plain_tokens("Think `<|end|>`."), *tokens("<|end|>" + START)][-9:]
+    assert sent["max_tokens"] == 4096 - len(sent["prompt"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"response_format": {"type": "json_object"}}, {}),
+        ({"tool_choice": "required", **TOOLS}, {}),
+        ({"guided_regex": "a"}, {}),
+        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, {}),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, {}),
+        ({}, {"resume": False}),
+        ({}, {"max_resume_bytes": 3}),
+    ],
+)
+def test_where_a_resume_would_be_wrong_the_turn_is_retried(fields, options):
+    result = run(stream({"reasoning": "Think."}), stream("Hi"), request=fields, owner="sglang", **options)
+    assert (result.upstream.paths, result.brief[1]) == (["chat/completions"] * 2, "Hi")
+
+
+def test_a_refused_resume_gives_way_to_a_retry():
+    result = run(tapped(THINK, FAIL), Body({}, 404), stream("Hi"), owner="vllm")
+    assert (result.upstream.paths, result.brief[1]) == (["chat/completions", "completions", "chat/completions"], "Hi")
+
+
+def test_chat_from_completions():
+    result = run(completion(f"{THINK}{FINAL}Hi", with_ids=False), source="completions", request={"logprobs": True})
+    assert (result.brief, result.upstream.paths) == (("Think.", "Hi", [], "stop"), ["completions"])
+    assert (result.events[0]["id"], result.upstream.requests[0]["logprobs"], result.reports) == ("chatcmpl-2", 0, [])
+
+
+def test_logprobs_from_completions_are_respelled():
+    logprobs = {"tokens": ["Hi"], "token_logprobs": [-1], "top_logprobs": [{"Hi": -1}]}
+    whole = Body({"choices": [{"index": 0, "text": f"{FINAL}Hi", "finish_reason": "stop", "logprobs": logprobs}]})
+    result = run(whole, source="completions", request={"stream": False})
+    entry = {"token": "Hi", "logprob": -1, "bytes": [72, 105]}
+    assert result.json["choices"][0]["logprobs"] == {"content": [entry | {"top_logprobs": [entry]}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "refusals"), [({"n": 2}, []), ({"tool_choice": "required"}, []), ({}, [Body({}, 404)])]
+)
+def test_what_completions_cannot_honour_goes_to_the_chat_route(fields, refusals):
+    result = run(*refusals, stream("Hi"), source="completions", request=fields)
+    assert (result.upstream.paths[-1], result.status) == ("chat/completions", 200)
