@@ -83,10 +83,8 @@ def run():
         results[name] = asyncio.run(measure(*case, peers=name == "raw, vLLM"))
         for contender, figures in results[name].items():
             if contender != "JSON round trip" or name == "raw, vLLM":
-                us, ratio = figures["us"]["median"], figures["ratio"]
-                print(
-                    f"  {name:21}{contender:20}{us:6.2f} us  {ratio['median']:.2f} ({ratio['low']:.2f}-{ratio['high']:.2f})"
-                )
+                us, ratio = figures["us"]["median"], "{median:.2f} ({low:.2f}-{high:.2f})".format(**figures["ratio"])
+                print(f"  {name:21}{contender:20}{us:6.2f} us  {ratio}")
     return results
 
 

@@ -8,8 +8,22 @@ import pytest
 
 from harmony_sse import HarmonyMiddleware
 from tests.support.harness import (
-    CALL, DONE, FINAL, HEADER_ERROR, SSE, THINK, Body, HarmonyError, Upstream, chunk, error_event, post, request_with,
-    run, stream, tools,
+    CALL,
+    DONE,
+    FINAL,
+    HEADER_ERROR,
+    SSE,
+    THINK,
+    Body,
+    HarmonyError,
+    Upstream,
+    chunk,
+    error_event,
+    post,
+    request_with,
+    run,
+    stream,
+    tools,
 )  # fmt: skip
 from tests.test_tap_and_resume import FAIL, completion, tapped
 
@@ -86,7 +100,7 @@ def test_an_upstream_that_stalls_after_its_last_word_is_let_go(monkeypatch, last
 def test_the_client_leaves_at_each_event(monkeypatch, stalls, backend):
     monkeypatch.setattr("harmony_sse.exchange.attempt._DISCONNECT_GRACE", 0.01)
     for at in range(1, 7):
-        thinking = stream(*[{"reasoning": "a"}] * (at - 1 if stalls else 500), finish=None)
+        thinking = stream(*[{"reasoning": "So"}] * (at - 1 if stalls else 500), finish=None)
         ending = [anyio.sleep_forever] if stalls else [HarmonyError("x")]
         result = run(thinking + ending, stream("Hi"), leave_after=at, backend=backend)
         assert (len(result.upstream.requests), result.upstream.running, result.raised) == (1, 0, None)

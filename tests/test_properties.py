@@ -3,7 +3,6 @@
 import json
 import random
 
-import openai_harmony
 import pytest
 
 from benchmarks import streams
@@ -16,7 +15,6 @@ from tests.support.harness import (
     FINAL,
     RESPONSES,
     THINK,
-    encoding,
     plain_tokens,
     run,
     stream,
@@ -113,12 +111,7 @@ def test_any_cut_of_the_bytes_gives_the_same_turn(seed):
 def test_well_formed_turns_agree_with_openai_harmony(seed):
     rng = random.Random(seed)
     for sample in (corpus.well_formed(rng) for _ in range(30)):
-        messages = encoding().parse_messages_from_completion_tokens(sample.ids, openai_harmony.Role.ASSISTANT)
-        theirs = (
-            "".join(m.content[0].text for m in messages if m.channel == "analysis"),
-            "".join(m.content[0].text for m in messages if m.channel != "analysis" and not m.recipient),
-            [(m.recipient.removeprefix("functions."), m.content[0].text) for m in messages if m.recipient],
-        )
+        theirs = corpus.read_with_openai_harmony(sample.ids, strict=True)
         assert corpus.read(cut(rng, sample.text))[:3] == corpus.read(cut(rng, sample.ids), ids=True)[:3] == theirs
 
 

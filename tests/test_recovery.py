@@ -6,8 +6,24 @@ import pytest
 from harmony_sse import HarmonyMiddleware
 from harmony_sse.exchange.budget import RetryBudget
 from tests.support.harness import (
-    CALL, DONE, FINAL, HEADER_ERROR, THINK, Body, HarmonyError, Upstream, chunk, error_event, event, message, post,
-    request_with, run, stream, tools, usage,
+    CALL,
+    DONE,
+    FINAL,
+    HEADER_ERROR,
+    THINK,
+    Body,
+    HarmonyError,
+    Upstream,
+    chunk,
+    error_event,
+    event,
+    message,
+    post,
+    request_with,
+    run,
+    stream,
+    tools,
+    usage,
 )  # fmt: skip
 
 THINKING = stream({"reasoning": "Think."}, finish=None)

@@ -4,10 +4,27 @@ import pytest
 
 from tests.support import captures
 from tests.support.harness import (
-    CALL, FINAL, HEADER_ERROR, RESPONSES, THINK, Body, HarmonyError, call_delta, error_event, message, run, stream, usage,
+    CALL,
+    FINAL,
+    HEADER_ERROR,
+    RESPONSES,
+    THINK,
+    Body,
+    HarmonyError,
+    call_delta,
+    error_event,
+    message,
+    run,
+    stream,
+    usage,
 )  # fmt: skip
 from tests.support.responses import (
-    assemble_response, call_item, message_item, reasoning_item, response_body, response_stream,
+    assemble_response,
+    call_item,
+    message_item,
+    reasoning_item,
+    response_body,
+    response_stream,
 )  # fmt: skip
 
 RECORDED = captures.load("/responses")

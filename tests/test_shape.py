@@ -8,8 +8,24 @@ import pytest
 
 from harmony_sse import HarmonyMiddleware
 from tests.support.harness import (
-    CALL, DONE, ENVELOPE, FINAL, SSE, THINK, Body, Result, Upstream, chunk, event, message, post, request_with, run,
-    stream, tools, usage,
+    CALL,
+    DONE,
+    ENVELOPE,
+    FINAL,
+    SSE,
+    THINK,
+    Body,
+    Result,
+    Upstream,
+    chunk,
+    event,
+    message,
+    post,
+    request_with,
+    run,
+    stream,
+    tools,
+    usage,
 )  # fmt: skip
 
 RAW = (THINK, FINAL, "Hi")

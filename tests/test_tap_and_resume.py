@@ -3,8 +3,23 @@
 import pytest
 
 from tests.support.harness import (
-    CALL, DONE, FINAL, HEADER_ERROR, THINK, Body, chunk, encoding, error_event, event, message, plain_tokens, run,
-    stream, tokens, tools, usage,
+    CALL,
+    DONE,
+    FINAL,
+    HEADER_ERROR,
+    THINK,
+    Body,
+    chunk,
+    encoding,
+    error_event,
+    event,
+    message,
+    plain_tokens,
+    run,
+    stream,
+    tokens,
+    tools,
+    usage,
 )  # fmt: skip
 
 START = "<|start|>assistant"
@@ -131,6 +146,10 @@ def test_resume_from_ids(wrote, ending, prompt, rest, expected, with_ids):
     )
     assert result.turn["usage"] == usage(len(PROMPT), spent + len(tokens(rest)))
     assert not {"messages", "tools"} & set(sent)
+
+
+def test_a_resume_that_ends_with_no_finish_reason_has_failed():
+    assert run(tapped(f"{FINAL}It", FAIL), [DONE], owner="vllm").brief[1:] == ("It", [], "error")
 
 
 def test_a_preamble_does_not_block_a_resume():

@@ -143,11 +143,12 @@ class _Lane:
 class Lanes:
     """Keeps the lane for a stream's present envelope, and learns a new one when that changes."""
 
-    __slots__ = ("_lane", "_pause", "_splice", "skip")
+    __slots__ = ("_kind", "_lane", "_pause", "_skip", "_splice")
 
     def __init__(self) -> None:
-        self.skip = 0  # events to let by before learning again
+        self._skip = 0  # events to let by before learning again
         self._pause = 0
+        self._kind: type | None = None  # of the events that those two are about
         self._lane: _Lane | None = None
         self._splice: Splice | None = None
 
@@ -160,8 +161,10 @@ class Lanes:
         self, raw: bytes, field: Text, text: str, events: Sequence[Event], reader: TurnReader, prove: Prove
     ) -> Splice | None:
         """The function for the events after `raw`, of whose `text` the general path has just made `events`."""
-        if self.skip:
-            self.skip -= 1
+        if events and type(events[0]) is not self._kind:
+            self._kind, self._skip, self._pause = type(events[0]), 0, 0
+        if self._skip:
+            self._skip -= 1
             return None
         kind = reader.flowing(field)
         # The first event may hold the role, which the next must not.
@@ -175,7 +178,7 @@ class Lanes:
             if lane and lane.hit:
                 self._pause = 0
             else:
-                self.skip, self._pause = self._pause, min(self._pause * 4 + 1, 1000)
+                self._skip, self._pause = self._pause, min(self._pause * 4 + 1, 1000)
             lane, self._splice = _learn(raw, text, reader, field, kind, prove) or (None, None)
             self._lane = lane
         if lane and lane.number and (number := _NUMBER.search(raw)):

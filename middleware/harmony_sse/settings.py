@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, field, fields
 from fnmatch import fnmatchcase
 from typing import Any
@@ -90,11 +90,11 @@ class Settings:
 OPTIONS = tuple(option for option in fields(Settings) if option.metadata)
 
 
-def environment(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+def environment() -> dict[str, str]:
     """Our variables by setting name, less what Kubernetes injects for a Service called harmony-sse."""
     return {
         name.removeprefix(PREFIX).lower(): value.strip()
-        for name, value in variables.items()
+        for name, value in os.environ.items()
         if name.startswith(PREFIX)
         and value.strip()
         and not _KUBERNETES_NAME.search(name)

@@ -3,25 +3,7 @@
 import sys
 from collections import Counter
 
-import openai_harmony
-
-from tests.support.corpus import broken_promises, damaged, read
-from tests.support.harness import encoding
-
-
-def reference(sample, strict):
-    """openai-harmony's messages, routed as the specification routes them. It is not given the run-on text."""
-    ids = sample.ids
-    ids = ids[: next((at for at, id in enumerate(ids, 1) if id in (200002, 200012)), None)]
-    try:
-        messages = encoding().parse_messages_from_completion_tokens(ids, openai_harmony.Role.ASSISTANT, strict=strict)
-    except openai_harmony.HarmonyError:
-        return None
-    return (
-        "\n".join(m.content[0].text for m in messages if m.channel == "analysis" and not m.recipient),
-        "\n".join(m.content[0].text for m in messages if m.channel != "analysis" and not m.recipient),
-        [(m.recipient.removeprefix("functions."), m.content[0].text) for m in messages if m.recipient],
-    )
+from tests.support.corpus import broken_promises, damaged, read, read_with_openai_harmony
 
 
 def main(turns):
@@ -34,8 +16,8 @@ def main(turns):
             whole += 1
             results = {f"harmony-sse from {way}": result[:3] for way, result in ours.items()}
             results |= {
-                "openai-harmony strict": reference(sample, True),
-                "openai-harmony lenient": reference(sample, False),
+                "openai-harmony strict": read_with_openai_harmony(sample.ids, True),
+                "openai-harmony lenient": read_with_openai_harmony(sample.ids, False),
             }
             exact.update(name for name, result in results.items() if result == sample.truth)
     print(f"{turns} turns, of which {whole} are not cut. Recovered exactly:")

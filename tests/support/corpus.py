@@ -8,6 +8,8 @@ import random
 import re
 from dataclasses import dataclass, field
 
+import openai_harmony
+
 from harmony_sse import Answer, Reasoning, Settings, ToolCall
 from harmony_sse.exchange.library import Loader
 from harmony_sse.harmony.ending import Stop, conclude
@@ -15,7 +17,7 @@ from harmony_sse.harmony.markers import MARKER, MARKERS
 from harmony_sse.harmony.reader import TurnReader
 from harmony_sse.harmony.tools import Tools
 from harmony_sse.harmony.turn import Turn
-from tests.support.harness import plain_tokens, tokens
+from tests.support.harness import encoding, plain_tokens, tokens
 
 NAMES = ("tides", "get_time", "save-note")
 TOOLS = Tools(frozenset(NAMES), offered=True)
@@ -144,6 +146,23 @@ def read(pieces, finish="stop", ids=False, tools=TOOLS, raw=True, settings=SETTI
     reasoning, answer = ("".join(e.text for e in turn.events if isinstance(e, kind)) for kind in (Reasoning, Answer))
     calls = [(event.name, event.arguments) for event in turn.events if isinstance(event, ToolCall)]
     return reasoning, answer, calls, "error" if ending.failure else "empty" if ending.recoverable else ending.reason
+
+
+def read_with_openai_harmony(ids, strict):
+    """Its messages, routed as the specification routes them; None if it raises. It is spared any run-on text."""
+    ids = ids[: next((at for at, id in enumerate(ids, 1) if id in (200002, 200012)), None)]
+    try:
+        messages = encoding().parse_messages_from_completion_tokens(ids, openai_harmony.Role.ASSISTANT, strict=strict)
+    except openai_harmony.HarmonyError:
+        return None
+    # It takes the `<|constrain|>json` of an answer for a recipient.
+    calls = [m for m in messages if m.recipient and not m.recipient.startswith("<|")]
+    texts = [m for m in messages if not any(m is call for call in calls)]
+    return (
+        "\n".join(m.content[0].text for m in texts if m.channel == "analysis"),
+        "\n".join(m.content[0].text for m in texts if m.channel != "analysis"),
+        [(m.recipient.removeprefix("functions."), m.content[0].text) for m in calls],
+    )
 
 
 def broken_promises(sample, result):

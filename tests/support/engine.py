@@ -31,6 +31,8 @@ def build(log):
         said = asked["messages"][-1]["content"]
         if said.isdigit():
             return JSONResponse({"error": {"message": f"refused with {said}"}}, int(said))
+        if said == "raise" and len(log) % 2:
+            raise RuntimeError
         if said == "hang":
             await request.receive()
             log.append("stopped")

@@ -80,7 +80,8 @@ def assemble_response(result):
     else:
         events, texts, done = result.events, [], []
         for number, event in enumerate(events):
-            EVENT.validate_python(event)
+            if "reasoning_part" not in event["type"]:  # older vLLM's own
+                EVENT.validate_python(event)
             assert event["sequence_number"] == number
             if event["type"] == "response.output_item.added":
                 assert event["output_index"] == len(texts)

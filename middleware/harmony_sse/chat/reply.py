@@ -229,7 +229,9 @@ class ChatReply(Reply):
     def _judge(self, choice: _Choice) -> Ending:
         if choice.ending is None:
             stop, budget = choice.stop, self._leg.budget or self._served.context - (self.ledger.prompt or 0)
-            stop.done, stop.error = self.done, self.error
+            # vLLM ends a generation that it has failed with a bare [DONE], so that proves little.
+            doubtful = choice.reader.tokens or (self._leg.step and not choice.reader.deltas)
+            stop.done, stop.error = self.done and not doubtful, self.error
             stop.out_of_tokens = self.generated >= budget * self.asked.choices
             ending = choice.ending = conclude(choice.reader, stop)
             # Finding a call in raw text changes the reason too, but that has a name already.

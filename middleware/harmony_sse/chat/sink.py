@@ -73,6 +73,8 @@ class Output:
         """Remove what the piece holds, if the output begins with just that."""
         if not (self.reasoning.startswith(piece.reasoning) and self.content.startswith(piece.content)):
             return False
+        if piece.content and self.reasoning != piece.reasoning:
+            return False  # reasoning that was held must not be overtaken
         if piece.calls:
             if (self.reasoning, self.content) != (piece.reasoning, piece.content) or not self._same_calls(piece):
                 return False

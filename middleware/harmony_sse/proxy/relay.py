@@ -81,8 +81,22 @@ class Relay:
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             read_bufsize=1 << 16,
+            response_class=_Response,
         )
         return self._session
+
+
+class _Response(aiohttp.ClientResponse):
+    """uvicorn hangs up just after a 500 that an exception caused. A resume must not be sent on that connection."""
+
+    async def start(self, connection: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol
+        await super().start(connection)
+        if protocol and self.status >= 500:
+            protocol.force_close()
+            if self.content.is_eof():  # it is back in the pool already
+                protocol.close()
+        return self
 
 
 class _Call:

@@ -91,7 +91,7 @@ def _usage(usage: Json) -> Json:
     cached = count(usage.get("prompt_tokens_details"), "cached_tokens")
     return {
         "input_tokens": read,
-        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "input_tokens_details": {"cached_tokens": cached},
         "output_tokens": written,
         "output_tokens_details": {
             "reasoning_tokens": count(usage.get("completion_tokens_details"), "reasoning_tokens")

@@ -198,7 +198,7 @@ class ResponsesReply(Reply):
                 out.append(self._read(b"", {**event, "output_index": None}))
         self.unwanted = False
         self._end_with(body, None, payload, status)
-        return b"".join(out)
+        return b"".join(out) if self.streaming else b""
 
     def _unread(self, raw: bytes) -> bytes:
         if b"arguments.delta" in raw:

@@ -18,6 +18,10 @@ from ..harmony.events import Answer, Event, MoreArguments, Reasoning, Text, Tool
 
 TEXT_OF: dict[str, Text] = {"reasoning": Reasoning, "message": Answer}
 TEXT_DELTAS = ("response.output_text.delta", "response.reasoning_text.delta")
+_NO_DETAILS = {
+    "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+    "output_tokens_details": {"reasoning_tokens": 0},
+}
 _ITEM_BYTES = 256  # what an item or part counts as, besides its text
 _PART = {Reasoning: "reasoning_text", Answer: "output_text"}
 
@@ -152,11 +156,13 @@ class ResponseWriter:
 
     def final(self, ending: Ending, usage: Json | None, base: Json | None = None) -> Json:
         """The finished response. Close the open items first."""
-        response = {**self.response, **(base or {}), "id": self.response.get("id"), "output": self.output}
+        own = {**blank_response(self._model), **self.response}
+        response = {**own, **(base or {}), "id": own["id"], "output": self.output}
         response |= {"status": status_of(ending), "error": None, "incomplete_details": None}
         response.pop("output_text", None)
         if usage:
-            response["usage"] = usage
+            # Older engines leave out details that OpenAI's types require.
+            response["usage"] = usage | {key: zero | as_object(usage.get(key)) for key, zero in _NO_DETAILS.items()}
         if ending.failure:
             response["error"] = {"code": "server_error", "message": ending.failure.message}
         elif response["status"] == "incomplete":
