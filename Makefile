@@ -1,4 +1,5 @@
 PYTHON ?= python3
+FUZZ_SECONDS ?= 600
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 VOCABULARY := .venv/vocabulary/o200k_base.tiktoken
@@ -39,3 +40,28 @@ test-engines: $(VOCABULARY)
 	$(BIN)/python -c "from tests.engines.launch import installed; installed('dynamo-0.9.1')"
 	$(BIN)/python -m pytest tests/engines -s --timeout 1200 -k "not NoTap"
 	sh tests/engines/rigs/common/loopback.sh $(BIN)/python -m pytest tests/engines -s --timeout 1200 -k NoTap
+
+test-clients: $(VOCABULARY)
+	$(BIN)/python -m pytest tests/clients -s --timeout 1200
+
+test-install: $(VOCABULARY)
+	$(BIN)/python -m pytest tests/install -s --timeout 600
+
+corpus: $(VOCABULARY)
+	$(BIN)/python -m tests.stress.corpus
+	$(BIN)/python -m tests.stress.real_texts
+
+soak: $(VOCABULARY)
+	$(BIN)/python -m tests.stress.scaling
+	$(BIN)/python -m tests.stress.soak
+
+fuzz: $(VOCABULARY)
+	$(PIP) install -c constraints.txt atheris
+	for target in sse parser request; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit; done
+
+bench: $(VOCABULARY)
+	$(PIP) install -c constraints.txt matplotlib
+	$(BIN)/python -m benchmarks
+
+bench-engines: $(VOCABULARY)
+	$(BIN)/python -m benchmarks.engines

@@ -129,10 +129,10 @@ def test_text_after_an_early_finish_chunk_is_not_lost():
     [
         (RAW, {}, ["reasoning_content"]),
         (RAW, {"engine": "ollama"}, ["reasoning"]),
-        (({"reasoning": "a", "reasoning_content": ""}, "Hi"), {}, ["reasoning"]),
-        (({"reasoning": "a"}, "Hi"), {"reasoning_field": "both"}, ["reasoning", "reasoning_content"]),
+        (({"reasoning": "So", "reasoning_content": ""}, "Hi"), {}, ["reasoning"]),
+        (({"reasoning": "So"}, "Hi"), {"reasoning_field": "both"}, ["reasoning", "reasoning_content"]),
         (
-            ({"reasoning": "a"}, "Hi"),
+            ({"reasoning": "So"}, "Hi"),
             {"headers": [(b"x-harmony-reasoning-field", b"reasoning_content")]},
             ["reasoning_content"],
         ),
@@ -140,6 +140,11 @@ def test_text_after_an_early_finish_chunk_is_not_lost():
 )
 def test_the_reasoning_field(deltas, options, keys):
     assert list(run(stream(*deltas), **options).events[1]["choices"][0]["delta"]) == keys
+
+
+def test_held_reasoning_is_not_overtaken_by_the_answer():
+    body = run(stream({"reasoning": "a"}, "Hi"), reasoning_field="both").body
+    assert body.index(b"reasoning") < body.index(b"Hi")
 
 
 def test_a_wrong_reasoning_field_header_is_refused():

@@ -15,7 +15,7 @@ from harmony_sse.plan import Leg
 from harmony_sse.responses.plan import ResponsesPlan
 from harmony_sse.responses.reply import ResponsesReply
 from harmony_sse.responses.to_chat import NeedsRoute, to_chat
-from harmony_sse.sse import Framer, data_of
+from harmony_sse.sse import Framer, data_of, is_done
 from tests.support import corpus
 from tests.support.harness import CALL, FINAL, THINK, call_delta, request_with, stream, tools, usage
 from tests.support.responses import call_item, message_item, reasoning_item, response_stream
@@ -54,7 +54,8 @@ def sse(data):
         reply.begin(Leg("chat/completions", b""))
         reply.feed(data)
         reply.end()
-        assert reply.finish(reply.conclude()).rstrip().endswith((b"[DONE]", b"}"))
+        last = [d for d in map(data_of, Framer(1 << 30).feed(reply.finish(reply.conclude()) + b"\n")) if d][-1]
+        assert is_done(last) or load_object(last)["type"].startswith("response.")
 
 
 def parser(data):

@@ -222,7 +222,7 @@ class Exchange:
         self._report(outcome)
         if reply.streaming:
             await client.write(body)
-        elif first and first.buffered and (body is first.plain or self._is_own_error(first, ending)):
+        elif first and first.buffered and (body == first.plain or self._is_own_error(first, ending)):
             await client.respond(first.status, first.headers, first.original)
         elif ending.failure:
             await client.refuse(ending.failure)

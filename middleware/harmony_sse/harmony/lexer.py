@@ -97,13 +97,12 @@ class Lexer:
             if text.startswith(self._last, end):
                 return end
         horizon = min(len(text), start + self._limit)
-        undecided = []
-        for quote in quotes.open_before_marker() if self._unclosed < _MAX_UNCLOSED else ():
-            verdict = quote.watch(text, start, horizon)
-            if verdict is None:
-                undecided.append(quote)
-            elif verdict.closed:
-                return self._whole_markers(text, max(verdict.at, end))
+        open_quotes = quotes.open_before_marker() if self._unclosed < _MAX_UNCLOSED else []
+        verdicts = [quote.watch(text, start, horizon) for quote in open_quotes]
+        # The first to close, as that is the one that is seen first when text comes in pieces.
+        if closes := [verdict.at for verdict in verdicts if verdict and verdict.closed]:
+            return self._whole_markers(text, max(min(closes), end))
+        undecided = [quote for quote, verdict in zip(open_quotes, verdicts, strict=True) if verdict is None]
         if undecided:
             if horizon - start >= self._limit:
                 # As a real marker it could end a call in the middle of a long string.

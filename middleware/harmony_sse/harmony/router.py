@@ -71,7 +71,7 @@ class Router:
             return None
         header = self._read(closed=False)
         style: Style = "answer" if header.channel == "final" else "reasoning"
-        return Quotes("arguments" if header.recipient else style, header.body)
+        return Quotes("arguments" if header.recipient and header.body.startswith("{") else style, header.body)
 
     def watch_quotes(self) -> None:
         """Text takes over from token ids."""

@@ -1,0 +1,164 @@
+"""`make bench-engines`: inside real vLLM with scripted output, and beside vLLM's parser and the LiteLLM proxy."""
+
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+from benchmarks import streams
+from benchmarks.inprocess import engine
+from harmony_sse.cli.seen import assemble
+from tests.clients import environments
+from tests.engines.launch import MOUNTED, Rig, installed
+from tests.support.harness import FINAL
+from tests.support.servers import Process, proxy, serving
+
+THOUGHT, SAID = "weigh the tide " * 100, "sail at dawn " * 30
+ANALYSIS = f"<|channel|>analysis<|message|>{THOUGHT}<|end|>"
+GOOD, BROKEN = f"{ANALYSIS}{FINAL}{SAID}<|return|>", f"{ANALYSIS}<|channel|>final<|message|>{SAID}<|return|>"
+RULES = [
+    {
+        "when": "[broken]",
+        "ends_with": "<|end|><|start|>assistant<|channel|>final<|message|>",
+        "say": SAID + "<|return|>",
+    },
+    {"when": THOUGHT, "say": f"<|channel|>final<|message|>{SAID}<|return|>"},
+    {"when": "[broken]", "say": BROKEN},
+    {"when": "[paced]", "say": GOOD},
+    {"when": "[fast]", "say": GOOD, "delay": 0.001},
+]
+
+
+def ask(url, text, **fields):
+    """Seconds to the first token and to the end, the answer, and the tokens generated."""
+    request = {"model": "gpt-oss", "messages": [{"role": "user", "content": text}], "stream": True}
+    request |= {"stream_options": {"include_usage": True}, **fields}
+    first, body = None, b""
+    with httpx.Client(timeout=120, verify=False) as client:
+        began = time.perf_counter()
+        with client.stream("POST", f"{url}/v1/chat/completions", json=request) as reply:
+            for data in reply.iter_bytes():
+                body += data
+                first = first or (time.perf_counter() if b"weigh" in data else None)
+    used = body.rpartition(b'"completion_tokens":')[2].partition(b",")[0].strip(b"} \n")
+    return (
+        (first or began) - began,
+        time.perf_counter() - began,
+        assemble(body).content,
+        int(used) if used.isdigit() else 0,
+    )
+
+
+def cpu_seconds(process):
+    return sum(
+        map(int, Path(f"/proc/{process.child.pid}/stat").read_text().rpartition(")")[2].split()[11:13])
+    ) / os.sysconf("SC_CLK_TCK")
+
+
+def throughput(rig):
+    began, cpu = time.perf_counter(), cpu_seconds(rig)
+    with ThreadPoolExecutor(16) as pool:
+        turns = list(pool.map(lambda _: ask(rig.url, "[fast]"), range(48)))
+    assert all(turn[2] == SAID for turn in turns)
+    tokens = sum(turn[3] for turn in turns)
+    return tokens / (time.perf_counter() - began), (cpu_seconds(rig) - cpu) / tokens * 1e6
+
+
+def inside_vllm(folder):
+    with Rig(folder, "vllm-0.33.0", rules=RULES) as bare, Rig(folder, "vllm-0.33.0", MOUNTED, rules=RULES) as ours:
+        measures = {
+            "tokens a second, 16 streams": lambda rig: throughput(rig)[0],
+            "server CPU per token (us)": lambda rig: throughput(rig)[1],
+            "first token, short prompt (ms)": lambda rig: ask(rig.url, "[paced]", max_tokens=8)[0] * 1e3,
+            "first token, 100,000-token prompt (ms)": lambda rig: (
+                ask(rig.url, "[paced]" + " tide" * 100_000, max_tokens=8)[0] * 1e3
+            ),
+        }
+        for name, measure in measures.items():
+            rounds = [(measure(bare), measure(ours)) for _ in range(22 if "first" in name else 6)][1:]
+            shown = (f"{statistics.median(v):.1f} ({min(v):.1f}-{max(v):.1f})" for v in zip(*rounds, strict=True))
+            print(f"{name}: bare {next(shown)}, mounted {next(shown)}")
+        print("To a correct answer, for a turn with 300 tokens of reasoning whose last header lacks <|start|>:")
+        for step, flags in {"tap": (), "resume": ("--no-tap",)}.items():
+            with proxy(bare.url, *flags) as front:
+                report(step, [ask(front.url, "[broken]") for _ in range(4)][1:])
+        # The script would repeat its fault, so the second request is steered to a sound turn.
+        with serving(second_time_lucky(bare.url)) as url, proxy(url, "--no-tap", "--no-resume") as front:
+            report("retry", [ask(front.url, "[broken]") for _ in range(4)][1:])
+
+
+def report(step, turns):
+    assert all(turn[2] == SAID for turn in turns)
+    print(f"  {step}: {statistics.median(turn[1] for turn in turns):.2f} s, {turns[0][3]} tokens")
+
+
+def second_time_lucky(url):
+    from harmony_sse.proxy.relay import Relay
+
+    relay, count = Relay(url, 10, 0), [0]
+
+    async def app(scope, receive, send):
+        async def steered():
+            message = await receive()
+            count[0] += b"[broken]" in message.get("body", b"")
+            return (
+                message
+                if count[0] % 2 or "body" not in message
+                else {**message, "body": message["body"].replace(b"[broken]", b"[paced] ")}
+            )
+
+        await relay(scope, steered, send)
+
+    return app
+
+
+def peers():
+    stream = streams.chat("vLLM", "parsed")
+    turn = {
+        "ids": stream.ids,
+        "answer": stream.answer,
+        "payloads": [packet[6:].decode() for packet in stream.packets[:-1]],
+    }
+    script, quiet = (
+        Path(__file__).with_name("vllm_parser.py"),
+        {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_LOGGING_LEVEL": "ERROR"},
+    )
+    subprocess.run(
+        [installed("vllm-0.33.0"), "-P", script], input=json.dumps(turn).encode(), env=os.environ | quiet, check=True
+    )
+    litellm = environments.installed("litellm").with_name("litellm")
+    with serving(engine(stream)) as url, proxy(url) as ours:
+        command = [
+            litellm,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            "{port}",
+            "--model",
+            "hosted_vllm/gpt-oss",
+            "--api_base",
+            f"{url}/v1",
+            "--telemetry",
+            "False",
+        ]
+        with Process(*command, ready="/health/liveliness", env=environments.OFFLINE, seconds=120) as theirs:
+            costs = {"harmony-sse serve": [], "LiteLLM proxy": []}
+            for _ in range(4):
+                for found, front, repeats in zip(costs.values(), (ours, theirs), (10, 1), strict=True):
+                    cpu = cpu_seconds(front)
+                    assert all(ask(front.url, "Go.")[2] == stream.answer for _ in range(repeats))
+                    found.append((cpu_seconds(front) - cpu) / repeats / len(stream.packets) * 1e6)
+    for name, found in costs.items():
+        print(f"{name}, whole process, events sent unpaced: {statistics.median(found[1:]):.0f} us an event")
+
+
+if __name__ == "__main__":
+    peers()
+    with tempfile.TemporaryDirectory() as scratch:
+        inside_vllm(scratch)

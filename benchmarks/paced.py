@@ -1,0 +1,52 @@
+"""The servers of the socket benchmarks. The query says how many events to send, and how often."""
+
+import asyncio
+import json
+import logging
+import os
+import time
+from urllib.parse import parse_qsl
+
+from harmony_sse import HarmonyMiddleware
+from harmony_sse.proxy.relay import Relay
+from tests.support.harness import DONE, chunk
+
+logging.getLogger("harmony_sse").setLevel(logging.ERROR)
+HEAD, TAIL = chunk({"content": "@"}).split(b"@")
+
+
+async def engine(scope, receive, send):
+    """Raw Harmony reasoning, so that every event is rewritten. Each event's text is the time it was due."""
+    query = {key: float(value) for key, value in parse_qsl(scope["query_string"].decode())}
+    await receive()
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+    opening = chunk({"role": "assistant"}) + chunk({"content": "<|channel|>analysis<|message|>"})
+    await send({"type": "http.response.body", "body": opening, "more_body": True})
+    for number in range(int(query["events"])):
+        due = query["start"] + number * query["gap"]
+        await asyncio.sleep(due - time.monotonic())
+        body = b"%b @%d:%.6f;%b" % (HEAD, query["stream"], due, TAIL)
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+    await asyncio.sleep(query["linger"])  # so that no stream's ending delays another's events
+    ending = chunk({"content": "<|end|><|channel|>final<|message|>Done."}) + chunk({}, "stop") + DONE
+    await send({"type": "http.response.body", "body": ending})
+
+
+def with_and_without(app):
+    wrapped = HarmonyMiddleware(app, engine="generic")
+
+    async def choose(scope, receive, send):
+        if scope["path"] == "/cpu":
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+            await send({"type": "http.response.body", "body": json.dumps(time.process_time()).encode()})
+        else:
+            await (wrapped if scope["path"].startswith("/ours") else app)(scope, receive, send)
+
+    return choose
+
+
+server = with_and_without(engine)
+
+
+def relay():
+    return with_and_without(Relay(os.environ["UPSTREAM"], 10, 0))

@@ -1,0 +1,47 @@
+"""Each group of clients has an environment of its own, kept in CLIENTS_DIR, by default `.clients`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.servers import ROOT
+
+HOME = Path(os.environ.get("CLIENTS_DIR", ROOT / ".clients"))
+PACKAGES = {
+    "loops": ["langchain-openai==1.8.11", "openai-agents==0.28.0", "pydantic-ai-slim[openai]==2.82.0"],
+    "litellm": ["litellm[proxy]==1.114.1"],
+    "ray": ["ray[serve]==2.61.*", "sse-starlette", "msgspec"],
+    "matrix": ["--no-deps", "fair-matrix==0.2.6", "grpcio", "protobuf", "typing-extensions"],
+}
+OFFLINE = {
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+def installed(name):
+    """The environment's Python."""
+    folder = HOME / name
+    if not (folder / ".ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "-q", "--no-compile", *PACKAGES[name]], check=True)
+        (folder / ".ready").touch()
+    return folder / "bin/python"
+
+
+def javascript():
+    """The JavaScript loop, beside its installed SDK."""
+    folder = HOME / "javascript"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("package.json", "loop.js"):
+        shutil.copy(Path(__file__).with_name(name), folder)
+    if not (folder / "node_modules").exists():
+        subprocess.run(["npm", "install", "--no-audit", "--no-fund", "--no-package-lock"], cwd=folder, check=True)
+    return folder / "loop.js"
