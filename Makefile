@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 VOCABULARY := .venv/vocabulary/o200k_base.tiktoken
 GRPC := middleware/harmony_sse/grpc
 
-.PHONY: demo test lint bench bench-engines fuzz corpus soak stubs test-engines test-clients test-install
+.PHONY: demo test lint bench bench-engines picture fuzz corpus soak stubs test-engines test-clients test-install
 
 demo: .venv/.server
 	$(BIN)/harmony-sse demo
@@ -30,7 +30,7 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) install -c constraints.txt -e ".[dev]"
-	touch $@
+	touch $@ .venv/.server
 
 $(VOCABULARY): | .venv/.dev
 	$(BIN)/python tests/support/vocabulary.py $(@D)
@@ -65,3 +65,6 @@ bench: $(VOCABULARY)
 
 bench-engines: $(VOCABULARY)
 	$(BIN)/python -m benchmarks.engines
+
+picture: .venv/.server
+	$(BIN)/python docs/draw_demo.py

@@ -38,8 +38,8 @@ async def _load(server, prefix, streams, events, gap):
     start = time.monotonic() + 0.3 + streams * 0.002
     for number in range(streams):
         query = f"stream={number}&events={events}&gap={gap}&start={start + rng.random() * gap}&linger={gap + 0.3}"
-        head = f"POST {prefix}/chat/completions?{query} HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {len(body)}"
-        reader = Reader(f"{head}\r\n\r\n".encode() + body)
+        head = f"POST {prefix}/chat/completions?{query} HTTP/1.1\r\nHost: a\r\nConnection: close"
+        reader = Reader(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         await asyncio.get_running_loop().create_connection(lambda reader=reader: reader, "127.0.0.1", server.port)
         readers.append(reader)
     async with httpx.AsyncClient(base_url=server.url, trust_env=False) as client, asyncio.timeout(60):
@@ -102,9 +102,7 @@ def proxy_cost(server):
     print(f"  ratio {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
     with proxy(server.url, "--engine", "vllm", "--no-tap") as front:
         load(front, "/v1", 1000, 2000)
-        print(
-            f"  `serve` with 1,000 open streams and the vocabulary: {front.status('VmHWM') / 1024:.0f} MB at most, none lost or mixed"
-        )
+        print(f"  `serve`, 1,000 streams, none lost or mixed: {front.status('VmHWM') / 1024:.0f} MB at most")
 
 
 def run():

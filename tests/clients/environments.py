@@ -11,7 +11,7 @@ from tests.support.servers import ROOT
 HOME = Path(os.environ.get("CLIENTS_DIR", ROOT / ".clients"))
 PACKAGES = {
     "loops": ["langchain-openai==1.8.11", "openai-agents==0.28.0", "pydantic-ai-slim[openai]==2.82.0"],
-    "litellm": ["litellm[proxy]==1.114.1"],
+    "litellm": ["litellm[proxy]==1.108.22"],
     "ray": ["ray[serve]==2.61.*", "sse-starlette", "msgspec"],
     "matrix": ["--no-deps", "fair-matrix==0.2.6", "grpcio", "protobuf", "typing-extensions"],
 }
