@@ -107,6 +107,21 @@ def test_the_client_leaves_at_each_event(monkeypatch, stalls, backend):
         assert result.upstream.sent.count(b"data:") < at + 10
 
 
+@pytest.mark.parametrize("script", [stream("Hi"), stream(FINAL, "Hi<|return|>", "junk " * 99)])
+def test_a_slow_client_gets_its_ending_although_the_upstream_is_stopped(monkeypatch, script, backend):
+    for grace in ("_ENDING_GRACE", "_DISCONNECT_GRACE"):
+        monkeypatch.setattr(f"harmony_sse.exchange.attempt.{grace}", 0.001)
+
+    async def app(scope, receive, send):
+        async def slowly(message):
+            await anyio.sleep(0.02)
+            await send(message)
+
+        await HarmonyMiddleware(Upstream([script]))(scope, receive, slowly)
+
+    assert anyio.run(post, app, request_with(), backend=backend).brief == ("", "Hi", [], "stop")
+
+
 def test_the_client_leaves_during_a_resume():
     result = run(tapped(THINK, FAIL), completion(FINAL[18:] + "word " * 500), owner="vllm", leave_after=6)
     assert result.upstream.running == 0

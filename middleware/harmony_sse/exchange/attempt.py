@@ -14,6 +14,7 @@ from ..codec import load_object
 from ..errors import Failure, LimitExceeded, Refusal, failure_in, failure_of, is_harmony_message
 from ..harmony.ending import Ending
 from ..lane import Splice
+from ..plan import Leg
 from ..reply import Reply
 from .client import Client, is_event_stream
 from .inflate import READABLE, Inflater
@@ -73,10 +74,12 @@ class Attempt:
     def buffered(self) -> bool:
         return self._form is _Form.WHOLE and self._ended
 
-    def prepare(self, body: bytes) -> None:
-        self._request = body
+    @property
+    def upstream_ended(self) -> bool:
+        return self._ended or self._stopped or self._over.is_set()
 
-    async def run(self, app: ASGIApp, scope: Scope) -> None:
+    async def run(self, app: ASGIApp, scope: Scope, leg: Leg) -> None:
+        self._request, leg.body = leg.body, b""  # it may be a second copy of a large request
         with self._scope:
             try:
                 await app(scope, self.receive, self.send)
@@ -136,7 +139,9 @@ class Attempt:
             elif message["type"] == "http.response.body":
                 await self._take(bytes(message.get("body", b"")), bool(message.get("more_body")))
             if reply.over or self._ended or client.gone:
-                await self._after_last_word()
+                # The app is about to be told to stop, which must not cut off the ending for a slow client.
+                with anyio.CancelScope(shield=True):
+                    await self._after_last_word()
         except Exception as bug:
             self.bug = bug
             self.stop()
@@ -206,10 +211,6 @@ class Attempt:
             await self._settle()
         elif self.ending:
             await self._on_ending(self)
-
-    @property
-    def upstream_ended(self) -> bool:
-        return self._ended or self._stopped or self._over.is_set()
 
     async def _settle(self) -> None:
         reply = self._reply

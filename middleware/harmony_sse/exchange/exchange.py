@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..errors import Failure, Refusal
 from ..harmony.ending import EMPTY, Ending
 from ..plan import NO_SUCH_ROUTE, Leg, Plan, Recovery
-from ..repairs import Outcome, Repair, Report, Result, Step
+from ..repairs import Outcome, Result, Step
 from ..settings import Settings
 from .attempt import Attempt
 from .background import Background
@@ -19,12 +19,10 @@ from .budget import RetryBudget
 from .client import Client
 from .discovery import Discovery
 from .gate import Gate
-from .inflate import READABLE
-from .messages import header, sibling, with_json_body, without
-from .reporter import Reporter
+from .messages import request_headers, sibling
+from .reporter import Reporter, describe
 
 BUG = Failure("harmony-sse failed while repairing this response; the server's log has the cause", "internal_error", 500)
-_REPAIR_OF = {"resume": Repair.RESUMED, "retry": Repair.RETRIED}
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +75,7 @@ class Exchange:
 
     async def _watch(self) -> None:
         """Only this reads from the client: some servers report a disconnect once, to one reader."""
-        for _ in range(8):
+        for _ in range(8):  # the body has been read, so there should be nothing else
             try:
                 message = await self._receive()
             except Exception:
@@ -161,9 +159,7 @@ class Exchange:
             app = self._observed
         if not reply.asked.matched and not leg.step:
             app = Gate(app, attempt, self._client, reply)
-        attempt.prepare(leg.body)
-        leg.body = b""  # it may be a second copy of a large request
-        await attempt.run(app, scope)
+        await attempt.run(app, scope, leg)
         if attempt.bug:
             raise attempt.bug
         expected = isinstance(attempt.exception, Refusal) or (reply.error and reply.error.harmony)
@@ -174,16 +170,8 @@ class Exchange:
     def _scope_for(self, leg: Leg) -> Scope:
         first, self._scope = self._scope, None
         scope = first if first and leg.route == self._route else sibling(self._pristine, self._route, leg.route)
-        headers = scope["headers"]
-        if self._observing or (first and not self._reply.asked.matched):
-            return scope
-        if header(headers, b"content-length") != b"%d" % len(leg.body):
-            headers = with_json_body(headers, leg.body)
-        offered = [part.partition(b";")[0].strip() for part in header(headers, b"accept-encoding").split(b",")]
-        if any(name and name not in (b"identity", *READABLE) for name in offered):
-            readable = b"gzip" if b"gzip" in offered else b"identity"
-            headers = [*without(headers, b"accept-encoding"), (b"accept-encoding", readable)]
-        scope["headers"] = headers
+        if not self._observing and (self._reply.asked.matched or not first):
+            scope["headers"] = request_headers(scope["headers"], leg.body)
         return scope
 
     async def _observed(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -256,23 +244,10 @@ class Exchange:
 
     def _report(self, outcome: Outcome) -> None:
         reply, self._finished = self._reply, True
-        repairs, recoveries = reply.repairs, self._recoveries
         if self._step:
-            recoveries.append((self._step, "recovered" if outcome == "healthy" else "failed"))
-        repairs |= {_REPAIR_OF[step] for step, result in recoveries if result in ("recovered", "failed")}
-        free: dict[Step, Repair] = {"tap": Repair.TAPPED, "salvage": Repair.SALVAGED}
-        result: Result = "recovered" if outcome == "healthy" else "failed"
-        extra = reply.ledger.earlier + reply.generated - self._first_tokens if recoveries else 0
-        report = Report(
-            id=reply.id,
-            api=reply.api,
-            outcome="repaired" if outcome == "healthy" and repairs else outcome,
-            repairs=tuple(repair for repair in Repair if repair in repairs) if repairs else (),
-            recoveries=(*((step, result) for step, repair in free.items() if repair in repairs), *recoveries),
-            extra_tokens=max(extra, 0),
-            observed=self._observing,
-        )
-        self._callback = self._shared.reporter.report(report)
+            self._recoveries.append((self._step, "recovered" if outcome == "healthy" else "failed"))
+        extra = reply.ledger.earlier + reply.generated - self._first_tokens if self._recoveries else 0
+        self._callback = self._shared.reporter.report(describe(reply, outcome, self._recoveries, max(extra, 0)))
 
 
 async def _discard(message: Message) -> None:

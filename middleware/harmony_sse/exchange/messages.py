@@ -9,6 +9,7 @@ import anyio
 from starlette.types import ASGIApp, Message, Scope
 
 from ..errors import LimitExceeded
+from .inflate import READABLE
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -34,6 +35,16 @@ def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
 def with_json_body(headers: Iterable[tuple[bytes, bytes]], body: bytes) -> Headers:
     kept = without(headers, b"content-type", *ABOUT_BODY)
     return [*kept, (b"content-type", JSON), (b"content-length", b"%d" % len(body))]
+
+
+def request_headers(headers: Headers, body: bytes) -> Headers:
+    """The client's, made true of `body`, and accepting only the encodings that can be read here."""
+    if header(headers, b"content-length") != b"%d" % len(body):
+        headers = with_json_body(headers, body)
+    offered = [part.partition(b";")[0].strip() for part in header(headers, b"accept-encoding").split(b",")]
+    if all(name in (b"", b"identity", *READABLE) for name in offered):
+        return headers
+    return [*without(headers, b"accept-encoding"), (b"accept-encoding", b"gzip" if b"gzip" in offered else b"identity")]
 
 
 def sibling(scope: Scope, own_route: str, route: str) -> Scope:

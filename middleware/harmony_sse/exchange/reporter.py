@@ -8,12 +8,35 @@ import re
 import traceback
 from collections.abc import Awaitable
 
-from ..repairs import Report
+from ..repairs import Outcome, Repair, Report, Result, Step
+from ..reply import Reply
 from ..settings import Settings
 from .metrics import shared_metrics
 
 logger = logging.getLogger("harmony_sse")
+_REPAIR_OF: dict[Step, Repair] = {
+    "tap": Repair.TAPPED,
+    "salvage": Repair.SALVAGED,
+    "resume": Repair.RESUMED,
+    "retry": Repair.RETRIED,
+}
 _NOT_IN_AN_ID = re.compile(r"[^\w.:-]", re.ASCII)
+
+
+def describe(reply: Reply, outcome: Outcome, taken: list[tuple[Step, Result]], extra_tokens: int) -> Report:
+    """`outcome` is "healthy" for any good ending. `taken` are the resumes and retries."""
+    repairs = reply.repairs | {_REPAIR_OF[step] for step, result in taken if result in ("recovered", "failed")}
+    result: Result = "recovered" if outcome == "healthy" else "failed"
+    free = [(step, result) for step, repair in _REPAIR_OF.items() if repair in reply.repairs]
+    return Report(
+        id=reply.id,
+        api=reply.api,
+        outcome="repaired" if outcome == "healthy" and repairs else outcome,
+        repairs=tuple(repair for repair in Repair if repair in repairs) if repairs else (),
+        recoveries=(*free, *taken),
+        extra_tokens=extra_tokens,
+        observed=reply.settings.mode == "observe",
+    )
 
 
 class Reporter:
