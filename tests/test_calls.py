@@ -29,6 +29,8 @@ def calls(*deltas, **options):
         ([call_delta(A[1] + "<|call|><|start|>functions.tides", "tides")], [A]),
         ([call_delta(A[1], "tides"), *map(call_delta, "<|call|>")], [A]),
         ([call_delta('{"a":"<|call|>"}', "tides")], [("tides", '{"a":"<|call|>"}')]),
+        ([HALF, call_delta("<|ca"), call_delta("ll|>")], [("tides", '{"a":')]),
+        ([HALF, call_delta("<|ca")], [("tides", '{"a":<|ca')]),
         ([call_delta({"a": 1}, "tides")], [A]),
         ([THINK + CALL + A[1], call_delta('{"a": 1}', "tides")], [A]),
         ([THINK + CALL, call_delta(A[1], "tides")], [A]),
@@ -73,6 +75,11 @@ def test_streamed_arguments_go_out_as_they_come(deltas):
 @pytest.mark.parametrize("half", [HALF, call_delta("", "tides"), CALL + '{"a":'])
 def test_a_cut_call_is_withheld(half, ending, request_fields, finish):
     assert run([*stream(half, finish=None), *ending], request=TOOLS | request_fields).brief[2:] == ([], finish)
+
+
+def test_a_cut_call_is_withheld_although_another_follows():
+    result = run(stream(call_delta("", "tides"), call_delta(B[1], "sun", 1), finish="length"), request=TOOLS)
+    assert result.brief[2:] == ([B], "length")
 
 
 def test_invalid_json_that_the_model_finished_goes_out_as_written():

@@ -48,6 +48,25 @@ def test_a_failed_look_up_fails_nothing_and_is_not_remembered(failure):
     assert ask_in_turn(failure, VLLM) == ([False, True], [b"0", b"1"])
 
 
+def test_wrong_keys_do_not_cost_a_right_one_its_tap():
+    upstream = Upstream([stream("Hi")] * 30, "vllm")
+
+    async def app(scope, receive, send):
+        if (b"authorization", b"right") in scope["headers"]:
+            return await upstream(scope, receive, send)
+        await anyio.sleep(0.3 * (scope["method"] == "GET"))
+        return await upstream.play(Body({}, 401), send)
+
+    async def main():
+        middleware = HarmonyMiddleware(app)
+        async with anyio.create_task_group() as tasks:
+            for key in [b"wrong"] * 20 + [b"right"]:
+                tasks.start_soon(post, middleware, request_with(), "/v1/chat/completions", [(b"authorization", key)])
+
+    anyio.run(main)
+    assert [request.get("return_token_ids") for request in upstream.requests] == [True]
+
+
 def test_only_the_first_request_waits_for_a_look_up_that_hangs(monkeypatch):
     monkeypatch.setattr("harmony_sse.exchange.intake.MAX_WAIT", 0.3)
     assert ask_in_turn(Body([anyio.sleep_forever]), count=3) == ([False] * 3, [b"0"])

@@ -94,6 +94,35 @@ def test_a_cut_call_never_completes(play):
     assert b'{\\"a' not in result.body
 
 
+def test_nor_does_one_that_another_call_follows(play):
+    result = play([call_item("tides", '{"a":', status="incomplete"), call_item("sun", "{}")])
+    assert assemble_response(result)[3] == "failed"
+    assert b'{\\"a' not in result.body
+
+
+def test_a_built_in_tools_work_is_no_answer_and_is_not_done_twice(play):
+    result = play([THOUGHT, SEARCH], [GOOD])
+    assert (assemble_response(result)[3], len(result.upstream.requests)) == ("failed", 1)
+
+
+@pytest.mark.parametrize("item", [message_item("Hello", " world"), call_item("tides", '{"a":', "1}")])
+def test_what_only_the_done_event_holds_is_not_lost(item):
+    packets = response_stream(item)
+    last = max(at for at, packet in enumerate(packets) if b".delta" in packet)
+    assert assemble_response(ask(packets[:last] + packets[last + 1 :])) == assemble_response(ask(packets))
+
+
+def test_numbers_stay_gapless_when_an_item_is_taken_over_in_its_middle():
+    thought = reasoning_item(*[" w"] * 6, " `", "<|channel|>", *[" x"] * 40, "`", *[" w"] * 6)
+    assert assemble_response(ask(response_stream(thought, GOOD)))[0] == "".join(thought[2])
+
+
+@pytest.mark.parametrize("limit", range(300, 1500, 150))
+def test_the_size_limit_leaves_a_valid_stream(limit):
+    packets = response_stream(reasoning_item(*["abcd"] * 30), message_item(*["abcd"] * 30), call_item("tides", "{}"))
+    assert assemble_response(ask(packets, max_body_bytes=limit))[3] == "failed"
+
+
 def test_an_empty_turn_is_retried_into_the_same_response(play):
     result = play([THOUGHT], [THOUGHT, GOOD], request={"max_output_tokens": 100})
     assert assemble_response(result) == ("Think.Think.", "Hi a < b", [], "completed")

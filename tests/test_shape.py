@@ -101,6 +101,19 @@ def test_another_model_is_claimed_when_it_opens_with_a_marker():
     assert run(message(content="".join(RAW)), request={"model": "house", "stream": False}).brief[1] == "Hi"
 
 
+@pytest.mark.parametrize(
+    "first",
+    [chunk({}), chunk({"role": "assistant"}, None, {"prompt_token_ids": [7] * 40_000})],
+    ids=["no role", "large"],
+)
+def test_such_a_claim_still_sends_the_role_once_and_first(first):
+    assert run([first, *stream(*RAW)[1:]], request={"model": "house"}).brief[1] == "Hi"
+
+
+def test_an_end_in_the_reasoning_field_does_not_drop_the_answer():
+    assert run(stream({"reasoning": THINK + "<|return|>"}, "Hi")).brief[:2] == ("Think.", "Hi")
+
+
 def test_unknown_fields_logprobs_and_headers_survive():
     logprobs = {"content": [{"token": "x", "logprob": float("-inf")}]}
     packets = [chunk({"content": text, "mood": "calm"}, None, {"trace": 2**70}, logprobs=logprobs) for text in RAW]

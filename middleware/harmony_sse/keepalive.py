@@ -12,8 +12,11 @@ class KeepAlive:
         self._interval = interval
         self.quiet_since: float | None = None  # None whenever something has gone out
 
-    def due(self) -> bool:
-        """Call for each upstream event of which nothing went out."""
+    def due(self, sent: bytes) -> bool:
+        """Call for each upstream event, with what went out for it."""
+        if sent:
+            self.quiet_since = None
+            return False
         now = monotonic()
         if self.quiet_since is None:
             self.quiet_since = now

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from array import array
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from .codec import Json
 from .harmony.ending import Ending
@@ -14,6 +14,7 @@ from .harmony.tokens import Vocabulary
 if TYPE_CHECKING:
     from .reply import Reply
 
+ReplyT = TypeVar("ReplyT", bound="Reply", covariant=True)
 Route = Literal["chat/completions", "completions", "responses"]
 Recovery = Literal["resume", "retry"]
 
@@ -37,7 +38,20 @@ class Leg:
     blames: str | None = None  # if this stand-in succeeds, that is what was refused
 
 
-class Plan(ABC):
+class Plan(ABC, Generic[ReplyT]):
+    def __init__(self, body: bytes, reply: ReplyT) -> None:
+        self.reply = reply
+        self._body = body
+        self._asked, self._settings = reply.asked, reply.settings
+        # A request that is only observed, or that was claimed by its response, goes as it came.
+        self._untouched = not reply.asked.matched or reply.settings.mode == "observe"
+
+    def _spent(self) -> int:
+        return self.reply.ledger.earlier + self.reply.generated
+
+    def _out_of_budget(self) -> bool:
+        return bool(self._asked.budget and self._spent() >= self._asked.budget)
+
     @abstractmethod
     def first(self, request: Json) -> Leg:
         """May change `request`."""
@@ -53,10 +67,6 @@ class Plan(ABC):
     @abstractmethod
     def recover(self, step: Recovery, ending: Ending) -> Leg | None:
         """The request for a step, or None where it proves impossible."""
-
-    @property
-    @abstractmethod
-    def reply(self) -> Reply: ...
 
     @property
     def renders(self) -> bool:

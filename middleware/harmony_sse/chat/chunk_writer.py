@@ -62,7 +62,7 @@ class ChunkWriter:
             text = piece.content or piece.reasoning
             same = [Answer(text) if piece.content else Reasoning(text)] if text else []
             if events == same and not piece.calls and not (piece.content and piece.reasoning):
-                self._keepalive.quiet_since = None
+                self._keepalive.due(piece.raw)
                 return piece.raw
         choice.output.add(events, self._asked.exclude_reasoning)
         if choice.finish:
@@ -74,9 +74,7 @@ class ChunkWriter:
         else:
             choice.waiting.append(piece)
             out = self._drain(choice, force=not (reader and reader.wavering) or len(choice.waiting) > _MAX_WAITING)
-        if out:
-            self._keepalive.quiet_since = None
-        return out or (b"" if piece is choice.finish else self._keep_alive(choice))
+        return self._keep_alive(choice) if self._keepalive.due(out) and piece is not choice.finish else out
 
     def aside(self, raw: bytes, chunk: Json | None, intact: bool) -> bytes:
         has_usage = bool(chunk and chunk.get("usage"))
@@ -90,7 +88,7 @@ class ChunkWriter:
             self._usage = raw
         elif not self._finishing or len(self._tail) >= _MAX_WAITING or len(raw) > 4096:
             self._usage_sent |= has_usage
-            held = self._keepalive.quiet_since is not None and self._choices
+            held = self._keepalive.quiet_since is not None and self._choices and self._keepalive.due(b"")
             return raw + (self._keep_alive(next(iter(self._choices.values()))) if held else b"")
         self._tail.append(raw)
         return b""
@@ -169,9 +167,8 @@ class ChunkWriter:
         )
 
     def _check_shape(self, choice: _Choice, piece: Piece) -> None:
-        if piece.intact and not (
-            choice.role_seen is not bool(piece.delta.get("role")) and self._has_envelope(piece.chunk)
-        ):
+        role_is_right = bool(piece.delta.get("role")) != choice.role_seen  # on the first, and on no other
+        if piece.intact and not (role_is_right and self._has_envelope(piece.chunk)):
             piece.intact = False
             self._repairs.add(Repair.RESPONSE_SHAPE)
         choice.role_seen = True
@@ -200,7 +197,7 @@ class ChunkWriter:
         return out
 
     def _keep_alive(self, choice: _Choice) -> bytes:
-        if not self._keepalive.due() or choice.closed:
+        if choice.closed:
             return b""
         return self._render(choice, None) if choice.role_sent and not choice.output else self._drain(choice, force=True)
 

@@ -21,22 +21,14 @@ from .reply import ChatReply
 NO_TAP_CURE = "set source=completions (--source completions, or HARMONY_SSE_SOURCE=completions)"
 
 
-class ChatPlan(Plan):
+class ChatPlan(Plan[ChatReply]):
     def __init__(self, body: bytes, reply: ChatReply, served: Served, library: Library | None) -> None:
-        self._body = body
-        self._reply = reply
+        super().__init__(body, reply)
         self._engine = served.engine
         self._context = served.context
         self._refused = served.refused
         self._library = library
-        self._asked, self._settings = reply.asked, reply.settings
-        # A request that is only observed, or that was claimed by its response, goes as it came.
-        self._untouched = not reply.asked.matched or reply.settings.mode == "observe"
         self._completable = False
-
-    @property
-    def reply(self) -> ChatReply:
-        return self._reply
 
     @property
     def renders(self) -> bool:
@@ -44,7 +36,7 @@ class ChatPlan(Plan):
 
     @property
     def advice(self) -> str | None:
-        if self._reply.ids_missing and self._settings.source == "chat":
+        if self.reply.ids_missing and self._settings.source == "chat":
             return f"{self._engine.name} returned no token ids, so text that its parser drops is lost: {NO_TAP_CURE}"
         return None
 
@@ -57,7 +49,7 @@ class ChatPlan(Plan):
             and "completions" not in self._refused
             and can_honour(request, self._engine)
         )
-        self._reply.keeps_text = self._completable and settings.resume and settings.retries > 0
+        self.reply.keeps_text = self._completable and settings.resume and settings.retries > 0
         changes = self._clean(request)
         prompt = self._render(request) if self.renders and self._completable else None
         leg = self._completion_leg(request, prompt, (), spent=0) if prompt else None
@@ -77,9 +69,9 @@ class ChatPlan(Plan):
         return None
 
     def steps(self, ending: Ending) -> list[Recovery]:
-        reader = self._reply.reader
-        turn, budget = reader.turn, self._asked.budget
-        if self._asked.choices > 1 or (budget and self._spent() >= budget):
+        reader = self.reply.reader
+        turn = reader.turn
+        if self._asked.choices > 1 or self._out_of_budget():
             return []
         # Text that was followed by a call's header was a preamble.
         announced = not turn.answered or bool(ending.failure and ending.failure.in_call_header)
@@ -95,11 +87,8 @@ class ChatPlan(Plan):
             leg.step = step
         return leg
 
-    def _spent(self) -> int:
-        return self._reply.ledger.earlier + self._reply.generated
-
     def _retry(self, request: Json, changes: set[str]) -> Leg | None:
-        reader, budget = self._reply.reader, self._asked.budget
+        reader, budget = self.reply.reader, self._asked.budget
         if reader.turn.committed:
             return None
         reader.abandon()
@@ -111,7 +100,7 @@ class ChatPlan(Plan):
         return leg
 
     def _resume(self, request: Json, ending: Ending) -> Leg | None:
-        reply = self._reply
+        reply = self.reply
         reader, prompt = reply.reader, reply.prompt or self._render(request)
         if not prompt or not self._library:
             return None
@@ -153,7 +142,7 @@ class ChatPlan(Plan):
     def _clean_history(self, request: Json) -> bool:
         leaked = clean_history(request, self._asked.tools, self._settings, self._engine)
         if leaked:
-            self._reply.repairs.add(Repair.HISTORY)
+            self.reply.repairs.add(Repair.HISTORY)
         return leaked
 
     def _chat_leg(self, request: Json, changes: set[str]) -> Leg:

@@ -10,7 +10,7 @@ from ..engines import Served
 from ..errors import Failure, LimitExceeded
 from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up
 from ..harmony.events import Answer, Reasoning, Text
-from ..harmony.markers import PATIENCE, TERMINATOR_IDS
+from ..harmony.markers import TERMINATOR_IDS
 from ..harmony.reader import TurnReader
 from ..harmony.turn import Turn
 from ..lane import PROBE, PROBE_IDS, Render
@@ -186,7 +186,7 @@ class ChatReply(Reply):
         if asked.exclude_reasoning:
             hide_reasoning(piece, events, self._leg.vocabulary)
         out += (self._sink or self.sink).write(piece, events, reader)
-        if turn.overrun > PATIENCE:
+        if turn.runs_on:
             self.unwanted = not asked.runs_on and not self.has_finished and self._all_have_ended()
         elif may_splice and asked.choices == 1 and not choice.stop.reason and not piece.calls:
             field: Text = Answer if piece.content else Reasoning
@@ -194,12 +194,12 @@ class ChatReply(Reply):
         return out
 
     def _all_have_ended(self) -> bool:
-        ended = [choice.stop.reason or choice.reader.turn.overrun > PATIENCE for choice in self._choices.values()]
+        ended = [choice.stop.reason or choice.reader.turn.runs_on for choice in self._choices.values()]
         return all(ended) and len(ended) >= self.asked.choices
 
     def _note_end(self, choice: _Choice, piece: Piece) -> None:
         if piece.has_other_answer:
-            choice.reader.turn.accept_foreign_answer()
+            choice.reader.turn.note_foreign()
         if piece.finish:
             choice.stop.note_reason(piece.finish)
             choice.stop.odd_stop |= piece.choice.get("stop_reason", TERMINATOR_IDS[0]) not in TERMINATOR_IDS

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Scope
 from ..codec import load_object
 from ..engines import ENGINES, GENERIC, Served, models_in
 from ..harmony.prompt import Library
+from ..plan import NO_SUCH_ROUTE
 from ..settings import Settings
 from .background import Background
 from .library import Loader, is_local
@@ -79,34 +80,36 @@ class Discovery:
         return settings.mode == "repair" and (recovers or settings.source == "completions")
 
     async def _refresh(self, scope: Scope, route: str, deadline: float) -> None:
-        began, own = monotonic(), False
-        # Another client's look-up may be refused where this client's would not be.
-        while not own and monotonic() >= self._stale_at:
-            if self._looking is None:
-                self._looking, own = anyio.Event(), True
-                Background(partial(self._look_up, _models_scope(scope, route), self._looking))
-            if self._models is not None or not self._patient:
-                return
-            with anyio.move_on_after(deadline - monotonic()):
+        waits = self._models is None and self._patient
+        with anyio.move_on_after(deadline - monotonic()) as timer:
+            if waits and self._looking:
                 await self._looking.wait()
-            if self._models is None and monotonic() - began > _QUICK:
-                self._patient = False
+            # Another client's look-up may have been refused where this client's will not be.
+            if monotonic() >= self._stale_at and (waits or not self._looking):
+                finished = self._looking = anyio.Event()
+                Background(partial(self._look_up, _models_scope(scope, route), finished))
+                if waits and self._patient:
+                    await finished.wait()
+        self._patient &= not timer.cancelled_caught
 
     async def _look_up(self, scope: Scope, finished: anyio.Event) -> None:
+        began, status = monotonic(), 500
         try:
             with anyio.move_on_after(_LOOK_UP_SECONDS):
-                self._learn(*await fetch(self._app, scope, b"", _MAX_LIST_BYTES))
+                status, body = await fetch(self._app, scope, b"", _MAX_LIST_BYTES)
+                self._learn(status, body)
         except Exception:  # a failed look-up never fails a request
             pass
         finally:
-            self._looking = None
+            self._patient &= status < 500 or monotonic() - began < _QUICK
+            self._looking = None if self._looking is finished else self._looking
             finished.set()
 
     def _learn(self, status: int, body: bytes) -> None:
         listing = load_object(body) if status == 200 else None
         models = models_in(listing or {}, self._named)
         # These say nothing lasting: the key was wrong, or the engine is not up yet.
-        if status in (401, 403, 408, 429) or status >= 500 or (listing and "data" in listing and not models):
+        if status not in (200, *NO_SUCH_ROUTE) or (listing and "data" in listing and not models):
             return
         self._models, self._stale_at = models, monotonic() + _REFRESH_SECONDS
         engines = {served.engine.name for served in models.values()}

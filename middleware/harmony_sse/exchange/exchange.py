@@ -12,6 +12,7 @@ from ..errors import Failure, Refusal
 from ..harmony.ending import EMPTY, Ending
 from ..plan import NO_SUCH_ROUTE, Leg, Plan, Recovery
 from ..repairs import Outcome, Result, Step
+from ..reply import Reply
 from ..settings import Settings
 from .attempt import Attempt
 from .background import Background
@@ -37,7 +38,9 @@ class Shared:
 
 
 class Exchange:
-    def __init__(self, shared: Shared, plan: Plan, scope: Scope, route: str, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, shared: Shared, plan: Plan[Reply], scope: Scope, route: str, receive: Receive, send: Send
+    ) -> None:
         self._shared = shared
         self._plan = plan
         self._reply = plan.reply

@@ -110,9 +110,13 @@ class Gate:
         return {"type": "http.response.body", "body": held, "more_body": more}
 
     async def _pass_textless(self) -> None:
-        if len(self._passed) + len(self._held) <= _MAX_REMEMBERED:
-            self._passed += self._held
-        await self._client.forward(self._take_held(more=True))
+        """Pass what would need no mending if the response were claimed, and can be remembered."""
+        seen = self._passed + self._held
+        if len(seen) <= _MAX_REMEMBERED and (b'"role"' in seen or b'"choices"' not in seen):
+            self._passed = seen
+            await self._client.forward(self._take_held(more=True))
+        elif self._passed and self._held.startswith(b":") and b"data:" not in self._held:
+            await self._client.forward(self._take_held(more=True))  # a ping need not be remembered
 
     async def _claim(self, more: bool) -> None:
         self._attempt.passing, self._onward = False, self._attempt.send

@@ -14,6 +14,7 @@ from ..chat.reply import ChatReply
 from ..codec import Json, as_text, dumps, load_object
 from ..errors import BadRequest, LimitExceeded, Refusal
 from ..plan import Leg, Plan
+from ..reply import Reply
 from ..responses.bridge import BridgedReply
 from ..responses.plan import ResponsesPlan
 from ..responses.reply import ResponsesReply
@@ -57,7 +58,7 @@ class Intake:
         else:
             await Exchange(self._shared, planned[0], scope, route, receive, send).run(planned[1])
 
-    async def _plan(self, body: bytes, scope: Scope, route: str) -> tuple[Plan, Leg] | None:
+    async def _plan(self, body: bytes, scope: Scope, route: str) -> tuple[Plan[Reply], Leg] | None:
         """None for a request that is not JSON, which is the upstream's to refuse."""
         settings, deadline = self._settings, monotonic() + MAX_WAIT
         bridging = route == "responses" and settings.responses == "bridge" and settings.mode == "repair"
@@ -80,7 +81,7 @@ class Intake:
                 chat = to_chat(request)
             except NeedsRoute as needs:
                 needs_route_for = needs.field
-        plan: Plan
+        plan: Plan[Reply]
         if chat is None:
             plan = ResponsesPlan(body, ResponsesReply(asked, settings), needs_route_for)
             return plan, plan.first(request)

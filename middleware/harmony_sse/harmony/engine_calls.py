@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import LimitExceeded
 from ..repairs import Repair
 from .events import Reasoning
-from .markers import MARKER, TERMINATORS
+from .markers import MARKER, PARTIAL_MARKER, TERMINATORS
 from .tools import is_complete
 from .turn import Call, Turn
 
@@ -31,7 +31,7 @@ class _Entry:
     index: int | None  # the engine's
     name: str  # as the engine wrote it
     terminated: bool = False
-    interleaved: bool = False
+    held: str = ""  # it may be the start of a marker
     settled: bool = False
 
 
@@ -59,7 +59,6 @@ class EngineCalls:
             if piece.name != entry.name and not entry.call.data:
                 entry.name = piece.name if piece.name.startswith(entry.name) else entry.name + piece.name
             entry.call.id = entry.call.id or piece.id
-            entry.interleaved |= entry is not self._entries[-1]
             entry.settled &= not piece.arguments
         self._extend(entry, piece)
         # One delta that holds a whole call can go out as it came.
@@ -74,8 +73,7 @@ class EngineCalls:
         for entry in self._entries:
             if entry.settled:
                 continue
-            may_be_cut = suspect and not entry.terminated and (entry.interleaved or entry is self._entries[-1])
-            if may_be_cut and entry.call.name and not is_complete(entry.call.arguments):
+            if suspect and not entry.terminated and entry.call.name and not is_complete(entry.call.arguments):
                 entry.settled = True
                 self._turn.cut_call()
             else:
@@ -103,7 +101,7 @@ class EngineCalls:
         return None if is_new else entry
 
     def _extend(self, entry: _Entry, piece: CallPiece) -> None:
-        turn, call, text = self._turn, entry.call, piece.arguments
+        turn, call, text = self._turn, entry.call, entry.held + piece.arguments
         if len(entry.name) > _MAX_NAME:
             raise LimitExceeded("a tool's name", f"{_MAX_NAME} characters")
         if piece.name and call.index is None:
@@ -119,7 +117,9 @@ class EngineCalls:
         if entry.terminated:
             turn.overrun += len(text) - at
         else:
-            turn.extend_call(call, text[at:], forward=bool(call.name))
+            end = PARTIAL_MARKER.start(text, at)
+            turn.extend_call(call, text[at:end], forward=bool(call.name))
+        entry.held = "" if entry.terminated else text[end:]
 
     def _release_complete(self, last: _Entry | None = None) -> None:
         """Release in order, up to the first call that more pieces may be needed for."""
@@ -135,7 +135,8 @@ class EngineCalls:
 
     def _release(self, entry: _Entry) -> None:
         turn, call = self._turn, entry.call
-        entry.settled = True
+        turn.extend_call(call, entry.held, forward=False)
+        entry.settled, entry.held = True, ""
         if call.name != entry.name:
             turn.repairs.add(Repair.TOOL_NAME)
         twins = [other.call for other in self._by_id(call.id) if call.id and other.call.index is not None]

@@ -9,7 +9,7 @@ from .engine_calls import CallPiece, EngineCalls
 from .events import Answer, Reasoning, Text
 from .fields import Field
 from .lexer import Lexer
-from .markers import CHANNEL, HEADER_MARKERS, ID_OF, MARKER_OF, PATIENCE
+from .markers import CHANNEL, END, HEADER_MARKERS, ID_OF, MARKER_OF, PATIENCE
 from .router import Router
 from .tokens import TokenReader, Vocabulary
 from .turn import Turn
@@ -21,8 +21,8 @@ class TurnReader:
     """One generation's way into a turn. A resume continues it; a retry gets a new one."""
 
     __slots__ = (
-        "_calls", "_content", "_engine_answer", "_engine_calls", "_in_reasoning", "_lexer", "_raw", "_reasoning",
-        "_unproven", "_vocabulary", "deltas", "id_count", "tokens", "turn",
+        "_calls", "_content", "_engine_answer", "_engine_calls", "_engine_text", "_in_reasoning", "_lexer", "_raw",
+        "_reasoning", "_unproven", "_vocabulary", "deltas", "id_count", "tokens", "turn",
     )  # fmt: skip
 
     def __init__(
@@ -40,7 +40,7 @@ class TurnReader:
         self._content = Field(turn, Answer, spellings=spellings or raw, raw=raw)
         self._calls: EngineCalls | None = None
         self._lexer: Lexer | None = None  # for a resume that comes back as text
-        self._engine_answer = 0  # what the engine itself made of the ids
+        self._engine_answer = self._engine_text = 0  # what the engine itself made of the ids
         self._engine_calls: tuple[str, ...] = ()
 
     @property
@@ -71,16 +71,14 @@ class TurnReader:
             self._ids_have_stopped(self.tokens)
         if self.tokens:
             self._read_tapped(self.tokens, content, calls, ids)
+            self._engine_text += len(reasoning) + len(content)
             return
         if reasoning:
             self._content.spellings, self._in_reasoning = False, True
             self._reasoning.feed(reasoning)
         if content:
-            if self._in_reasoning and self._reasoning.wavering:
-                self._reasoning.flush()
-            self._in_reasoning = False
-            if reasoning and not self.turn.answered:
-                self.turn.ended = False  # fields that come together have no order
+            if self._in_reasoning:
+                self._leave_reasoning()
             self._content.feed(content)
         for piece in calls:
             self._engine_call(piece)
@@ -136,6 +134,13 @@ class TurnReader:
         self._reasoning, self._content = Field(turn, Reasoning), Field(turn, Answer, raw=True)
         self.tokens = self._vocabulary = self._calls = self._lexer = None
 
+    def _leave_reasoning(self) -> None:
+        self._in_reasoning = False
+        if self._reasoning.wavering:
+            self._reasoning.flush()
+        if not self.turn.answered:
+            self.turn.other_field()
+
     def _routers(self) -> list[Router]:
         routers = (self.tokens and self.tokens.router, self._reasoning.router, self._content.router)
         return [router for router in routers if router]
@@ -154,10 +159,11 @@ class TurnReader:
     def _ids_have_stopped(self, tokens: TokenReader) -> None:
         """Text with no ids. Where the engine has been in step with them so far, its text takes over."""
         turn = self.turn
-        in_step = self._engine_answer == turn.answer_size and not (self._engine_calls or turn.called)
-        if in_step and not self._raw and tokens.router.flowing:
+        in_step = self._engine_text == turn.text_size and not (self._engine_calls or turn.called)
+        if in_step and not self._raw and (tokens.router.flowing or tokens.ids[-1] == ID_OF[END]):
             self.tokens = self._vocabulary = None
-            turn.separate()
+            if tokens.router.flowing:
+                turn.separate()
 
     def _start_tap(self, vocabulary: Vocabulary) -> TokenReader:
         turn = self.turn
@@ -182,7 +188,6 @@ class TurnReader:
         if self._calls is None:
             self.end_text()
             self._calls = EngineCalls(self.turn)
-            self.turn.ended &= not (
-                piece.whole and self.deltas == 1 and self._content.router
-            )  # an unstreamed message has no order
+            if piece.whole and self.deltas == 1 and self._content.router:  # an unstreamed message has no order
+                self.turn.other_field()
         self._calls.feed(piece)

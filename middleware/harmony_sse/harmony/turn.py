@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Any
 
+from ..codec import dumps, loads
 from ..errors import LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
+from .markers import PATIENCE
 from .quotes import JsonScanner
 from .tools import Tools, mend_arguments
 
@@ -34,8 +37,11 @@ class Call:
 
     @property
     def fingerprint(self) -> int:
-        """Engines respace arguments."""
-        return hash((self.name, b"".join(bytes(self.data).split())))
+        """Engines respace arguments, so they count by their value where they have one."""
+        data = bytes(self.data)
+        with suppress(ValueError, LimitExceeded):
+            data = dumps(loads(data))
+        return hash((self.name, data))
 
     def scanned(self) -> JsonScanner:
         self._scanner.scan(self.data[self._unscanned :].decode(errors="surrogatepass"))
@@ -47,7 +53,7 @@ class Turn:
     __slots__ = (
         "_final", "_ids", "_joining", "_preamble", "_spoiled", "_written", "answer_size", "called", "cut", "ended",
         "events", "in_preamble", "kept", "mid_message", "names", "opened", "overrun", "repairs", "routed", "sealed",
-        "settings", "tools",
+        "settings", "text_size", "tools",
     )  # fmt: skip
 
     def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair]) -> None:
@@ -64,7 +70,7 @@ class Turn:
         self.opened = 0  # calls begun
         self.names: list[str] = []  # of the calls that went out
         self.routed: tuple[int, ...] = ()  # fingerprints of the calls that were found in raw text
-        self.answer_size = 0
+        self.answer_size = self.text_size = 0
         self.in_preamble = False
         self.kept: dict[Text, bytearray] | None = None  # sent text, for a resume without token ids
         self._ids: tuple[str, ...] = ()
@@ -80,6 +86,11 @@ class Turn:
     def committed(self) -> bool:
         """Whether the client has something that a second turn could contradict."""
         return bool(self.answer_size or self.names)
+
+    @property
+    def runs_on(self) -> bool:
+        """Whether so much has come after the end that the upstream should be stopped."""
+        return self.overrun > PATIENCE
 
     def take(self) -> list[Event]:
         events, self.events = self.events, []
@@ -118,6 +129,7 @@ class Turn:
                 self._preamble = True
             else:
                 self._final = True
+        self.text_size += len(text)
         if self.kept is not None:
             self._keep(self.kept, kind, text)
         self.events.append(kind(text))
@@ -133,10 +145,14 @@ class Turn:
             self.ended = True
             self.repairs.add(Repair.RUN_ON)
 
-    def accept_foreign_answer(self) -> None:
-        """A refusal, or something else that is no text and no call, answers the request too."""
-        self._final = True
+    def note_foreign(self, answers: bool = True) -> None:
+        """Something that is no text and no call has gone out, such as a refusal or a built-in tool's work."""
+        self._final |= answers
         self.answer_size += 1
+
+    def other_field(self) -> None:
+        """Another field of the engine's reply begins. An end in the one before says nothing about this one."""
+        self.ended = False
 
     def reopen(self) -> None:
         """Another generation continues a turn that failed."""

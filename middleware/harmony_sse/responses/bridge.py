@@ -52,11 +52,11 @@ class _BridgeSink:
         return as_text(self._response["id"])
 
     def write(self, piece: Piece, events: list[Event], reader: TurnReader | None) -> bytes:
+        self._writer.check()
         if refusal := as_text(piece.delta.get("refusal")):
             events = [*events, Answer(refusal)]
-        if out := self.pause(events):
-            self._keepalive.quiet_since = None
-        return out or (KEEP_ALIVE if self._asked.stream and self._keepalive.due() else b"")
+        out = self.pause(events)
+        return KEEP_ALIVE if self._asked.stream and self._keepalive.due(out) else out
 
     def aside(self, raw: bytes, chunk: Json | None, intact: bool) -> bytes:
         return raw if chunk is None and self._asked.stream else b""
@@ -80,7 +80,7 @@ class _BridgeSink:
 
     def fast_path(self, probe: Piece, event: Reasoning | Answer) -> Render | bool:
         silent = not self._asked.stream or (self._asked.exclude_reasoning and isinstance(event, Reasoning))
-        return not silent and partial(self._writer.text, type(event))
+        return not silent and partial(self._writer.spliced, type(event))
 
 
 def _usage(usage: Json) -> Json:

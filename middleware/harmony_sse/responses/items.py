@@ -11,10 +11,12 @@ from ..errors import LimitExceeded
 from ..harmony.engine_calls import CallPiece
 from ..harmony.events import Answer, Event, Text, ToolCall
 from ..harmony.reader import TurnReader
+from ..harmony.tools import is_complete
 from ..lane import Render
 from .writer import OutputItem, ResponseWriter, text_of
 
 _FRAMING = ("_part.added", "_part.done", "_text.done")
+_GROUNDWORK = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools")
 _MAX_WAITING = 4096  # events; past it the item that holds them up is rewritten, which needs none of its own
 _MAX_WAVERING = 32
 
@@ -75,7 +77,7 @@ class Item:
 
     def move_on(self) -> None:
         """Another item begins. This one's `done` event may still come."""
-        self._reader.turn.accept_foreign_answer()
+        self._reader.turn.note_foreign(answers=self.out.fields.get("type") not in _GROUNDWORK)
 
     def break_off(self) -> None:
         """Its `done` event never came."""
@@ -89,7 +91,7 @@ class Item:
 
     def rewrite(self) -> None:
         for slot, _, _ in self._waiting:
-            slot.action = bytes
+            slot.action = lambda: b""
         self._waiting, self.rewritten = [], True
 
     def _approve(self) -> None:
@@ -106,7 +108,7 @@ class TextItem(Item):
         self.kind = kind
         self._read = ""  # text whose events wait
         self._made: list[Event] = []  # what the turn has made of it so far
-        self._size = 0  # of all the deltas
+        self._streamed = False
 
     def delta(self, raw: bytes, event: Json, text: str) -> list[Event]:
         """Returns the turn events that the text gave."""
@@ -114,7 +116,7 @@ class TextItem(Item):
         events = self._reader.turn.take()
         self.wait(raw, event)
         self._read += text
-        self._size += len(text)
+        self._streamed |= bool(text)
         self._settle(events, self._reader.wavering)
         return events
 
@@ -122,12 +124,12 @@ class TextItem(Item):
         writer = self._outbox.writer
         if self._outbox.slots or not (self.rewritten or as_it_came):
             return False
-        return partial(writer.text, kind) if self.rewritten else partial(writer.passed, self.out)
+        return partial(writer.spliced, kind) if self.rewritten else partial(writer.passed, self.out)
 
     def event(self, raw: bytes, event: Json) -> None:
         kind = as_text(event.get("type"))
         if kind.startswith("response.refusal"):
-            self._reader.turn.accept_foreign_answer()
+            self._reader.turn.note_foreign()
         self.wait(raw, event)
         if not self._read and not (kind.endswith(_FRAMING) and "summary" not in kind):
             self._approve()
@@ -135,11 +137,11 @@ class TextItem(Item):
     def done(self, raw: bytes, event: Json) -> None:
         item = as_object(event.get("item"))
         text, parts = text_of(item), as_objects(item.get("content"))
-        if text and not self._size:
+        if unstreamed := self._beyond_the_deltas(text):
             self.rewrite()
-            self.delta(b"", {}, text)
+            self.delta(b"", {}, unstreamed)
         if any("refusal" in part for part in parts):
-            self._reader.turn.accept_foreign_answer()
+            self._reader.turn.note_foreign()
         self._flush()
         if len(parts) == 1:
             self.out.annotations = as_objects(parts[0].get("annotations"))
@@ -157,6 +159,13 @@ class TextItem(Item):
         super().rewrite()
         self._outbox.write(self._made, self.out)
         self._read, self._made = "", []
+
+    def _beyond_the_deltas(self, text: str) -> str:
+        if not self._streamed:
+            return text
+        known = not self.rewritten and not any(slot.owner is self and slot.action for slot in self._outbox.slots)
+        sent = "".join(self.out.texts) + self._read
+        return text[len(sent) :] if known and text.startswith(sent) else ""
 
     def _forward_if_true(self, text: str, raw: bytes, event: Json) -> bytes:
         writer, true = self._outbox.writer, text == "".join(self.out.texts)
@@ -194,7 +203,9 @@ class CallItem(Item):
 
     def done(self, raw: bytes, event: Json) -> None:
         item, streamed = as_object(event.get("item")), self._arguments.decode(errors="surrogatepass")
-        events = self._feed({**self.out.fields, **item}, streamed or text_of(item))
+        events = self._feed(
+            {**self.out.fields, **item}, streamed if is_complete(streamed) else text_of(item) or streamed
+        )
         said = {(as_text(fields.get("name")), as_text(fields.get("call_id"))) for fields in (item, self.out.fields)}
         calls = [event for event in events if isinstance(event, ToolCall)]
         same = len(events) == len(calls) == 1 and said == {(calls[0].name, calls[0].id)}

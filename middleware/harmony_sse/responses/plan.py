@@ -18,22 +18,16 @@ from .writer import text_of
 _NO_ROUTE = re.compile(r"(?i)(file |page |route )?not (found|implemented|allowed)\.?$")
 
 
-class ResponsesPlan(Plan):
+class ResponsesPlan(Plan[ResponsesReply]):
     def __init__(self, body: bytes, reply: ResponsesReply, needs_route_for: str | None = None) -> None:
         """`needs_route_for`: the field that kept the request off the bridge."""
-        self._body = body
-        self._reply = reply
+        super().__init__(body, reply)
         self._needs_route_for = needs_route_for
-        self._untouched = not reply.asked.matched or reply.settings.mode == "observe"
         self._background = False
-
-    @property
-    def reply(self) -> ResponsesReply:
-        return self._reply
 
     def first(self, request: Json) -> Leg:
         self._background = bool(request.get("background"))
-        return self._leg(request, self._reply.asked.budget, changed=False)
+        return self._leg(request, self._asked.budget, changed=False)
 
     def instead(self, leg: Leg, status: int, body: bytes) -> Leg | None:
         if self._needs_route_for and status in NO_SUCH_ROUTE:
@@ -49,13 +43,11 @@ class ResponsesPlan(Plan):
         return None
 
     def steps(self, ending: Ending) -> list[Recovery]:
-        budget = self._reply.asked.budget
-        spent = bool(budget and self._spent() >= budget)
-        return [] if self._reply.turn.committed or self._background or spent else ["retry"]
+        return [] if self.reply.turn.committed or self._background or self._out_of_budget() else ["retry"]
 
     def recover(self, step: Recovery, ending: Ending) -> Leg | None:
-        request, budget = loads(self._body), self._reply.asked.budget
-        self._reply.reader.abandon()
+        request, budget = loads(self._body), self._asked.budget
+        self.reply.reader.abandon()
         if budget:
             budget -= self._spent()
             request = with_budget(request, budget)
@@ -63,13 +55,10 @@ class ResponsesPlan(Plan):
         leg.step = step
         return leg
 
-    def _spent(self) -> int:
-        return self._reply.ledger.earlier + self._reply.generated
-
     def _leg(self, request: Json, budget: int | None, changed: bool) -> Leg:
         leg = Leg("responses", dumps(request) if changed else self._body, budget)
-        if self._reply.asked.matched and self._clean_input(request):
-            self._reply.repairs.add(Repair.HISTORY)
+        if self._asked.matched and self._clean_input(request):
+            self.reply.repairs.add(Repair.HISTORY)
             leg.added.add("history")
         if self._untouched:
             leg.added.clear()
@@ -78,7 +67,7 @@ class ResponsesPlan(Plan):
         return leg
 
     def _clean_input(self, request: Json) -> bool:
-        tools, settings = self._reply.asked.tools, self._reply.settings
+        tools, settings = self._asked.tools, self._settings
         items, cleaned, changed = as_objects(request.get("input")), [], False
         for at, item in enumerate(items):
             output = None

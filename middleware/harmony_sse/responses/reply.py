@@ -10,11 +10,10 @@ from ..codec import Json, as_count, as_object, as_objects, as_text, dumps, load_
 from ..errors import CUT_CONNECTION, Failure, LimitExceeded, failure_in
 from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up
 from ..harmony.events import Answer, Reasoning, Text
-from ..harmony.markers import PATIENCE
 from ..harmony.reader import TurnReader
 from ..harmony.turn import Turn
 from ..keepalive import KeepAlive
-from ..lane import PROBE, PROBE_NUMBER, Render
+from ..lane import PROBE, PROBE_NUMBER, Lanes, Render
 from ..plan import Leg
 from ..repairs import Repair
 from ..reply import Reply
@@ -27,6 +26,7 @@ from .writer import TEXT_DELTAS, TEXT_OF, ResponseWriter, status_of, text_of
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
 _ADDED, _DONE = "response.output_item.added", "response.output_item.done"
+_DELTA_OF: dict[Text | None, str] = dict(zip((Answer, Reasoning), TEXT_DELTAS, strict=True))
 _HARMLESS = {Repair.HISTORY}  # to the response
 KEEP_ALIVE = b": keep-alive\n\n"
 
@@ -50,6 +50,7 @@ class ResponsesReply(Reply):
         self._open: list[Item] = []  # llama.cpp ends all its items together
         self._types: dict[str, int] = {}  # how many items of each
         self._latest_type = ""
+        self._lane_mode: object = None
         self._deltas = 0  # of earlier readers
         self._final: Json | None = None  # the upstream's finished response
         self._final_event: Json | None = None  # None where it came unstreamed
@@ -69,6 +70,7 @@ class ResponsesReply(Reply):
         self._reset()
 
     def _read(self, raw: bytes, payload: Json) -> bytes:
+        self._writer.check()
         kind = as_text(payload.get("type"))
         item = None if kind == _ADDED else self._owner(payload)
         if kind in TEXT_DELTAS and item is None:  # its item was never announced
@@ -76,17 +78,16 @@ class ResponsesReply(Reply):
         if kind in TEXT_DELTAS and isinstance(item, TextItem):
             text = as_text(payload.get("delta"))
             events, out = item.delta(raw, payload, text), self._outbox.drain()
-            self.unwanted = self.turn.overrun > PATIENCE and not self.asked.runs_on
+            self.unwanted = self.turn.runs_on and not self.asked.runs_on
             if self.streaming and out and item is self._open[-1]:
+                if (mode := (item, item.rewritten, out == raw)) != self._lane_mode:
+                    self._lane_mode, self._lanes = mode, Lanes()  # a lane is proved for one way of writing
                 prove = partial(self._prove_lane, item, out == raw)
                 self._splice = self._lanes.enter(raw, item.kind, text, events, self.reader, prove)
         else:
             self._structure(raw, payload, kind, item)
             out = self._outbox.drain()
-        if out:
-            self._keepalive.quiet_since = None
-        elif self._keepalive.due():
-            out = KEEP_ALIVE
+        out += KEEP_ALIVE if self._keepalive.due(out) else b""
         return out if self.streaming else b""
 
     def _prove_lane(self, item: TextItem, as_it_came: bool, raw: bytes, field: Text, kind: Text) -> Render | bool:
@@ -95,20 +96,16 @@ class ResponsesReply(Reply):
         return plain and not probe.get("logprobs") and item.fast_path(kind, as_it_came)
 
     def _owner(self, event: Json) -> Item | None:
-        """The open item that an event is about. With only one open, its id is not insisted on."""
-        if len(self._open) < 2 and event.get("type") != _DONE:
-            return (
-                self._open[0]
-                if self._open and ("item_id" in event or "output_index" in event or "delta" in event)
-                else None
-            )
+        """The open item that an event is about: by its id, else by its type, else the latest."""
         named = as_object(event.get("item"))
         ids = [id for id in (event.get("item_id"), named.get("id"), named.get("call_id")) if id]
         for item in self._open:
             if item.out.fields.get("id") in ids or item.out.fields.get("call_id") in ids:
                 return item
-        alike = [item for item in self._open if item.out.fields.get("type") == named.get("type")]
-        return alike[0] if alike else self._open[-1] if self._open and not named and (ids or "delta" in event) else None
+        if named:
+            return next((item for item in self._open if item.out.fields.get("type") == named.get("type")), None)
+        about_an_item = ids or "output_index" in event or "delta" in event
+        return self._open[-1] if self._open and about_an_item else None
 
     def _structure(self, raw: bytes, event: Json, kind: str, item: Item | None) -> None:
         writer, fields = self._writer, as_object(event.get("item"))
@@ -123,7 +120,7 @@ class ResponsesReply(Reply):
         elif kind == _DONE and (item or not writer.has_used(fields)):
             item = item or self._add(fields, announced=False)
             self._open.remove(item)
-            self._stop.odd_stop = fields.get("status") == "incomplete"
+            self._stop.odd_stop |= fields.get("status") == "incomplete"
             item.done(raw, event)
         elif item:
             item.event(raw, event)
@@ -191,7 +188,7 @@ class ResponsesReply(Reply):
         out = [self._writer.start({**payload, "status": "in_progress", "output": []})]
         for fields in as_objects(payload["output"]):
             kind = TEXT_OF.get(as_text(fields.get("type")))
-            delta = TEXT_DELTAS[kind is not Answer] if kind else "response.function_call_arguments.delta"
+            delta = _DELTA_OF.get(kind, "response.function_call_arguments.delta")
             deltas = [{"type": delta, "delta": text_of(fields)}] if text_of(fields) else []
             events: list[Json] = [{"type": _ADDED, "item": fields}, *deltas, {"type": _DONE, "item": fields}]
             for event in events:
@@ -235,6 +232,8 @@ class ResponsesReply(Reply):
             give_up(self.reader)
         self._outbox.write(self.turn.take())
         out = self._outbox.drain() + writer.close(cut=status != "completed")
+        if self.asked.exclude_reasoning and final.get("output_messages"):  # vLLM's copy of the raw turn
+            final, self._final = {**final, "output_messages": None}, None
         same_form = (self._final_event is not None) == self.streaming
         same_output = _summary(as_objects(final.get("output"))) == _summary(writer.output)
         same_status = self._final is not None and (final.get("status") or status) == status
@@ -247,14 +246,10 @@ class ResponsesReply(Reply):
                 writer.response["id"] = final["id"]  # the one that an upstream with a store knows the answer by
         usage = self.ledger.total(self.generated) if self.ledger.latest else None
         trailer, self._trailer, self.id = self._trailer or b"", None, as_text(writer.response.get("id"))
+        if not self.streaming and ending.failure:
+            return self.abort(ending.failure)
         if not self.streaming:
-            return (
-                self.abort(ending.failure)
-                if ending.failure
-                else self._final_raw
-                if unchanged
-                else dumps(writer.final(ending, usage, final))
-            )
+            return self._final_raw if unchanged else dumps(writer.final(ending, usage, final))
         if unchanged and self._final_event:
             return out + writer.forward(self._final_raw, self._final_event) + trailer
         return out + writer.finish(ending, usage, final) + trailer

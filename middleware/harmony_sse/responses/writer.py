@@ -116,6 +116,7 @@ class ResponseWriter:
 
     def passed(self, item: OutputItem, text: str) -> None:
         """An upstream delta that goes out as it came."""
+        self.check()
         self._record(item, text)
         self.sequence += 1
 
@@ -146,8 +147,13 @@ class ResponseWriter:
             name = f"response.{_PART[kind]}.delta"
             fields = dumps({"type": name, **item.place, **({"logprobs": []} if kind is Answer else {})})
             item.template = b"event: %b\ndata: %b" % (name.encode(), fields[:-1])
-        self.passed(item, text)
+        self._record(item, text)
+        self.sequence += 1
         return b'%b%b,"delta":%b,"sequence_number":%d}\n\n' % (out, item.template, dumps(text), self.sequence - 1)
+
+    def spliced(self, kind: Text, text: str) -> bytes:
+        self.check()
+        return self.text(kind, text)
 
     def close(self, cut: bool = False) -> bytes:
         """Close every item that is still open."""
@@ -235,8 +241,10 @@ class ResponseWriter:
     def _charge(self, size: int) -> None:
         """The last event repeats the whole output, so all of it is kept."""
         self._room -= size
+
+    def check(self) -> None:
+        """Call between upstream events, so that the limit never leaves an item half written."""
         if self._room < 0:
-            self._room = self._limit  # room for the ending that reports this
             raise LimitExceeded("the response", f"max_body_bytes={self._limit}")
 
 
