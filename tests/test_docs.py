@@ -52,7 +52,7 @@ def test_shell(script):
         script = script.replace(port, str(free_port()))
     env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with contextlib.ExitStack() as stack:
-        for line in (line.partition("  #")[0].strip() for line in script.splitlines()):
+        for line in (line.partition("  #")[0].strip().removeprefix(".venv/bin/") for line in script.splitlines()):
             if line.endswith("&"):
                 server = Process("sh", "-c", f"exec {line[:-1]}", env=env)
                 server.url = "http://127.0.0.1:" + re.search(r" --port (\d+)", line)[1]

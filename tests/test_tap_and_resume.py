@@ -158,6 +158,13 @@ def test_a_preamble_does_not_block_a_resume():
     assert result.brief == ("", "Wait.", TIDES, "tool_calls")
 
 
+def test_without_ids_only_a_raw_preamble_may_be_followed_by_a_resume():
+    call = completion(CALL[18:] + "{}", with_ids=False)
+    for content, finish in ((f"<|channel|>commentary<|message|>Wait.<|end|>{START}", "tool_calls"), ("Wait.", "error")):
+        result = run([*stream(content, finish=None), *FAIL], call, request=TOOLS, owner="sglang")
+        assert (result.brief[1], result.brief[3]) == ("Wait.", finish)
+
+
 def test_a_second_resume_forces_final_once_the_model_has_stopped():
     scripts = (
         tapped(THINK, FAIL),

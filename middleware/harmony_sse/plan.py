@@ -61,7 +61,7 @@ class Plan(ABC, Generic[ReplyT]):
         """What to send when the upstream has refused the first request."""
 
     @abstractmethod
-    def steps(self, ending: Ending) -> list[Recovery]:
+    def steps(self) -> list[Recovery]:
         """The recoveries that apply, best first."""
 
     @abstractmethod

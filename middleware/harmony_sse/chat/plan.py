@@ -68,14 +68,12 @@ class ChatPlan(Plan[ChatReply]):
             return Leg("chat/completions", self._body, self._asked.budget, blames=blames)
         return None
 
-    def steps(self, ending: Ending) -> list[Recovery]:
+    def steps(self) -> list[Recovery]:
         reader = self.reply.reader
         turn = reader.turn
         if self._asked.choices > 1 or self._out_of_budget():
             return []
-        # Text that was followed by a call's header was a preamble.
-        announced = not turn.answered or bool(ending.failure and ending.failure.in_call_header)
-        from_text = turn.kept is not None and not turn.names and announced
+        from_text = turn.kept is not None and not turn.answered
         resume = self._completable and self._settings.resume and (reader.resumable or from_text)
         steps: list[Recovery] = ["resume"] if resume else []
         return steps if turn.committed else [*steps, "retry"]

@@ -129,7 +129,7 @@ class Exchange:
 
     async def _take_a_step(self, ending: Ending) -> Ending | None:
         """Resume or retry. None where neither was possible."""
-        reply, steps = self._reply, self._plan.steps(ending)
+        reply, steps = self._reply, self._plan.steps()
         if steps and not self._shared.budget.spend():
             self._recoveries.append((steps[0], "over_budget"))
             return None

@@ -210,7 +210,6 @@ class Turn:
 
     def _keep(self, kept: dict[Text, bytearray], kind: Text, text: str) -> None:
         kept[kind] += text.encode(errors="replace")
-        # Only with tools can answer text turn out to be a preamble, which a resume may follow.
-        useless = kind is Answer and not self.tools.offered
+        useless = kind is Answer and not (self.in_preamble and self.tools.offered)  # no resume follows an answer
         if useless or len(kept[Reasoning]) + len(kept[Answer]) > self.settings.max_resume_bytes:
             self.kept = None

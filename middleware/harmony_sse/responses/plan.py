@@ -42,7 +42,7 @@ class ResponsesPlan(Plan[ResponsesReply]):
             return Leg("responses", self._body, leg.budget)
         return None
 
-    def steps(self, ending: Ending) -> list[Recovery]:
+    def steps(self) -> list[Recovery]:
         return [] if self.reply.turn.committed or self._background or self._out_of_budget() else ["retry"]
 
     def recover(self, step: Recovery, ending: Ending) -> Leg | None:
