@@ -34,7 +34,7 @@ def invoke(*arguments, data=None):
         WIRE.replace("\n\n", "  \n    ").encode(),
         f"```\n{WIRE}```\n".encode(),
         json.dumps(message(content=TEXT).content, indent=2).encode(),
-        f"{TEXT}\n".replace("\n", "\r\n").encode(),
+        f"{TEXT}\n  \n".replace("\n", "\r\n").encode(),
         f"<|start|>user<|message|>Go.<|end|><|start|>assistant{TEXT}".encode(),
         b"".join(response_stream(message_item(THINK, FINAL, "Hé\nllo"))),
     ],
@@ -53,6 +53,7 @@ def test_replay_reads_what_people_paste(data):
         (b'data: {"a":1}\nwhat\n', "line 2: not a line of an SSE stream"),
         (b"\n\xff\xff\xffa", "line 2: not valid utf-8"),
         (b'{"a":1}', "line 1: this JSON is no response"),
+        (b'// saved\n{"choices":[{"text":"<|end|>"}]}', "line 1: other text stands before"),
         (b"Dear maintainers", "line 1: this is no SSE stream"),
     ],
 )

@@ -10,8 +10,7 @@ from tests.support.corpus import broken_promises, damaged, read
 
 # With one damage, these are the only ways to break a promise. docs/robustness.md lists them.
 AMBIGUOUS = re.compile(
-    r"<\|message\|>(json|final|commentary|analysis)"  # a header word has moved into the body
-    r"|commentary <\|constrain\|>json<\|message\|>"  # the recipient is gone
+    r"commentary <\|constrain\|>json<\|message\|>"  # the recipient is gone
     r"|<\|channel\|>(commentary|<\|message\|>)A0x"  # nothing shows that a preamble is one
 )
 

@@ -71,6 +71,10 @@ def test_answer_headers(header):
             ("Think.", "", [("tides", '{"a":1}')]),
         ),
         (f"{THINK}{FINAL}a<|message|>b", ("Think.", "ab")),
+        (f'{CALL[:-15]}<|message|>json{{"a":1}}<|call|>', ("", "", [("tides", '{"a":1}')])),
+        ("<|channel|><|message|>analysisThink.<|return|>", ("Think.", "")),
+        ("<|channel|><|message|>analysis of variance", ("", "analysis of variance")),
+        ("<|channel|><|message|>fin", ("", "fin")),
         # Unlabelled text
         (f"{THINK}Ask the user<|channel|>final<|message|>Hi", ("Think.\nAsk the user", "Hi")),
         (f"{THINK}{FINAL}Hi<|end|>after", ("Think.\nafter", "Hi")),

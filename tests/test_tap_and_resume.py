@@ -213,6 +213,11 @@ def test_chat_from_completions():
     assert (result.events[0]["id"], result.upstream.requests[0]["logprobs"], result.reports) == ("chatcmpl-2", 0, [])
 
 
+@pytest.mark.parametrize("wrote", ["finalHi", "analysiswe must.assistantfinalHi", "finall<|message|>Hi"])
+def test_raw_output_begins_in_a_header_even_with_its_markers_stripped(wrote):
+    assert run(completion(wrote, with_ids=False), source="completions").brief[1] == "Hi"
+
+
 def test_logprobs_from_completions_are_respelled():
     logprobs = {"tokens": ["Hi"], "token_logprobs": [-1], "top_logprobs": [{"Hi": -1}]}
     whole = Body({"choices": [{"index": 0, "text": f"{FINAL}Hi", "finish_reason": "stop", "logprobs": logprobs}]})

@@ -3,6 +3,7 @@
 Every text holds words of its own (`r1x`, `a2x`, …), so the promises can be checked on any output.
 """
 
+import functools
 import json
 import random
 import re
@@ -30,6 +31,7 @@ RUN_ONS = [
     "Z1 spin 888 " * 3,
 ]
 DAMAGES = ("drop", "double", "swap", "misspell", "cut", "run on")
+_tokens = functools.cache(tokens)
 
 
 @dataclass
@@ -45,9 +47,9 @@ class Sample:
     def text(self):
         return "".join(text for _, text in self.parts)
 
-    @property
+    @functools.cached_property
     def ids(self):
-        return [id for kind, text in self.parts for id in (plain_tokens(text) if kind == "body" else tokens(text))]
+        return [id for kind, text in self.parts for id in (plain_tokens(text) if kind == "body" else _tokens(text))]
 
     @property
     def truth(self):
@@ -127,13 +129,12 @@ def damaged(seed):
     return sample
 
 
-def vocabulary(cache=[]):  # noqa: B006
-    if not cache:
-        loader = Loader()
-        loader.start()
-        loader.finished.wait()
-        cache.append(loader.library.vocabulary)
-    return cache[0]
+@functools.cache
+def vocabulary():
+    loader = Loader()
+    loader.start()
+    loader.finished.wait()
+    return loader.library.vocabulary
 
 
 def read(pieces, finish="stop", ids=False, tools=TOOLS, raw=True, settings=SETTINGS):

@@ -17,6 +17,7 @@ _STATUS_LINE = re.compile(r"\s*HTTP/[\d.]+ (\d{3})")
 _SSE_LINE = re.compile(r"\s*(data|event|id|retry|):\s?(.*)", re.DOTALL)
 _HAS_DATA = re.compile(r"^[ \t]*data:\s*(\{|\[DONE\])", re.MULTILINE)
 _PROMPT = re.compile(r"<\|start\|>(?:system|developer|user|functions\.)")
+_RESPONSE_KEY = re.compile(r'"(?:choices|output)"\s*:\s*\[')
 _MAX_DATA_LINES = 1000  # of one event
 
 
@@ -39,7 +40,7 @@ def read_pasted(data: bytes) -> Pasted:
     filled = [at for at in range(start, len(lines)) if lines[at].strip()]
     if len(filled) > 2 and lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
         lines[filled[0]] = lines[filled[-1]] = ""  # copied with its code fence
-    text = "\n".join(lines[start:])
+    text = "\n".join(lines[start : max((at for at in filled if lines[at]), default=0) + 1])
     first = text.lstrip().partition("\n")[0]
     if not first:
         raise Unreadable(f"line {start + 1}: there is nothing to replay")
@@ -50,11 +51,13 @@ def read_pasted(data: bytes) -> Pasted:
         if not (as_objects(payload.get("choices")) or isinstance(payload.get("output"), list) or failure_in(payload)):
             raise Unreadable(f"line {start + 1}: this JSON is no response: it has no choices, output or error")
         return _without_completions(Pasted("json", [payload], status=status))
+    if (inner := _RESPONSE_KEY.search(text)) and not MARKER.search(text, 0, inner.start()):
+        raise Unreadable(f"line {filled[0] + 1}: other text stands before the JSON response; remove it")
     if not MARKER.search(text) and spelling_of(text.lstrip()) not in ("stripped", "tags"):
         raise Unreadable(f"line {start + 1}: this is no SSE stream, no JSON response, and holds no Harmony")
     if _PROMPT.match(text.lstrip()):
         text = _PROMPT.split(text)[-1].partition("<|end|>")[2]  # the turn after the last message to the model
-    return Pasted("text", [], text.strip("\n"))
+    return Pasted("text", [], text.lstrip("\n"))
 
 
 def _decode(data: bytes) -> str:

@@ -14,6 +14,7 @@ from .router import Router
 from .spellings import Stripped, Tagged, spelling_of
 from .turn import Turn
 
+_SOON = 32  # characters
 _TERMINATOR_AT_END = Suffixes(TERMINATORS, whole=True)
 
 
@@ -76,7 +77,9 @@ class Field:
         spelling = spelling_of(text) if self.spellings else "plain"
         header = opens_with_header(text)
         if self._raw and self.spellings and header is False and text.startswith(CHANNELS):
-            spelling = "stripped"  # raw output begins in a header, so the word is no prose
+            # Raw output begins in a header, so the word is no prose. It is stripped unless a marker soon follows.
+            front = text[:_SOON]
+            spelling = "plain" if "<|" in front else "stripped" if len(front) == _SOON or last else None
         if spelling == "stripped":
             self._router = Router(turn)
             self._reader = Stripped(self._router)

@@ -217,3 +217,14 @@ def opens_with_header(text: str) -> bool | None:
 def is_cut_word(text: str) -> bool:
     """Whether text is what remains of a header word or marker that was cut off."""
     return any(word.startswith(text.strip()) for word in (*MARKERS, *_OPENING_WORDS))
+
+
+def late_word(marker: str, body: str) -> str | None:
+    """The word for a marker that has none, if it is glued to the front of the body. None: too early to say."""
+    for word in CHANNELS if marker == CHANNEL else ("json",):
+        if word.startswith(body):
+            return None
+        if body.startswith(word):
+            after = body[len(word)]
+            return word if after in "{[" or (marker == CHANNEL and after.isupper()) else ""
+    return ""

@@ -15,7 +15,7 @@ import re
 
 from ..repairs import Repair
 from .events import Answer, Reasoning, Text
-from .header import Header, Segment, is_cut_word, opens_with_header, read_header
+from .header import Header, Segment, is_cut_word, late_word, opens_with_header, read_header
 from .markers import CHANNEL, CONSTRAIN, END_OF_TEXT, MESSAGE, PATIENCE, RETURN, START, TERMINATORS
 from .quotes import Quotes, Style
 from .tools import is_complete
@@ -27,9 +27,9 @@ _BARE_CALL_HEADER = re.compile(r"\s*(?:assistant|analysis|commentary|\s)*to=func
 
 class Router:
     __slots__ = (
-        "_call", "_fallback", "_first", "_has_text", "_header", "_header_size", "_kind", "_loose", "_loose_size",
-        "_quotes", "_reasoning_field", "_unlabelled", "_waiting", "_watch_quotes", "after_call", "broken", "messages",
-        "turn",
+        "_call", "_early", "_fallback", "_first", "_has_text", "_header", "_header_size", "_kind", "_loose",
+        "_loose_size", "_quotes", "_reasoning_field", "_unlabelled", "_waiting", "_watch_quotes", "after_call",
+        "broken", "messages", "turn",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, *, exact: bool = False, reasoning_field: bool = False) -> None:
@@ -42,6 +42,7 @@ class Router:
         self._first = True
         self._header: list[Segment] | None = None
         self._header_size = 0
+        self._early: str | None = None  # text after a <|message|> that may have come one word too early
         self._kind: Text | None = None
         self._call: Call | None = None
         self._fallback = ""  # arguments that stood in the header
@@ -83,6 +84,8 @@ class Router:
         turn = self.turn
         if turn.ended:
             turn.drop(text)
+        elif self._early is not None:
+            self._early_text(self._early + text, last=False)
         elif self._header is not None:
             self._header_text(self._header, text)
         elif text:
@@ -97,6 +100,7 @@ class Router:
                 self._loose_text(text)
 
     def marker(self, marker: str) -> None:
+        self._settle_early()
         if self.turn.ended:
             self.turn.overrun += len(marker)
         elif marker in TERMINATORS:
@@ -125,6 +129,7 @@ class Router:
     def finish(self, *, natural: bool, suspect: bool, exact: bool = False) -> None:
         """No more comes. `suspect`: there is a sign of a cut. `exact`: no terminator proves one."""
         turn = self.turn
+        self._settle_early()
         if self._header is None and not self.in_body:
             self._take_bare_header()
         unfinished_call = self._header is not None and self._read(closed=False).recipient
@@ -139,6 +144,7 @@ class Router:
 
     def drop_header(self) -> None:
         """Forget the unfinished header, which is about to be written again."""
+        self._early = None
         if self._header is not None:
             self.broken = self._read(closed=False)
             name = self.broken.recipient
@@ -202,7 +208,9 @@ class Router:
             self.text(text[room:])
 
     def _header_marker(self, header: list[Segment], marker: str) -> None:
-        if marker == MESSAGE:
+        if marker == MESSAGE and header and header[-1] in ((CHANNEL, ""), (CONSTRAIN, "")):
+            self._early = ""
+        elif marker == MESSAGE:
             self._open_body(closed=True)
         elif self._header_size > PATIENCE or (header and self._ends_header(marker)):
             self._close(sealed=True)
@@ -210,6 +218,21 @@ class Router:
         else:
             header.append((marker, ""))
             self._header_size += len(marker)
+
+    def _early_text(self, text: str, last: bool) -> None:
+        """In `<|channel|><|message|>finalIt is`, the word that the header lacks is glued to the body."""
+        header = self._header or [(CHANNEL, "")]
+        word = late_word(header[-1][0], text)
+        self._early = text if word is None and not last else None
+        if self._early is None:
+            header[-1] = (header[-1][0], word or "")
+            self.turn.repairs.add(Repair.MALFORMED_HEADER)
+            self._open_body(closed=True)
+            self.text(text.removeprefix(word or ""))
+
+    def _settle_early(self) -> None:
+        if self._early is not None:
+            self._early_text(self._early, last=True)
 
     def _ends_header(self, marker: str) -> bool:
         """Whether the marker begins the next message, since this one already has its body."""
