@@ -96,12 +96,9 @@ def test_an_upstream_that_dies_gives_its_text_and_then_an_error(front):
     assert (result["content"], result["finish_reason"]) == ("0123456789", "error")
 
 
-def test_the_request_after_a_500_does_not_use_the_connection_that_is_closing(front):
-    LOG.clear()
-    request = {"model": "gpt-oss", "messages": [{"role": "user", "content": "raise"}]}
+def test_no_connection_to_the_upstream_is_used_twice(front):
     with httpx.Client() as client:
-        statuses = [client.post(f"{front.url}/v1/chat/completions", json=request).status_code for _ in range(40)]
-    assert statuses == [500, 200] * 20
+        assert len({client.get(f"{front.url}/x").json()["port"] for _ in range(5)}) == 5
 
 
 def test_a_client_that_leaves_stops_the_upstream(front):

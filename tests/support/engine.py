@@ -1,7 +1,5 @@
 """An upstream over a socket, for the proxy's tests. The user's message, or the path, says what it does."""
 
-import json
-
 import anyio
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, RedirectResponse, StreamingResponse
@@ -31,8 +29,6 @@ def build(log):
         said = asked["messages"][-1]["content"]
         if said.isdigit():
             return JSONResponse({"error": {"message": f"refused with {said}"}}, int(said))
-        if said == "raise" and len(log) % 2:
-            raise RuntimeError
         if said == "hang":
             await request.receive()
             log.append("stopped")
@@ -76,7 +72,7 @@ def build(log):
             "size": len(await request.body()),
         }
         return JSONResponse(
-            json.loads(json.dumps(seen | {"headers": dict(request.headers)})), headers={"keep-alive": "1"}
+            seen | {"headers": dict(request.headers), "port": request.client.port}, headers={"keep-alive": "1"}
         )
 
     routes = {"/v1/chat/completions": chat, "/v1/completions": completions, "/flood": flood, "/redirect": redirect}

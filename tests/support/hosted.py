@@ -1,7 +1,5 @@
 """One engine in several hosts' stacks, for servers to import by name."""
 
-import json
-
 from fastapi import FastAPI
 from starlette.applications import Starlette
 from starlette.middleware.base import BaseHTTPMiddleware
@@ -33,7 +31,7 @@ async def chat(request):
         return StreamingResponse(events(), media_type="text/event-stream")
     if fails:
         raise HarmonyError(HEADER_ERROR)
-    return JSONResponse(json.loads(json.dumps(message(content=THINK + FINAL + ANSWER).content)))
+    return JSONResponse(message(content=THINK + FINAL + ANSWER).content)
 
 
 async def _pass(request, call_next):

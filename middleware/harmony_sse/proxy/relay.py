@@ -75,28 +75,16 @@ class Relay:
     def _connect(self) -> aiohttp.ClientSession:
         # Each argument overrides a default that is wrong for a proxy.
         self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # uvicorn hangs up after 5 s
+            # uvicorn after a 500, and llama.cpp after a stream, hang up unannounced. A request sent on such a
+            # connection is lost, and could not safely be sent again. So each gets a new one.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=self._timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             read_bufsize=1 << 16,
-            response_class=_Response,
         )
         return self._session
-
-
-class _Response(aiohttp.ClientResponse):
-    """uvicorn hangs up just after a 500 that an exception caused. A resume must not be sent on that connection."""
-
-    async def start(self, connection: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
-        protocol = connection.protocol
-        await super().start(connection)
-        if protocol and self.status >= 500:
-            protocol.force_close()
-            if self.content.is_eof():  # it is back in the pool already
-                protocol.close()
-        return self
 
 
 class _Call:
