@@ -55,19 +55,13 @@ def ask(url, text, **fields):
     )
 
 
-def cpu_seconds(process):
-    return sum(
-        map(int, Path(f"/proc/{process.child.pid}/stat").read_text().rpartition(")")[2].split()[11:13])
-    ) / os.sysconf("SC_CLK_TCK")
-
-
 def throughput(rig):
-    began, cpu = time.perf_counter(), cpu_seconds(rig)
+    began, cpu = time.perf_counter(), rig.cpu_seconds
     with ThreadPoolExecutor(16) as pool:
         turns = list(pool.map(lambda _: ask(rig.url, "[fast]"), range(48)))
     assert all(turn[2] == SAID for turn in turns)
     tokens = sum(turn[3] for turn in turns)
-    return tokens / (time.perf_counter() - began), (cpu_seconds(rig) - cpu) / tokens * 1e6
+    return tokens / (time.perf_counter() - began), (rig.cpu_seconds - cpu) / tokens * 1e6
 
 
 def inside_vllm(folder):
@@ -151,9 +145,9 @@ def peers():
             costs = {"harmony-sse serve": [], "LiteLLM proxy": []}
             for _ in range(4):
                 for found, front, repeats in zip(costs.values(), (ours, theirs), (10, 1), strict=True):
-                    cpu = cpu_seconds(front)
+                    cpu = front.cpu_seconds
                     assert all(ask(front.url, "Go.")[2] == stream.answer for _ in range(repeats))
-                    found.append((cpu_seconds(front) - cpu) / repeats / len(stream.packets) * 1e6)
+                    found.append((front.cpu_seconds - cpu) / repeats / len(stream.packets) * 1e6)
     for name, found in costs.items():
         print(f"{name}, whole process, events sent unpaced: {statistics.median(found[1:]):.0f} us an event")
 

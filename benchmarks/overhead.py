@@ -53,7 +53,7 @@ async def added_delay(form, size, rounds):
     return statistics.median(added) * 1e3, statistics.median(trips) * 1e3
 
 
-async def bytes_per_stream(stream, wrap, count=100):
+async def bytes_per_stream(stream, wrap, count=30):
     """With `count` streams held open just before their ends."""
     opened, waiting = asyncio.Event(), []
 

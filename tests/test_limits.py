@@ -1,15 +1,19 @@
 """Just past each limit, an error that names it. Below them, memory that does not grow."""
 
 import asyncio
+import gc
 import gzip
 import json
 
 import pytest
 
-from benchmarks import overhead, streams
+from benchmarks import inprocess, overhead, streams
 from harmony_sse import HarmonyMiddleware
+from harmony_sse.harmony.turn import Turn
+from harmony_sse.reply import Reply
 from tests.support.harness import (
     CALL,
+    CHAT,
     FINAL,
     SSE,
     THINK,
@@ -72,6 +76,18 @@ def test_past_the_hold_limit_text_is_placed_with_no_error():
     assert run(stream(THINK, *"x" * 50), max_held_chars=20, retries=0).brief[:2] == ("Think.\n" + "x" * 50, "")
     fenced = "```\n<|end|>" + "x" * 50
     assert run(stream(FINAL, *fenced), max_held_chars=20).brief[1] == fenced
+
+
+@pytest.mark.parametrize("form", ["parsed", "raw", "tapped"])
+def test_a_finished_request_is_freed_without_the_garbage_collector(form):
+    app = HarmonyMiddleware(inprocess.engine(streams.chat("vLLM", form)))
+    gc.collect()
+    gc.disable()
+    try:
+        asyncio.run(inprocess.call(app, CHAT, json.dumps(request_with()).encode()))
+        assert not [thing for thing in gc.get_objects() if isinstance(thing, Reply | Turn)]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(("form", "bytes_a_token"), [("parsed", 0.1), ("raw", 0.1), ("tapped", 4.5)])

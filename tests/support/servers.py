@@ -91,6 +91,11 @@ class Process:
     def log(self):
         return Path(self._log.name).read_text(errors="replace")
 
+    @property
+    def cpu_seconds(self):
+        threads = Path(f"/proc/{self.child.pid}/task").glob("*/schedstat")
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
     def status(self, field):
         """A number from /proc, such as VmRSS in KiB."""
         lines = Path(f"/proc/{self.child.pid}/status").read_text().splitlines()

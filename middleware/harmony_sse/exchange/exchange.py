@@ -70,6 +70,7 @@ class Exchange:
             self._shared.reporter.bug(bug)
             await self._abort(BUG)
         finally:
+            self._attempt = self._first = None  # a cycle would keep the request until a full collection
             await watcher.stop()
         if self._callback:
             await self._callback
