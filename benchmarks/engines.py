@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import statistics
 import subprocess
 import tempfile
@@ -14,11 +15,13 @@ import httpx
 from benchmarks import streams
 from benchmarks.inprocess import engine
 from harmony_sse.cli.seen import assemble
+from harmony_sse.proxy.relay import Relay
 from tests.clients import environments
 from tests.engines.launch import MOUNTED, Rig, installed
 from tests.support.harness import FINAL
 from tests.support.servers import Process, proxy, serving
 
+KEY = f"sk-{secrets.token_hex(32)}"  # the LiteLLM proxy does not start without one
 THOUGHT, SAID = "weigh the tide " * 100, "sail at dawn " * 30
 ANALYSIS = f"<|channel|>analysis<|message|>{THOUGHT}<|end|>"
 GOOD, BROKEN = f"{ANALYSIS}{FINAL}{SAID}<|return|>", f"{ANALYSIS}<|channel|>final<|message|>{SAID}<|return|>"
@@ -40,7 +43,7 @@ def ask(url, text, **fields):
     request = {"model": "gpt-oss", "messages": [{"role": "user", "content": text}], "stream": True}
     request |= {"stream_options": {"include_usage": True}, **fields}
     first, body = None, b""
-    with httpx.Client(timeout=120, verify=False) as client:
+    with httpx.Client(timeout=120, verify=False, headers={"authorization": f"Bearer {KEY}"}) as client:
         began = time.perf_counter()
         with client.stream("POST", f"{url}/v1/chat/completions", json=request) as reply:
             for data in reply.iter_bytes():
@@ -93,8 +96,6 @@ def report(step, turns):
 
 
 def second_time_lucky(url):
-    from harmony_sse.proxy.relay import Relay
-
     relay, count = Relay(url, 10, 0), [0]
 
     async def app(scope, receive, send):
@@ -141,7 +142,9 @@ def peers():
             "--telemetry",
             "False",
         ]
-        with Process(*command, ready="/health/liveliness", env=environments.OFFLINE, seconds=120) as theirs:
+        with Process(
+            *command, ready="/health/liveliness", env=environments.OFFLINE | {"LITELLM_MASTER_KEY": KEY}, seconds=120
+        ) as theirs:
             costs = {"harmony-sse serve": [], "LiteLLM proxy": []}
             for _ in range(4):
                 for found, front, repeats in zip(costs.values(), (ours, theirs), (10, 1), strict=True):
