@@ -96,7 +96,7 @@ def report(step, turns):
 
 
 def second_time_lucky(url):
-    relay, count = Relay(url, 10, 0), [0]
+    count = [0]
 
     async def app(scope, receive, send):
         async def steered():
@@ -108,7 +108,11 @@ def second_time_lucky(url):
                 else {**message, "body": message["body"].replace(b"[broken]", b"[paced] ")}
             )
 
-        await relay(scope, steered, send)
+        relay = Relay(url, 10, 0)
+        try:
+            await relay(scope, steered, send)
+        finally:
+            await relay.close()
 
     return app
 
