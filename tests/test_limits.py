@@ -81,11 +81,16 @@ def test_past_the_hold_limit_text_is_placed_with_no_error():
 @pytest.mark.parametrize("form", ["parsed", "raw", "tapped"])
 def test_a_finished_request_is_freed_without_the_garbage_collector(form):
     app = HarmonyMiddleware(inprocess.engine(streams.chat("vLLM", form)))
+
+    def alive():
+        return sum(isinstance(thing, Reply | Turn) for thing in gc.get_objects())
+
     gc.collect()
     gc.disable()
     try:
+        before = alive()
         asyncio.run(inprocess.call(app, CHAT, json.dumps(request_with()).encode()))
-        assert not [thing for thing in gc.get_objects() if isinstance(thing, Reply | Turn)]
+        assert alive() == before
     finally:
         gc.enable()
 
