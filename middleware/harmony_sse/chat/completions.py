@@ -29,13 +29,17 @@ def reshapes_prompt(request: Json) -> bool:
     )
 
 
+def forces_call(request: Json) -> bool:
+    return request.get("tool_choice") not in (None, "auto", "none")
+
+
 def can_honour(request: Json, engine: Engine) -> bool:
     """Whether /v1/completions would give all that the request relies on."""
     fields = {**as_object(request.get("nvext")), **request}
     strict = any(as_object(tool.get("function")).get("strict") for tool in as_objects(request.get("tools")))
     return not (
         as_object(request.get("response_format")).get("type") not in (None, "text")
-        or request.get("tool_choice") not in (None, "auto", "none")
+        or forces_call(request)
         or (strict and engine.strict_tools)
         or any(value and (key in _GRAMMARS or key.startswith("guided_")) for key, value in fields.items())
         or any(map(request.get, _PROMPT_CHANGES))

@@ -14,7 +14,7 @@ from ..harmony.prompt import Library, Unrenderable, render_prompt, render_turn
 from ..plan import NO_SUCH_ROUTE, REFUSED, Leg, Plan, Recovery
 from ..repairs import Repair
 from . import tap
-from .completions import can_honour, completion_request, reshapes_prompt
+from .completions import can_honour, completion_request, forces_call, reshapes_prompt
 from .history import clean_history, rename_reasoning
 from .reply import ChatReply
 
@@ -146,7 +146,7 @@ class ChatPlan(Plan[ChatReply]):
     def _chat_leg(self, request: Json, changes: set[str]) -> Leg:
         leg = Leg("chat/completions", self._body, self._asked.budget, added=changes & {"history"})
         # An engine may make a forced or legacy call out of output that is no call in Harmony.
-        forced = request.get("tool_choice") not in (None, "auto", "none") and not self._engine.strict_tools
+        forced = forces_call(request) and not self._engine.strict_tools
         if not (self._untouched or reshapes_prompt(request) or forced or request.get("functions")):
             request = self._tapped(request, leg)
         if changes or leg.hide_ids:

@@ -80,7 +80,7 @@ def _load() -> Library:
 
 @functools.lru_cache(maxsize=1)
 def _load_once(openai_harmony: Any, folder: str | None) -> Library:
-    """Every middleware in the process shares the one copy."""
+    """Every middleware in the process shares the one copy. `folder` is only part of the cache's key."""
     if not is_local():
         # The library holds the GIL while it downloads, which would freeze every stream.
         # So another process fills its cache first.

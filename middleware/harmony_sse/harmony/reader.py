@@ -61,13 +61,13 @@ class TurnReader:
         return (self._content if field is Answer else self._reasoning).flowing
 
     def read(self, reasoning: str, content: str, calls: Sequence[CallPiece] = (), ids: Sequence[int] = ()) -> None:
-        if reasoning or content or calls:
-            self.deltas += 1
+        has_text = bool(reasoning or content or calls)
+        self.deltas += has_text
         if ids:
             self.id_count += len(ids)
         if self._vocabulary and not self.tokens:
-            ids = self._prove(self._vocabulary, ids, has_text=bool(reasoning or content or calls))
-        if self.tokens and not ids and (reasoning or content or calls):
+            ids = self._prove(self._vocabulary, ids, has_text)
+        if self.tokens and not ids and has_text:
             self._ids_have_stopped(self.tokens)
         if self.tokens:
             self._read_tapped(self.tokens, content, calls, ids)

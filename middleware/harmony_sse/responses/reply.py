@@ -131,8 +131,8 @@ class ResponsesReply(Reply):
         turn, outbox, type = self.turn, self._outbox, as_text(fields.get("type"))
         if len(self._open) > (limit := self.settings.max_calls) + 2:
             raise LimitExceeded("the number of open items", f"max_calls={limit}")
-        for earlier in self._open[-1:]:
-            earlier.move_on()
+        if self._open:
+            self._open[-1].move_on()
         if not type == self._latest_type == "function_call":
             self.reader.finish(natural=False, suspect=self._stop.odd_stop)
             outbox.write(turn.take())
@@ -171,7 +171,8 @@ class ResponsesReply(Reply):
         self._final, self._final_event, self._final_raw, self.done = response, event, raw, True
         if usage := as_object(response.get("usage")):
             self.ledger.note(usage)
-        status = as_text(response.get("status")) or status if status == "completed" else status
+        if status == "completed":  # the response in a `completed` event may say otherwise
+            status = as_text(response.get("status")) or status
         if status == "incomplete":
             filtered = as_object(response.get("incomplete_details")).get("reason") == "content_filter"
             self._stop.reason = "content_filter" if filtered else "length"
