@@ -102,4 +102,4 @@ def test_text_after_a_streamed_call_is_dropped_but_an_unstreamed_message_has_no_
 
 
 def test_tool_choice_none_offers_no_tools():
-    assert run(stream(CALL, "{}"), request=TOOLS | {"tool_choice": "none"}).brief == ("", "{}", [], "stop")
+    assert run(stream(CALL, "{}"), request=TOOLS | {"tool_choice": "none"}).brief == ("{}", "", [], "stop")

@@ -1,4 +1,4 @@
-"""Every chat response that was recorded from vLLM, Dynamo and llama.cpp."""
+"""Every chat response that was recorded from an engine."""
 
 import re
 from dataclasses import replace
@@ -9,7 +9,7 @@ from harmony_sse.cli.seen import assemble
 from tests.support import captures
 from tests.support.harness import Body, run
 
-CHAT = captures.load("/chat/completions")
+CHAT = {name: capture for name, capture in captures.load("/chat/completions").items() if "-live/" not in name}
 GARBLED_PREAMBLE = re.compile(r"dynamo-0\.9\.1/parsed-step\d+\.tool-preamble")
 HEALTHY = re.compile(
     r"/(chat_(ids_)?(answer|emoji|step6|tool_call|preamble_tool_call|n2_usage_logprobs)_(stream|whole)|parsed(-step3|-length)?\.(answer|short-answer)\.|parsed\.tool\.)"
@@ -25,14 +25,16 @@ def test_replay(name):
     before, after = assemble(capture["response"].encode()), assemble(result.body)
     assert result.ended
     assert result.raised is None
-    if "n2" not in name:
+    if capture["status"] == 400:
+        assert result.body == capture["response"].encode()
+    elif "n2" not in name:
         assert result.turn["finish_reason"]
     if not GARBLED_PREAMBLE.match(name):
         assert "<|" not in str(replace(after, error=None))
     if HEALTHY.search(name):
         assert after == before
         in_pieces = after.tool_calls and "stream" in name and "dynamo" not in name
-        if not in_pieces and "dynamo-0.9.1" not in name:  # 0.9.1 repeats the role, and omits `content`
+        if not in_pieces and not name.startswith(("dynamo-0.9.1", "ollama")):  # they repeat the role
             assert result.body == capture["response"].encode()
             assert not result.repairs
 

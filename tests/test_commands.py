@@ -67,7 +67,7 @@ def test_replay_uses_saved_token_ids_and_the_tools_that_it_is_given(tmp_path):
     saved = tmp_path / "saved.sse"
     saved.write_text(captures.load("/chat/completions")["vllm-0.33.0/chat_ids_dup_to_stream"]["response"])
     assert 'get_weather({"city":"Oslo"})' in invoke("replay", str(saved)).output
-    assert json.loads(invoke("replay", "--json", "--no-tools", data=CALL + "{}").output)["after"]["content"] == "{}"
+    assert json.loads(invoke("replay", "--json", "--no-tools", data=CALL + "{}").output)["after"]["reasoning"] == "{}"
 
 
 def test_replay_keeps_text_from_steering_the_terminal():

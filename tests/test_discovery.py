@@ -9,7 +9,7 @@ import pytest
 
 from harmony_sse import HarmonyMiddleware
 from harmony_sse.harmony.prompt import render_prompt
-from tests.support import histories
+from tests.support import corpus, histories
 from tests.support.harness import Body, Upstream, encoding, post, request_with, run, stream
 
 VLLM = Body({"data": [{"id": "house", "root": "openai/gpt-oss-20b", "owned_by": "vllm"}]})
@@ -95,7 +95,7 @@ def test_without_the_library_there_is_one_warning_and_a_retry(monkeypatch, tmp_p
 
 @pytest.mark.parametrize("name", histories.REQUESTS)
 def test_prompts_equal_the_ids_that_vllm_reported(name):
-    ours = render_prompt(histories.REQUESTS[name], encoding())
+    ours = render_prompt(histories.REQUESTS[name], corpus.library(), 4096)
     date = slice(20, 32)  # the only tokens that differ from day to day
     assert "Current date" in encoding().decode(PROMPTS[name][date])
     assert ours[: date.start] + ours[date.stop :] == PROMPTS[name][: date.start] + PROMPTS[name][date.stop :]

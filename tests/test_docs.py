@@ -14,7 +14,7 @@ import pytest
 from harmony_sse import Repair, Settings
 from tests.support.harness import call_delta, error_event, run, stream, tools
 from tests.support.servers import ROOT, Process, free_port
-from tests.test_tap_and_resume import completion, tapped
+from tests.support.tapped import completion, tapped
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [(page.name, *block) for page in PAGES for block in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())]
@@ -85,9 +85,13 @@ def play(example):
     request = {} if "tools" in before else {"tools": tools("tides")}
     if "history" in before:
         request["messages"], first = [{"role": "assistant", "content": before["history"]}], second
+    if "effort" in before:
+        request["reasoning_effort"], first = before["effort"], second
     result = run(first, second, request=request, owner="vllm" if {"ids", "resumed"} & set(before) else None)
     if "history" in before:
         assert result.upstream.requests[0]["messages"][0]["content"] == after["history"]
+    elif "effort" in before:
+        assert result.upstream.requests[0]["reasoning_effort"] == after["effort"]
     else:
         calls = [tuple(after["call"].split(" ", 1))] if "call" in after else []
         ending = after.get("finish", "tool_calls" if calls else "stop")
@@ -101,7 +105,7 @@ def test_before_and_after(example):
 
 
 def test_each_repair_is_shown_by_an_example_that_causes_it():
-    assert [name for name, example in NAMED if name in play(example).repairs] == list(Repair)
+    assert sorted(name for name, example in NAMED if name in play(example).repairs) == sorted(Repair)
 
 
 def test_each_setting_is_explained():

@@ -25,7 +25,7 @@ from tests.support.harness import (
     stream,
     tools,
 )  # fmt: skip
-from tests.test_tap_and_resume import FAIL, completion, tapped
+from tests.support.tapped import FAIL, completion, tapped
 
 REQUEST = {"tools": tools("tides")}
 TURNS = {

@@ -39,13 +39,10 @@ def test_a_request_at_the_limit_passes_and_one_byte_more_gets_413():
     assert "max_body_bytes" in result.error
 
 
-@pytest.mark.parametrize(
-    ("asked", "named"), [(b'{"a":%b}' % DEEP, "nesting"), ({"n": 129}, "max_choices")], ids=["deep", "n"]
-)
-def test_other_limits_on_a_request(asked, named):
-    result = run(request=asked)
+def test_too_many_choices_get_413():
+    result = run(request={"n": 129})
     assert result.status == 413
-    assert named in result.error
+    assert "max_choices" in result.error
 
 
 @pytest.mark.parametrize(

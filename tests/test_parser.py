@@ -3,7 +3,7 @@
 import pytest
 
 from harmony_sse import Answer, End, HarmonyParser, Reasoning, Repair, ToolCall
-from tests.support.harness import CALL, FINAL, THINK
+from tests.support.harness import CALL, FINAL, PREAMBLE, THINK
 
 A = "<|start|>assistant"
 TIDES = [("tides", "{}")]
@@ -80,6 +80,32 @@ def test_answer_headers(header):
         (f"{THINK}{FINAL}Hi<|end|>after", ("Think.\nafter", "Hi")),
         (f"{THINK} \n<|return|>", ("Think.", "")),
         (f"{THINK}Hi<|end|><|return|>", ("Think.", "Hi")),
+        (f"{PREAMBLE}So.<|end|>{CALL}{{}}<|call|>", ("So.", "", TIDES)),
+        (f"{THINK}{PREAMBLE}So.<|end|>{CALL}{{}}<|call|>", ("Think.", "So.", TIDES)),
+        (f"{THINK}{PREAMBLE}{{x}} is a set<|end|>{CALL}{{}}<|call|>", ("Think.", "{x} is a set", TIDES)),
+        (f'{THINK}{PREAMBLE} {{"a":1}}<|end|>{CALL}{{}}<|call|>', ('Think.\n {"a":1}', "", TIDES)),
+        # A recipient at the end of a body
+        (f"{THINK}{PREAMBLE}Go to it. to=functions.tides<|channel|>x<|message|>{{}}", ("Think.", "Go to it.", TIDES)),
+        (f"{THINK}{PREAMBLE}Set to=5{FINAL}Hi", ("Think.", "Set to=5\nHi", [])),
+        (f"{PREAMBLE}So. to=tides{A}<|channel|>commentary<|message|>{{}}", ("So.", "", TIDES)),
+        (f"{CALL}{{}} to=functions.tides<|channel|>commentary<|message|>{{}}", ("", "", TIDES * 2)),
+        # Calls that are none
+        (f"{THINK}{A} to=python<|message|>print(1)<|call|>", ("Think.\nprint(1)", "", [], "stop")),
+        (f"{THINK}{A} to=python<|message|><|call|>", ("Think.", "", [("python", "{}")])),
+        (f"{A} to=python<|message|>x<|end|>{FINAL}Hi", ("x", "Hi", [], "stop")),
+        (f"{CALL}print(1)<|call|>", ("", "", [("tides", "print(1)")])),
+        (f"{CALL}print(1)<|end|>", ("", "", [("tides", "print(1)")])),
+        (f"{CALL}No, again.<|end|><|end|>{CALL}{{}}<|call|>", ("No, again.", "", TIDES)),
+        (f'{CALL}{{"a":"Hm. Again.<|end|>{CALL}{{"a":1}}<|call|>', ('{"a":"Hm. Again.', "", [("tides", '{"a":1}')])),
+        (f"{CALL}No.<|end|>{THINK}", ("No.\nThink.", "", [], "error")),
+        (f"{CALL}{{}}<|end|>{CALL}{{}}<|call|>", ("", "", TIDES * 2)),
+        (f"{CALL}{{}}<|call|>So. to=functions.tides<|channel|>x<|message|>", ("", "", TIDES)),
+        # No opening header
+        (f" …?<|end|>{FINAL}Hi", (" …?", "Hi")),
+        ("…and so on.", ("", "…and so on.")),
+        (f"See `<|end|>{FINAL}` here", ("", f"See `<|end|>{FINAL}` here")),
+        (f"See <|end|>{CALL}{{}}<|call|> here", ("", f"See <|end|>{CALL}{{}}<|call|> here", [])),
+        (f"See <|end|>{A} {'x' * 300}<|end|>{FINAL}Hi", ("", f"See <|end|>{A} {'x' * 300}<|end|>{FINAL}Hi")),
         # The end of the turn
         (f"{FINAL}Hi<|endoftext|>{FINAL}More", ("", "Hi")),
         (f"{FINAL}Hi<|end|><|start|>user<|message|>More<|end|>{FINAL}More", ("", "Hi")),
@@ -106,6 +132,16 @@ def test_answer_headers(header):
             ("Go.", "", [("tides", '{"a":"assistantfinal"}')]),
         ),
         ("analysis.py is a file", ("", "analysis.py is a file")),
+        ("final**Four**", ("", "**Four**")),
+        ("final## Sum", ("", "## Sum")),
+        ("final| a |", ("", "| a |")),
+        ("final1,200.5\n", ("", "1,200.5\n")),
+        ("final#1 draft", ("", "final#1 draft")),
+        ("final3rd", ("", "final3rd")),
+        ("assistantfinalHi", ("", "Hi")),
+        ("assistantanalysisSo.assistantfinalHi", ("So.", "Hi")),
+        ("analysis to=functions.tides code{}", ("", "", TIDES)),
+        ("to=functions.other {}", ("", "to=functions.other {}", [])),
         ("finalPrice is 3", ("", "finalPrice is 3")),
         ("<think>a</think>\n\nb <think>c</think>", ("a", "\n\nb <think>c</think>")),
         ("<think>never closed", ("never closed", "")),
@@ -131,8 +167,9 @@ def test_when_the_budget_ran_out(text, expected):
     check(text, expected, finish="length")
 
 
-def test_with_no_tools_a_recipient_goes_where_its_channel_says():
-    check(f"{CALL}{{}}<|call|>", ("", "{}", [], "stop"), tools=())
+def test_with_no_tools_a_call_is_reasoning_unless_it_is_on_final():
+    check(f"{CALL}{{}}<|call|>", ("{}", "", [], "stop"), tools=())
+    check("<|channel|>final to=functions.tides<|message|>{}<|call|>", ("", "{}", [], "stop"), tools=())
 
 
 def test_text_flows_and_repairs_are_named():
@@ -148,3 +185,10 @@ def test_a_limit_is_an_ending_and_not_an_exception():
     parser = HarmonyParser(["tides"])
     parser.feed(f"{CALL}{{}}<|call|>" * 129)
     assert "max_calls" in parser.finish()[-1].error
+
+
+def test_text_before_a_first_boundary_is_reasoning_unless_it_has_gone_out():
+    rest = f"<|end|>{CALL}{{}}<|call|>"
+    assert parse([f"We look.{rest}"]) == ("We look.", "", TIDES, "tool_calls")
+    assert parse(["<|", rest]) == ("<|", "", TIDES, "tool_calls")
+    assert parse(["We ", f"look.{rest}"]) == ("", "We look.", TIDES, "tool_calls")

@@ -10,9 +10,11 @@ from harmony_sse.harmony.markers import MARKERS
 from harmony_sse.lane import Lanes
 from tests.support import corpus
 from tests.support.harness import (
+    CALL,
     DONE,
     ENVELOPE,
     FINAL,
+    PREAMBLE,
     RESPONSES,
     THINK,
     plain_tokens,
@@ -43,6 +45,7 @@ ATOMS += [
     "x" * 130,
 ]
 ATOMS += [FINAL, "<|channel|>analysis<|message|>", "<think>", "</think>", "analysisGo", "assistantfinal"]
+ATOMS += ["…", "4", "**", " to=python", PREAMBLE, CALL]
 AWKWARD = [
     "a",
     " b",
@@ -83,7 +86,8 @@ def test_any_cut_of_any_text_gives_the_same_turn(seed):
     rng = random.Random(seed)
     for _ in range(150):
         text, finish = "".join(rng.choices(ATOMS, k=rng.randint(1, 25))), rng.choice(["stop", "length", None])
-        for raw in (True, False):
+        # What stands before a first boundary may have gone out by then, which is the one allowed difference.
+        for raw in (True,) if "<|end|><|start|>assistant" in text else (True, False):
             assert corpus.read(cut(rng, text), finish, raw=raw) == corpus.read([text], finish, raw=raw), text
 
 

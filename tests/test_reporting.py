@@ -1,10 +1,25 @@
 """Logs, the callback, metrics and observe mode."""
 
+import anyio
 import pytest
 from prometheus_client import REGISTRY
+from starlette.responses import StreamingResponse
 
-from harmony_sse import Repair, Report
-from tests.support.harness import FINAL, HEADER_ERROR, RESPONSES, THINK, HarmonyError, message, run, stream, usage
+from harmony_sse import HarmonyMiddleware, Repair, Report
+from tests.support.harness import (
+    FINAL,
+    HEADER_ERROR,
+    RESPONSES,
+    THINK,
+    HarmonyError,
+    error_event,
+    message,
+    post,
+    request_with,
+    run,
+    stream,
+    usage,
+)
 from tests.support.responses import message_item, response_stream
 
 RAW = stream(THINK, FINAL, "Hi")
@@ -79,3 +94,51 @@ def test_observe_mode_lets_an_exception_through_and_counts_it():
     result = run([*RAW[:2], HarmonyError(HEADER_ERROR)], mode="observe")
     assert (type(result.raised), result.ended) == (HarmonyError, False)
     assert counted("responses", api="chat", mode="observe", outcome="error") == before + 1
+
+
+@pytest.mark.parametrize(
+    ("packets", "options"),
+    [
+        (stream(FINAL, "Hi<|return|>", *["junk "] * 200), {}),
+        (stream("a", "x" * 1000, *["word "] * 200), {"max_event_bytes": 500}),
+        ([*RAW[:2], error_event(HEADER_ERROR), *RAW[2:]], {}),
+    ],
+)
+def test_observe_mode_never_shortens_the_stream_of_an_app_that_listens_for_a_disconnect(packets, options, backend):
+    async def events():
+        for packet in packets:
+            yield packet
+            await anyio.sleep(0.001)
+
+    app = HarmonyMiddleware(
+        StreamingResponse(events(), media_type="text/event-stream"), mode="observe", engine="generic", **options
+    )
+    result = anyio.run(post, app, request_with(), backend=backend)
+    assert (result.packets, result.ended) == (packets, True)
+
+
+@pytest.mark.parametrize("mode", ["repair", "observe"])
+@pytest.mark.parametrize("how", ["disconnect", "OSError"])
+def test_a_client_that_leaves_is_reported_as_that_and_with_the_responses_id(mode, how):
+    async def events():
+        for packet in stream(THINK, FINAL, *["word "] * 500):
+            yield packet
+            await anyio.sleep(0.001)
+
+    reports = []
+    response = StreamingResponse(events(), media_type="text/event-stream")
+    middleware = HarmonyMiddleware(response, mode=mode, engine="generic", on_repair=reports.append)
+
+    async def server(scope, receive, send):
+        sent = []
+
+        async def closing(message):
+            sent.append(message)
+            if len(sent) > 20:
+                raise OSError
+            await send(message)
+
+        await middleware(scope, receive, closing if how == "OSError" else send)
+
+    anyio.run(lambda: post(server, request_with(), leave_after=20 if how == "disconnect" else None))
+    assert [(report.id, report.outcome) for report in reports] == [("chatcmpl-1", "disconnected")]

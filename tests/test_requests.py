@@ -67,3 +67,15 @@ def test_a_refused_field_is_remembered_only_if_the_original_succeeds(second, tap
     statuses = [anyio.run(post, app, request_with()).status for _ in range(2)]
     assert ["return_token_ids" in request for request in upstream.requests] == [True, False, tapped_again]
     assert statuses == [400 if tapped_again else 200, 200]
+
+
+def test_every_field_of_an_assistant_message_is_cleaned():
+    call = {"function": {"name": "tides", "arguments": "{}<|call|>"}}
+    [message] = sent({"role": "assistant", "reasoning": LEAKED, "content": None, "tool_calls": [call]})
+    assert (message["reasoning"], message["content"]) == ("Think.", "Hi")
+    assert message["tool_calls"][0]["function"]["arguments"] == "{}"
+
+
+def test_a_message_that_the_model_is_to_continue_stays_as_it_is():
+    request = {"messages": [{"role": "assistant", "content": THINK + FINAL}], "continue_final_message": True}
+    assert run(stream("Hi"), request=request).upstream.requests == [request_with(request)]

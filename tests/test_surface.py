@@ -21,11 +21,12 @@ max_choices"""
 PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout"
 REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_markers reasoning_tags content_list
 malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
-tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried"""
+tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried
+not_a_call lost_recipient reasoning_effort"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each layer imports only from itself and from the layers before it.
 LAYERS = [
-    "errors repairs codec engines settings sse keepalive usage",
+    "errors repairs codec engines settings sse keepalive usage upstream_errors refusals efforts",
     "harmony",
     "asked lane plan reply",
     "chat",
@@ -72,7 +73,7 @@ def test_imports_point_one_way_and_the_core_does_no_io(file):
     own, outside = layer_of(parts[0]), set()
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-            assert layer_of(node.module.split(".")[0]) <= own
+            assert layer_of((node.module or node.names[0].name).split(".")[0]) <= own
         elif isinstance(node, ast.ImportFrom) and not node.level:
             outside.add(node.module.split(".")[0])
         elif isinstance(node, ast.Import):

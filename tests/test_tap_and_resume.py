@@ -6,13 +6,10 @@ from tests.support.harness import (
     CALL,
     DONE,
     FINAL,
-    HEADER_ERROR,
+    PREAMBLE,
     THINK,
     Body,
     chunk,
-    encoding,
-    error_event,
-    event,
     message,
     plain_tokens,
     run,
@@ -21,48 +18,10 @@ from tests.support.harness import (
     tools,
     usage,
 )  # fmt: skip
+from tests.support.tapped import FAIL, PROMPT, START, completion, resumed_from, tapped
 
-START = "<|start|>assistant"
-PROMPT = tokens(f"<|start|>user<|message|>Go.<|end|>{START}")
 TOOLS = {"tools": tools("tides", "get", "get_all")}
 TIDES = [("tides", "{}")]
-FAIL = (error_event(HEADER_ERROR), DONE)
-
-
-def tapped(wrote, ending=None):
-    """vLLM's stream for a turn of which its own parser made nothing."""
-    ids = tokens(wrote) if isinstance(wrote, str) else wrote
-    packets = [
-        chunk({"role": "assistant"}, None, {"prompt_token_ids": PROMPT}),
-        *(chunk({}, token_ids=[id]) for id in ids),
-    ]
-    return [*packets, *(ending or (chunk({}, "stop"), DONE))]
-
-
-def completion(wrote, with_ids=True, finish="stop"):
-    def piece(text, finish=None, **more):
-        return event(
-            {
-                "id": "cmpl-2",
-                "object": "text_completion",
-                "choices": [{"index": 0, "text": text, "finish_reason": finish, **more}],
-            }
-        )
-
-    def play(request):
-        pieces = [piece(encoding().decode([id]), **({"token_ids": [id]} if with_ids else {})) for id in tokens(wrote)]
-        return [
-            *pieces,
-            piece("", finish),
-            event({"choices": [], "usage": usage(len(request["prompt"]), len(pieces))}),
-            DONE,
-        ]
-
-    return play
-
-
-def resumed_from(result):
-    return encoding().decode(result.upstream.requests[-1]["prompt"]).partition(f"Go.<|end|>{START}")[2]
 
 
 def test_ordinary_tokens_that_spell_a_marker_are_text_and_characters_arrive_whole():
@@ -128,7 +87,8 @@ def test_what_is_not_tapped(fields):
             ("Hi", []),
         ),
         (f"{THINK}{START} to=functions.ti", FAIL, THINK + START, CALL[18:] + "{}<|call|>", ("", TIDES)),
-        ("<|channel|>analysis<|message|>Think.<|return|>", None, THINK + FINAL, "Hi<|return|>", ("Hi", [])),
+        ("<|channel|>analysis<|message|>Think.<|call|>", None, THINK + START, CALL[18:] + "{}<|call|>", ("", TIDES)),
+        (f"{THINK}{START} to=functions.tides<|call|>", None, THINK + CALL, "{}<|call|>", ("", TIDES)),
         (f"{THINK}{FINAL}<|return|>", None, THINK + FINAL, "Hi<|return|>", ("Hi", [])),
     ],
 )
@@ -153,26 +113,26 @@ def test_a_resume_that_ends_with_no_finish_reason_has_failed():
 
 
 def test_a_preamble_does_not_block_a_resume():
-    wrote = "<|channel|>commentary<|message|>Wait.<|end|>"
+    wrote = f"{THINK}{PREAMBLE}Wait.<|end|>"
     result = run(tapped(wrote + START, FAIL), completion(CALL[18:] + "{}<|call|>"), request=TOOLS, owner="vllm")
-    assert result.brief == ("", "Wait.", TIDES, "tool_calls")
+    assert result.brief == ("Think.", "Wait.", TIDES, "tool_calls")
 
 
 def test_without_ids_only_a_raw_preamble_may_be_followed_by_a_resume():
     call = completion(CALL[18:] + "{}", with_ids=False)
-    for content, finish in ((f"<|channel|>commentary<|message|>Wait.<|end|>{START}", "tool_calls"), ("Wait.", "error")):
+    for content, finish in ((f"{THINK}{PREAMBLE}Wait.<|end|>{START}", "tool_calls"), ("Wait.", "error")):
         result = run([*stream(content, finish=None), *FAIL], call, request=TOOLS, owner="sglang")
         assert (result.brief[1], result.brief[3]) == ("Wait.", finish)
 
 
-def test_a_second_resume_forces_final_once_the_model_has_stopped():
+def test_a_second_resume_forces_final_once_the_turn_holds_reasoning():
     scripts = (
-        tapped(THINK, FAIL),
+        tapped("<|channel|>", FAIL),
         completion("<|channel|>analysis<|message|>More.<|return|>"),
         completion("Hi<|return|>"),
     )
     result = run(*scripts, owner="vllm", retries=2)
-    assert result.brief == ("Think.\nMore.", "Hi", [], "stop")
+    assert result.brief == ("More.", "Hi", [], "stop")
     assert resumed_from(result).endswith(f"More.<|end|>{FINAL}")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .codec import Json, as_count, as_object, as_objects, as_text
+from .codec import Json, as_object, as_objects, as_requested_count, as_text
 from .harmony.tools import Tools
 
 
@@ -25,14 +25,14 @@ class Asked:
     @classmethod
     def of(cls, request: Json, *, matched: bool = True, reasoning_field: str = "auto") -> Asked:
         """Reads Chat Completions and Responses requests alike. What is malformed is the upstream's to refuse."""
-        budgets = (as_count(request.get(key)) for key in BUDGET_FIELDS)
+        budgets = (as_requested_count(request.get(key)) for key in BUDGET_FIELDS)
         nvext = as_object(request.get("nvext"))
         return cls(
             model=as_text(request.get("model")),
             matched=matched,
             stream=bool(request.get("stream")),
             tools=tools_of(request),
-            choices=as_count(request.get("n")) or 1,
+            choices=as_requested_count(request.get("n")) or 1,
             budget=next((budget for budget in budgets if budget), None),
             stop_strings=bool(request.get("stop")),
             runs_on=bool(request.get("ignore_eos") or request.get("min_tokens") or nvext.get("ignore_eos")),
@@ -46,13 +46,19 @@ BUDGET_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
 def tools_of(request: Json) -> Tools:
-    tools = as_objects(request.get("tools"))
+    tools = [*as_objects(request.get("tools")), *as_objects(request.get("functions"))]
     names = frozenset(as_text(as_object(tool.get("function") or tool).get("name")) for tool in tools)
     return Tools(
         names - {""},
-        offered=bool(tools) and request.get("tool_choice") != "none",
+        offered=bool(tools) and "none" not in (request.get("tool_choice"), request.get("function_call")),
         parallel=request.get("parallel_tool_calls") is not False,
+        json_answer=wants_json(request),
     )
+
+
+def wants_json(request: Json) -> bool:
+    format = request.get("response_format") or as_object(request.get("text")).get("format")
+    return as_object(format).get("type") not in (None, "text")
 
 
 def excludes_reasoning(request: Json) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,6 +13,7 @@ from .errors import LimitExceeded
 Json = dict[str, Any]
 
 _decode = msgspec.json.Decoder().decode
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
 
@@ -47,6 +48,20 @@ def load_object(data: bytes) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
+class Member(NamedTuple):
+    text: str  # as it was written
+    value: Any
+
+
+def raw_members(text: str) -> dict[str, Member]:
+    """The members of a JSON object; none where the text is anything else."""
+    try:
+        members = _decode_members(text)
+        return {key: Member(bytes(raw).decode(), loads(bytes(raw))) for key, raw in members.items()}
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return {}
+
+
 def as_object(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
@@ -61,6 +76,18 @@ def as_text(value: object) -> str:
 
 def as_count(value: object) -> int | None:
     return value if type(value) is int and value >= 0 else None
+
+
+def as_requested_count(value: object) -> int | None:
+    """Engines take 20.0 and "20" for 20."""
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            return None
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return as_count(value)
 
 
 def _verbatim(number: str) -> msgspec.Raw:

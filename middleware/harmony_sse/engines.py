@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +11,40 @@ from .codec import Json, as_count, as_object, as_objects, as_text
 DEFAULT_CONTEXT = 131_072  # both gpt-oss models
 _RAW_OUTPUT = {"skip_special_tokens": False}
 _RAW_AND_STOPPING = {**_RAW_OUTPUT, "stop_token_ids": [200002, 200012]}
+
+# How upstreams say that they could not parse the model's output.
+PARSE_ERROR = re.compile(
+    # The Harmony library, in vLLM and others
+    r"unexpected tokens remaining in message header"
+    r"|Unexpected token \d+ while expecting start token"
+    r"|Unknown role"
+    r"|channel marker present but no channel value"
+    r"|Unexpected EOS while waiting for message header"
+    r"|message header did not contain a role"
+    r"|could not decode header"
+    r"|too many tokens remaining"
+    r"|Expected 2 output messages"  # vLLM 0.10
+    r"|Failed to parse input at pos \d+"  # llama.cpp
+    r"|does not match the expected [\w -]{0,40}format"  # llama.cpp since June 2026, and LM Studio
+    r"|Failed to parse tool call(?! arguments as JSON)"  # LM Studio; llama.cpp says the longer one of a history
+    r"|error parsing tool call"  # Ollama
+    r"|Expected special token \(<\|start\|>\)"  # Fireworks
+)
+PARSE_ERROR_CODES = ("tool_use_failed", "output_parse_failed", "json_validate_failed")  # Groq
+UNPARSED_REST = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
+AT_STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while")
+
+# How they refuse a request. These are matched in lower case.
+TAP_FIELDS = re.compile(r"token_ids|nvext|extra_fields")
+UNKNOWN_FIELD = re.compile(
+    r"unsupported|unknown|unrecogni[sz]ed|unexpected|extra|additional|no such"
+    r"|not (?:support|permit|allow|accept|recogni[sz]e|take)"
+)
+CONTEXT_TOO_LONG = re.compile(
+    r"context[ _](?:length|size|window)|too long|too many tokens|(?:prompt|input|model) len|reduce the length"
+)
+BAD_ARGUMENTS = re.compile(r"\barguments\b|expecting value")
+REASONING_BESIDE_CONTENT = re.compile(r"both content and thinking")  # gpt-oss's own chat template
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +109,6 @@ class Served:
     engine: Engine = GENERIC
     root: str = ""  # the model that an alias stands for
     context: int = DEFAULT_CONTEXT
-    refused: frozenset[str] = frozenset()  # lately: "tap", "history" or "completions"
 
 
 def engine_signed(owned_by: object) -> Engine:

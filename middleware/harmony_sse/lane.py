@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from .codec import dumps
+from .harmony.delta import Delta
 from .harmony.events import Answer, Event, Text
 from .harmony.reader import TurnReader
 
@@ -130,12 +131,9 @@ class _Lane:
         if not self._count:
             return False
         reader, text = self.reader, self._text
-        if self.field is Answer:
-            reader.read("", text, (), self._ids)
-        else:
-            reader.read(text, "", (), self._ids)
-        reader.turn.events.clear()
-        reader.deltas += self._count - 1
+        delta = Delta("", text, (), self._ids) if self.field is Answer else Delta(text, "", (), self._ids)
+        reader.read(delta, self._count)
+        reader.turn.take()
         self._text, self._count, self._ids, self.hit = "", 0, [], True
         return True
 

@@ -37,7 +37,7 @@ class HarmonyMiddleware:
             await self._intake.serve(scope, receive, send)
         else:
             if scope["type"] == "lifespan":
-                self._intake.discovery.warm_up()
+                self._intake.libraries.warm_up()
             await self.app(scope, receive, send)
 
     @staticmethod

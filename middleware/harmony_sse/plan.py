@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeVar
 
-from .codec import Json
-from .harmony.ending import Ending
+from .codec import Json, loads
 from .harmony.tokens import Vocabulary
+from .refusals import Change, Changes, Complaint, Lesson, usual_changes
+from .repairs import Repair
 
 if TYPE_CHECKING:
     from .reply import Reply
@@ -18,62 +20,108 @@ ReplyT = TypeVar("ReplyT", bound="Reply", covariant=True)
 Route = Literal["chat/completions", "completions", "responses"]
 Recovery = Literal["resume", "retry"]
 
-REFUSED = (400, 422)
-NO_SUCH_ROUTE = (404, 405, 501)
+_REPAIR_OF = {
+    Change.HISTORY: Repair.HISTORY,
+    Change.WRAP_ARGUMENTS: Repair.HISTORY,
+    Change.DROP_REASONING_BESIDE_CONTENT: Repair.HISTORY,
+    Change.EFFORT: Repair.REASONING_EFFORT,
+}
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Leg:
     """One request to the upstream."""
 
     route: Route
-    body: bytes
+    client_body: bytes = b""
     budget: int | None = None
     step: Recovery | None = None
+    allowed: Changes = frozenset()  # none: it is the request as the client sent it
+    made: Changes = frozenset()  # those of them that changed anything
+    refused: tuple[Changes, ...] = ()  # what was made of the requests that this one stands in for
+    lesson: Lesson | None = None  # it holds if this stand-in succeeds
     vocabulary: Vocabulary | None = None  # set where token ids were asked for
-    hide_ids: bool = False  # the client did not ask for them
-    prompt: array[int] | None = None  # for /v1/completions: all that comes before this turn's ids
+    prompt: array[int] | None = None  # for /v1/completions: all that comes before this generation's ids
+    prompt_size: int = 0  # of the client's own prompt, in tokens
     continues: bool = False  # it carries on from the ids that the reader holds
-    added: set[str] = field(default_factory=set)  # what the upstream may refuse: "tap", "history"
-    blames: str | None = None  # if this stand-in succeeds, that is what was refused
+    header: Sequence[int] = ()  # of the answer, where a resume without ids forces one
+    replaces: int = 0  # tokens that the failed generation's text is known to take
+
+    @property
+    def hide_ids(self) -> bool:
+        """Whether token ids come that the client did not ask for."""
+        return Change.TAP in self.made
+
+    @property
+    def repairs(self) -> set[Repair]:
+        return {_REPAIR_OF[change] for change in self.made if change in _REPAIR_OF}
+
+
+class Prepared(NamedTuple):
+    """The body is kept apart, as it may be large and is needed only once."""
+
+    leg: Leg
+    body: bytes
 
 
 class Plan(ABC, Generic[ReplyT]):
-    def __init__(self, body: bytes, reply: ReplyT) -> None:
+    def __init__(self, body: bytes, reply: ReplyT, lessons: frozenset[Lesson]) -> None:
         self.reply = reply
         self._body = body
-        self._asked, self._settings = reply.asked, reply.settings
-        # A request that is only observed, or that was claimed by its response, goes as it came.
-        self._untouched = not reply.asked.matched or reply.settings.mode == "observe"
+        self._lessons = lessons
+        self._asked = reply.asked
+        self._settings = reply.settings
 
-    def _spent(self) -> int:
-        return self.reply.ledger.earlier + self.reply.generated
+    def first(self, request: Json) -> Prepared:
+        """May change `request`. One that is claimed only by its response goes as it came."""
+        allowed = usual_changes(self._lessons) if self._asked.matched else frozenset()
+        return self._first(request, allowed)
 
-    def _out_of_budget(self) -> bool:
-        return bool(self._asked.budget and self._spent() >= self._asked.budget)
-
-    @abstractmethod
-    def first(self, request: Json) -> Leg:
-        """May change `request`."""
-
-    @abstractmethod
-    def instead(self, leg: Leg, status: int, body: bytes) -> Leg | None:
-        """What to send when the upstream has refused the first request."""
-
-    @abstractmethod
-    def steps(self) -> list[Recovery]:
-        """The recoveries that apply, best first."""
+    def instead(self, leg: Leg, complaint: Complaint) -> Prepared | None:
+        """What to send when the upstream has refused the first request, or a stand-in for it."""
+        if not complaint.may_be_a_refusal:
+            return None
+        refused = (*leg.refused, leg.made)
+        for stand_in in complaint.stand_ins(leg.made, self._request()):
+            own, body = self._own_route(self._request(), stand_in.changes)
+            if own.made not in refused:
+                return Prepared(replace(own, refused=refused, lesson=stand_in.lesson), body)
+        return None
 
     @abstractmethod
-    def recover(self, step: Recovery, ending: Ending) -> Leg | None:
+    def is_slow(self, request: Json) -> bool:
+        """Whether `first` would take too long for the event loop."""
+
+    @abstractmethod
+    def steps(self, first: Leg) -> list[Recovery]:
+        """The recoveries that apply, best first. `first` is the request that the upstream accepted."""
+
+    @abstractmethod
+    def recover(self, step: Recovery, first: Leg) -> Prepared | None:
         """The request for a step, or None where it proves impossible."""
-
-    @property
-    def renders(self) -> bool:
-        """Whether `first` renders a prompt, which is too slow for the event loop."""
-        return False
 
     @property
     def advice(self) -> str | None:
         """What the operator should hear about, given how the first request went."""
         return None
+
+    def _first(self, request: Json, allowed: Changes) -> Prepared:
+        return self._own_route(request, allowed)
+
+    @abstractmethod
+    def _own_route(self, request: Json, allowed: Changes, budget: int | None = None) -> Prepared:
+        """The request for the route that it is written for. `budget` replaces its own."""
+
+    def _request(self) -> Json:
+        """The request again: only its bytes are kept while the response streams."""
+        request: Json = loads(self._body)
+        return request
+
+    def _retry(self, first: Leg) -> Prepared:
+        budget = self._asked.budget
+        spent = self.reply.spent
+        leg, body = self._own_route(self._request(), first.allowed, budget - spent if budget and spent else None)
+        return Prepared(replace(leg, step="retry"), body)
+
+    def _is_out_of_budget(self) -> bool:
+        return bool(self._asked.budget and self.reply.spent >= self._asked.budget)

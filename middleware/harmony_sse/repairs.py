@@ -38,6 +38,9 @@ class Repair(StrEnum):
     SALVAGED = "salvaged"
     RESUMED = "resumed"
     RETRIED = "retried"
+    NOT_A_CALL = "not_a_call"
+    LOST_RECIPIENT = "lost_recipient"
+    REASONING_EFFORT = "reasoning_effort"
 
 
 @dataclass(frozen=True, slots=True)

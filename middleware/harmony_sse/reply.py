@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Literal
 
 from .asked import Asked
 from .codec import Json, load_object
-from .errors import Failure, Refusal, failure_in
-from .harmony.ending import Ending
+from .errors import Failure, Refusal
+from .harmony.ending import EMPTY, Ending
 from .lane import Lanes, Splice
 from .plan import Leg
 from .repairs import Repair
 from .settings import Settings
 from .sse import Framer, data_of, error_in, is_done
+from .upstream_errors import failure_in
 from .usage import Ledger
 
 
 class Reply(ABC):
-    """Call `begin`, `feed` (or `feed_whole`), `end` and `conclude` for each generation, then `finish`."""
+    """Call `begin`, `feed` (or `feed_whole`), `end` and `conclude` for each generation, then `settle` and `finish`."""
 
     api: Literal["chat", "responses"] = "chat"
     translates = False  # the client's wire format is not the upstream's
@@ -28,7 +30,6 @@ class Reply(ABC):
         self.settings = settings
         self.ledger = ledger
         self.repairs: set[Repair] = set()
-        self.id = ""
         self.streaming = asked.stream
         self.error: Failure | None = None
         self.done = False  # the upstream has marked the end of this generation
@@ -46,9 +47,26 @@ class Reply(ABC):
         """The fast path, while the next packet may be one plain event. It gives None for any other."""
         return self._splice if self._splice and not self._framer.buffer else None
 
-    def begin(self, leg: Leg) -> None:
+    @property
+    def spent(self) -> int:
+        """Tokens in all generations so far."""
+        return self.ledger.earlier + self.generated
+
+    def begin(self, leg: Leg, streamed: bool | None = None) -> bytes:
+        """A generation begins. `streamed` is its form, where it has one. Returns what was left of the one before."""
+        if streamed is not None and not leg.step and not self.translates:
+            self.streaming = streamed
+        out = b""
+        if leg.step:
+            generated = max(self.generated, leg.replaces)
+            out = self._make_way_for(leg)
+            self.ledger.next_generation(generated)
+        self.ledger.note_prompt(leg.prompt_size)
+        self.repairs |= leg.repairs
         self.error, self.done, self.unwanted, self._lanes = None, False, False, Lanes()
         self._framer = Framer(self.settings.max_event_bytes)
+        self._begin(leg)
+        return out
 
     def feed(self, data: bytes) -> bytes:
         """What the client gets for some bytes of an event stream."""
@@ -79,8 +97,8 @@ class Reply(ABC):
         self.done = out is not None
         return out
 
-    def end(self) -> bytes:
-        """The upstream has sent its last byte. A last event counts without its blank line, if it is whole."""
+    def end(self, failure: Failure | None = None) -> bytes:
+        """The upstream has ended, or failed. A last event counts without its blank line, if it is whole."""
         rest = self._framer.finish().rstrip(b"\r\n")
         data = data_of(rest + b"\n\n")
         try:
@@ -89,6 +107,8 @@ class Reply(ABC):
             whole = False
         out = self.feed(rest + b"\n\n") if whole else b""
         self._leave_fast_path()
+        if not self.over:
+            self.error = failure
         return out
 
     def fail(self, failure: Failure) -> None:
@@ -102,6 +122,19 @@ class Reply(ABC):
             return self._conclude()
         except Refusal as refusal:
             return Ending(failure=refusal.failure)
+
+    def settle(self, ending: Ending) -> Ending:
+        """No other generation follows. Returns how the turn ends for the client."""
+        final = self._give_up(ending)
+        if final.recoverable and not final.failure and self.empty_is_error:
+            return Ending(failure=EMPTY)
+        if final.failure and self.asked.exclude_reasoning:
+            return replace(final, failure=final.failure.without_output())
+        return final
+
+    def answer_with_a_status(self) -> None:
+        """Nothing has gone out, so an error need not be an event."""
+        self.streaming = False
 
     def _event(self, raw: bytes) -> bytes:
         if self._splice:
@@ -121,6 +154,10 @@ class Reply(ABC):
     def _leave_fast_path(self) -> None:
         self._splice = None
         self._lanes.leave()
+
+    @property
+    @abstractmethod
+    def id(self) -> str: ...
 
     @property
     @abstractmethod
@@ -149,8 +186,14 @@ class Reply(ABC):
     def _conclude(self) -> Ending: ...
 
     @abstractmethod
-    def pause(self) -> bytes:
-        """Another generation follows: what can go out before it does."""
+    def _make_way_for(self, leg: Leg) -> bytes:
+        """A recovery has been accepted: what can go out before it begins."""
+
+    @abstractmethod
+    def _begin(self, leg: Leg) -> None: ...
+
+    @abstractmethod
+    def _give_up(self, ending: Ending) -> Ending: ...
 
     @abstractmethod
     def finish(self, ending: Ending) -> bytes:

@@ -28,6 +28,9 @@ class Ledger:
         self.latest = usage
         return self._total(usage) if self._several else usage
 
+    def note_prompt(self, size: int) -> None:
+        self.prompt = self.prompt or size or None
+
     def next_generation(self, generated: int) -> None:
         if self.latest and not self._several:
             self._first = self.latest
@@ -36,11 +39,9 @@ class Ledger:
         self.earlier += generated
         self.latest, self._several = None, True
 
-    def total(self, generated: int) -> Json | None:
+    def total(self, generated: int) -> Json:
         """The usage of the whole response. Where the upstream gave none, `generated` stands in."""
-        if self.latest:
-            return self.note(self.latest)
-        return None if self.prompt is None else self._total({self._output: generated})
+        return self.note(self.latest) if self.latest else self._total({self._output: generated})
 
     def _reasoning(self, usage: Json) -> int:
         return as_count(as_object(usage.get(f"{self._output}_details")).get("reasoning_tokens")) or 0

@@ -11,8 +11,8 @@ from harmony_sse.grpc import stubs
 from harmony_sse.harmony.prompt import render_prompt
 from tests.conformance import check
 from tests.engines.launch import LIVE, MOUNTED, faults, live, score
-from tests.support import histories
-from tests.support.harness import FINAL, THINK, encoding, tools
+from tests.support import corpus, histories
+from tests.support.harness import FINAL, THINK, tools
 from tests.support.servers import free_port, proxy, wait_for
 
 VLLM = ("vllm-0.33.0", "vllm-0.27.1")
@@ -146,7 +146,7 @@ class TestBehindTheProxy:
             pytest.skip("only vLLM reports its prompt, and 0.33.0 spells past calls its own way")
         request = {"model": "gpt-oss", **histories.REQUESTS[name], "return_token_ids": True}
         theirs = httpx.post(f"{rig.url}/v1/chat/completions", json=request).json()["prompt_token_ids"]
-        assert render_prompt(request, encoding()) == theirs
+        assert render_prompt(request, corpus.library(), 4096) == theirs
         print("\nPROMPT", json.dumps({name: theirs}))
 
 

@@ -5,7 +5,7 @@ import logging
 
 from harmony_sse import Settings
 from harmony_sse.asked import Asked, tools_of
-from harmony_sse.chat.history import clean_history, rename_reasoning
+from harmony_sse.chat import history
 from harmony_sse.chat.reply import ChatReply
 from harmony_sse.codec import dumps, load_object
 from harmony_sse.engines import ENGINES, Served
@@ -54,7 +54,9 @@ def sse(data):
         reply.begin(Leg("chat/completions", b""))
         reply.feed(data)
         reply.end()
-        last = [d for d in map(data_of, Framer(1 << 30).feed(reply.finish(reply.conclude()) + b"\n")) if d][-1]
+        last = [
+            d for d in map(data_of, Framer(1 << 30).feed(reply.finish(reply.settle(reply.conclude())) + b"\n")) if d
+        ][-1]
         assert is_done(last) or load_object(last)["type"].startswith("response.")
 
 
@@ -79,10 +81,10 @@ def request(data):
     try:
         if asked := load_object(data):
             before = others(asked)
-            clean_history(asked, tools_of(asked), SETTINGS, ENGINES["sglang"])
-            rename_reasoning(asked, ENGINES["sglang"])
+            history.clean(asked, tools_of(asked), SETTINGS, ENGINES["sglang"])
+            history.rename_reasoning(asked, ENGINES["sglang"])
             assert others(asked) == before
-            ResponsesPlan(data, ResponsesReply(Asked.of(asked), SETTINGS)).first(asked)
+            ResponsesPlan(data, ResponsesReply(Asked.of(asked), SETTINGS), frozenset()).first(asked)
             dumps(to_chat(asked))
     except (Refusal, NeedsRoute):
         pass

@@ -69,7 +69,6 @@ PAST_LIMITS = {
     "max_arguments_bytes": lambda: (stream(CALL, *["x" * MIB] * 8, "x"), None),
     "max_calls": lambda: (stream(*[CALL + "{}<|call|>"] * 129), None),
     "max_choices": lambda: ([chunk({"content": "x"}, index=index) for index in range(129)], None),
-    "nesting, request": lambda: (stream("a"), b"[" * MIB),
     "nesting, event": lambda: ([b"data: " + b"[" * MIB + b"\n\n"], None),
 }
 

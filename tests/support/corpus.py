@@ -13,11 +13,14 @@ import openai_harmony
 
 from harmony_sse import Answer, Reasoning, Settings, ToolCall
 from harmony_sse.exchange.library import Loader
-from harmony_sse.harmony.ending import Stop, conclude
+from harmony_sse.harmony.delta import Delta
+from harmony_sse.harmony.ending import Stop, conclude, give_up
+from harmony_sse.harmony.fields import Content
 from harmony_sse.harmony.markers import MARKER, MARKERS
 from harmony_sse.harmony.reader import TurnReader
 from harmony_sse.harmony.tools import Tools
 from harmony_sse.harmony.turn import Turn
+from tests.conformance import check
 from tests.support.harness import encoding, plain_tokens, tokens
 
 NAMES = ("tides", "get_time", "save-note")
@@ -42,6 +45,7 @@ class Sample:
     call: tuple | None = None
     damages: list = field(default_factory=list)
     finish: str = "stop"
+    needs_recovery: bool = False  # what was meant cannot be read from it, so the turn has to count as failed
 
     @property
     def text(self):
@@ -81,7 +85,7 @@ def well_formed(rng):
             ["<|channel|>", "final", *([" ", "<|constrain|>", "json"] if as_json else [])], sample.answer, "<|return|>"
         )
         return sample
-    if rng.random() < 0.25:
+    if sample.reasoning and rng.random() < 0.25:
         sample.answer = prose(rng, "a")
         message(["<|channel|>", "commentary"], sample.answer, "<|end|>")
     sample.call = (rng.choice(NAMES), json.dumps({"text": prose(rng, "c"), "n": [1]}, ensure_ascii=False))
@@ -129,24 +133,115 @@ def damaged(seed):
     return sample
 
 
+def _last_header(sample):
+    """Where the last message's <|channel|> stands."""
+    return max(at for at, part in enumerate(sample.parts) if part == ("marker", "<|channel|>"))
+
+
+def _lose_recipient(rng, sample):
+    sample.parts = [part for part in sample.parts if not part[1].startswith(" to=")]
+    sample.needs_recovery = True
+
+
+def _end_reasoning_with_call(rng, sample):
+    sample.parts[4:] = [("marker", "<|call|>")]
+    sample.needs_recovery = True
+
+
+def _abandon_call(rng, sample):
+    thought = prose(rng, "r")
+    text = rng.choice([thought, '{"text": "' + thought, "print(" + thought])
+    header = ["<|start|>", "assistant", "<|channel|>", "analysis", f" to=functions.{sample.call[0]}", "<|message|>"]
+    sample.parts[5:5] = [*map(_part, header), ("body", text), ("marker", "<|end|>")]
+    sample.reasoning += "\n" + text
+
+
+def _lose_opening_header(rng, sample):
+    sample.reasoning = rng.choice(["…???… ", " …?… ", ""]) + sample.reasoning
+    sample.parts[:4] = [("body", sample.reasoning)]
+
+
+def _reason_on_commentary(rng, sample):
+    sample.parts[1] = ("word", "commentary")
+
+
+def _confuse_channel(rng, sample):
+    at = _last_header(sample)
+    word = rng.choice(["commentary", "assistant", *sample.call[:1]] if sample.call else ["analysis", "assistant"])
+    sample.parts[at:at] = [("marker", "<|channel|>"), ("word", word)]
+
+
+def _misspell_role(rng, sample):
+    sample.parts[6] = ("word", rng.choice(["assistent", "assistan", "助手", "asistente"]))
+
+
+def _double_end(rng, sample):
+    sample.parts.insert(4, ("marker", "<|end|>"))
+
+
+def _part(text):
+    return "marker" if text in MARKERS else "word", text
+
+
+# The kinds that real gpt-oss turns have shown. The first three need a call.
+REAL_KINDS = {
+    "a call that lost its recipient": _lose_recipient,
+    "<|call|> straight after reasoning": _end_reasoning_with_call,
+    "an abandoned call, then the real one": _abandon_call,
+    "no opening header": _lose_opening_header,
+    "reasoning on commentary": _reason_on_commentary,
+    "a second channel, or a tool or role as one": _confuse_channel,
+    "a misspelt or translated role": _misspell_role,
+    "a doubled <|end|>": _double_end,
+}
+
+
+def damaged_as_models_do(seed):
+    rng = random.Random(seed)
+    kind = list(REAL_KINDS)[seed % len(REAL_KINDS)]
+    needs_a_call = seed % len(REAL_KINDS) < 3
+    sample = well_formed(rng)
+    while not sample.reasoning or (needs_a_call and not sample.call):
+        sample = well_formed(rng)
+    REAL_KINDS[kind](rng, sample)
+    sample.damages.append(kind)
+    return sample
+
+
 @functools.cache
-def vocabulary():
+def library():
     loader = Loader()
     loader.start()
     loader.finished.wait()
-    return loader.library.vocabulary
+    return loader.library
 
 
 def read(pieces, finish="stop", ids=False, tools=TOOLS, raw=True, settings=SETTINGS):
     """(reasoning, answer, calls, ending) from pieces of text, or of token ids."""
     turn = Turn(tools, settings, set())
-    reader = TurnReader(turn, spellings=True, raw=raw and not ids, vocabulary=vocabulary() if ids else None)
+    content = Content.RAW if raw and not ids else Content.ANY_SPELLING
+    reader = TurnReader(turn, content, library().vocabulary if ids else None)
     for piece in pieces:
-        reader.read("", "", ids=piece) if ids else reader.read("", piece)
+        reader.read(Delta(ids=piece) if ids else Delta(content=piece))
     ending = conclude(reader, Stop(finish, done=True))
-    reasoning, answer = ("".join(e.text for e in turn.events if isinstance(e, kind)) for kind in (Reasoning, Answer))
-    calls = [(event.name, event.arguments) for event in turn.events if isinstance(event, ToolCall)]
-    return reasoning, answer, calls, "error" if ending.failure else "empty" if ending.recoverable else ending.reason
+    give_up(reader, ending)
+    events = turn.take()
+    reasoning, answer = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Answer))
+    calls = [(event.name, event.arguments) for event in events if isinstance(event, ToolCall)]
+    return reasoning, answer, calls, "failed" if ending.recoverable else "error" if ending.failure else ending.reason
+
+
+def read_every_way(sample):
+    """The default text path is a chat stream from an engine that has parsed nothing, a token an event."""
+    return {
+        "chat text": read(check.words(sample.text), sample.finish, raw=False),
+        "completions text": read([sample.text], sample.finish),
+        "ids": read([sample.ids], sample.finish, ids=True),
+    }
+
+
+def is_right(sample, result):
+    return result[3] == "failed" if sample.needs_recovery else result[:3] == sample.truth
 
 
 def read_with_openai_harmony(ids, strict):

@@ -1,5 +1,6 @@
 """A scripted ASGI upstream, and a strict client for the middleware around it."""
 
+import contextlib
 import functools
 import json
 import os
@@ -23,6 +24,7 @@ HEADER_ERROR = 'unexpected tokens remaining in message header: Some("to=function
 
 THINK = "<|channel|>analysis<|message|>Think.<|end|>"
 FINAL = "<|start|>assistant<|channel|>final<|message|>"
+PREAMBLE = "<|start|>assistant<|channel|>commentary<|message|>"
 CALL = "<|start|>assistant<|channel|>commentary to=functions.tides <|constrain|>json<|message|>"
 
 
@@ -79,6 +81,15 @@ def call_delta(arguments, name=None, index=0, id=None):
             {"index": index, **head, "function": {**({"name": name} if name else {}), "arguments": arguments}}
         ]
     }
+
+
+def comparable(calls):
+    """Engines respace JSON arguments, so they are compared by value where they have one."""
+    calls = [dict(call) for call in calls]
+    for call in calls:
+        with contextlib.suppress(ValueError):
+            call["arguments"] = json.loads(call["arguments"])
+    return calls
 
 
 def error_event(text):

@@ -73,7 +73,7 @@ class ChunkWriter:
             out = b"" if piece.intact else self._drain(choice, force=True)
         else:
             choice.waiting.append(piece)
-            out = self._drain(choice, force=not (reader and reader.wavering) or len(choice.waiting) > _MAX_WAITING)
+            out = self._drain(choice, force=not (reader and reader.is_undecided) or len(choice.waiting) > _MAX_WAITING)
         return self._keep_alive(choice) if self._keepalive.due(out) and piece is not choice.finish else out
 
     def aside(self, raw: bytes, chunk: Json | None, intact: bool) -> bytes:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..asked import BUDGET_FIELDS
-from ..codec import Json, as_count, as_object, as_objects, as_text
+from ..asked import BUDGET_FIELDS, wants_json
+from ..codec import Json, as_object, as_objects, as_requested_count, as_text
 from ..engines import Engine
 
 # Rendered into the prompt, or of no meaning there. Every other field is passed on.
@@ -38,7 +38,7 @@ def can_honour(request: Json, engine: Engine) -> bool:
     fields = {**as_object(request.get("nvext")), **request}
     strict = any(as_object(tool.get("function")).get("strict") for tool in as_objects(request.get("tools")))
     return not (
-        as_object(request.get("response_format")).get("type") not in (None, "text")
+        wants_json(request)
         or forces_call(request)
         or (strict and engine.strict_tools)
         or any(value and (key in _GRAMMARS or key.startswith("guided_")) for key, value in fields.items())
@@ -54,8 +54,8 @@ def completion_request(request: Json, engine: Engine, prompt: Sequence[int], bud
     if "stop_token_ids" in engine.raw_fields and isinstance(own := fields.get("stop_token_ids"), list):
         made["stop_token_ids"] = [*own, *engine.raw_fields["stop_token_ids"]]
     if request.get("logprobs"):
-        made["logprobs"] = as_count(request.get("top_logprobs")) or 0
-    if least := as_count(request.get("min_tokens")):
+        made["logprobs"] = as_requested_count(request.get("top_logprobs")) or 0
+    if least := as_requested_count(request.get("min_tokens")):
         made["min_tokens"] = min(max(least - spent, 0), budget)
     return made
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from ..codec import Json, as_count, as_object, as_objects, as_text, dumps
-from ..harmony.engine_calls import CallPiece
+from ..harmony.delta import CallDelta
 
 REASONING_KEYS = ("reasoning", "reasoning_content")
 ROUTED = frozenset(("role", "content", "tool_calls", *REASONING_KEYS))
@@ -26,7 +26,7 @@ class Piece(Struct, gc=False):
     finish: str | None
     intact: bool  # whether `raw` has the right shape to go out, if its text stays as it is
     key: str | None = None  # the reasoning's field, or "both"
-    calls: Sequence[CallPiece] = ()
+    calls: Sequence[CallDelta] = ()
     ids: Sequence[int] = ()
     listed: bool = False  # content came as a list of parts
 
@@ -96,5 +96,5 @@ def _read_calls(piece: Piece, calls: list[Json], whole: bool) -> None:
         piece.intact &= call.get("type") == "function" if name else call.get("type", "function") is not None
         extra = {key: value for key, value in call.items() if key not in _CALL_KEYS} or None
         index = position if whole else as_count(call.get("index"))
-        read.append(CallPiece(index, as_text(call.get("id")), name, arguments or "", extra, whole))
+        read.append(CallDelta(index, as_text(call.get("id")), name, arguments or "", extra, whole))
     piece.calls = read

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from array import array
+from dataclasses import replace
 
 from ..asked import Asked
-from ..codec import Json, as_objects, load_object
+from ..codec import Json, as_object, as_objects, load_object
 from ..engines import Served
 from ..errors import Failure, LimitExceeded
-from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up
+from ..harmony.delta import Delta
+from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up, worse_reason
 from ..harmony.events import Answer, Reasoning, Text
+from ..harmony.fields import Content
 from ..harmony.markers import TERMINATOR_IDS
 from ..harmony.reader import TurnReader
+from ..harmony.tokens import TokenReader
 from ..harmony.turn import Turn
 from ..lane import PROBE, PROBE_IDS, Render
 from ..plan import Leg
@@ -23,7 +27,7 @@ from ..usage import Ledger
 from . import tap
 from .chunk_writer import ChunkWriter
 from .completions import as_chat
-from .exclusion import hide_reasoning
+from .exclusion import hide_reasoning, hide_whole_output
 from .message_writer import MessageWriter
 from .pieces import Piece, read_choice
 from .sink import ReasoningField, Sink
@@ -42,8 +46,8 @@ class ChatReply(Reply):
     def __init__(self, asked: Asked, settings: Settings, served: Served) -> None:
         super().__init__(asked, settings, Ledger("prompt_tokens", "completion_tokens"))
         self.prompt: array[int] | None = None  # the ids that come before the reader's
-        self.keeps_text = False  # for a resume without token ids
-        self.at_least = 0  # tokens that this generation's text is known to take
+        self._keeps_text = False
+        self._is_cut_off = False  # an unstreamed message says that it has no finish reason
         self._served = served
         self._leg = Leg("chat/completions", b"")
         self._as_sent = True  # whether the upstream's events can be fit for the client as they are
@@ -64,9 +68,13 @@ class ChatReply(Reply):
         return self._sink
 
     @property
+    def id(self) -> str:
+        return self._sink.id if self._sink else ""
+
+    @property
     def generated(self) -> int:
         counts = (choice.reader.id_count or choice.reader.deltas for choice in self._choices.values())
-        return self.ledger.reported or max(sum(counts), self.at_least)
+        return self.ledger.reported or sum(counts)
 
     @property
     def has_finished(self) -> bool:
@@ -84,34 +92,42 @@ class ChatReply(Reply):
             return ChunkWriter(self.asked, field, self.settings.keepalive, self.repairs)
         return MessageWriter(self.asked, field, self.settings.max_body_bytes, self.repairs)
 
-    def begin(self, leg: Leg) -> None:
-        super().begin(leg)
+    def keep_text(self) -> None:
+        """For a resume without token ids."""
+        self._keeps_text = True
+
+    def _make_way_for(self, leg: Leg) -> bytes:
+        reader = self.reader
+        if leg.continues and reader.tokens:
+            reader.tokens.rewind()
+        else:
+            reader.abandon()
+        if leg.step == "resume" and reader.turn.transcript:
+            reader.turn.transcript.clear()  # from here on it is part of the prompt
+        self._finishing = None
+        return self.sink.pause(reader.turn.take())
+
+    def _begin(self, leg: Leg) -> None:
         self._leg, self.prompt = leg, leg.prompt
         self._as_sent = not (leg.step or leg.hide_ids or leg.route == "completions")
-        self.at_least = 0
-        if not leg.step:
-            self._choices = {}
-            self.ledger.prompt = len(leg.prompt) if leg.prompt else None
-            return
-        reader = self.reader
-        if leg.continues:
-            reader.continue_raw()
-        self._choices[0] = self._new_choice(reader.turn, reader if leg.continues else None)
+        self._is_cut_off = False
+        if leg.step:
+            reader = self.reader
+            self._choices[0] = self._new_choice(reader.turn, reader.tokens if leg.continues else None)
+        if leg.header:
+            self.reader.begin_in_answer(leg.header)
 
-    def _new_choice(self, turn: Turn, reader: TurnReader | None = None) -> _Choice:
+    def _new_choice(self, turn: Turn, tokens: TokenReader | None = None) -> _Choice:
         leg = self._leg
-        reader = reader or TurnReader(
-            turn, spellings=self.asked.matched, raw=leg.route == "completions", vocabulary=leg.vocabulary
-        )
+        content = Content.ANY_SPELLING if self.asked.matched else Content.MAYBE_RAW
+        reader = TurnReader(turn, Content.RAW if leg.route == "completions" else content, leg.vocabulary, tokens)
         return _Choice(reader, Stop(stop_strings=self.asked.stop_strings))
 
     def _choice(self, index: int) -> _Choice:
         if index not in self._choices:
             if len(self._choices) >= (limit := self.settings.max_choices):
                 raise LimitExceeded("the number of choices", f"max_choices={limit}")
-            turn = Turn(self.asked.tools, self.settings, self.repairs)
-            if self.keeps_text:
-                turn.kept = {Reasoning: bytearray(), Answer: bytearray()}
+            turn = Turn(self.asked.tools, self.settings, self.repairs, keeps_text=self._keeps_text)
             self._choices[index] = self._new_choice(turn)
         return self._choices[index]
 
@@ -129,6 +145,8 @@ class ChatReply(Reply):
         if type(choices) is list and len(choices) == 1 and type(choices[0]) is dict:
             return self._piece(self._parse(raw, payload, choices[0], intact, whole))
         if not (choices := as_objects(choices)):
+            if self.asked.exclude_reasoning and hide_whole_output(payload):
+                raw = event_of(payload)
             return self.sink.aside(raw, payload, intact)
         if whole:
             return b"".join(self._piece(self._parse(raw, payload, choice, intact, whole)) for choice in choices)
@@ -141,11 +159,13 @@ class ChatReply(Reply):
         leg = self._leg
         if leg.route == "completions":
             as_chat(payload, whole)
-        if leg.vocabulary and "prompt_token_ids" in payload:
+        if leg.step:
+            as_object(payload.get("sglext")).pop("input_ids", None)  # a resume's prompt holds the reasoning
+        if (leg.vocabulary or leg.step) and "prompt_token_ids" in payload:
             prompt = tap.take_prompt(payload, leg.hide_ids or bool(leg.step))
-            if prompt and not leg.prompt:
+            if prompt and leg.vocabulary and not leg.prompt:
                 self.prompt = prompt
-                self.ledger.prompt = self.ledger.prompt or len(prompt)
+                self.ledger.note_prompt(len(prompt))
 
     def _parse(self, raw: bytes, chunk: Json, choice: Json, intact: bool, whole: bool = False) -> Piece:
         piece = read_choice(raw, chunk, choice, intact, whole)
@@ -179,14 +199,14 @@ class ChatReply(Reply):
         turn = reader.turn
         if piece.listed:
             self.repairs.add(Repair.CONTENT_LIST)
-        reader.read(piece.reasoning, piece.content, piece.calls, piece.ids)
-        if piece.finish or not text:
+        reader.read(Delta(piece.reasoning, piece.content, piece.calls, piece.ids))
+        if piece.finish or not text or "message" in piece.choice:
             self._note_end(choice, piece)
-        events, turn.events = turn.events, []
-        if asked.exclude_reasoning:
-            hide_reasoning(piece, events, self._leg.vocabulary)
+        events = turn.take()
+        if asked.exclude_reasoning and hide_reasoning(piece, events, self._leg.vocabulary):
+            piece.intact = False
         out += (self._sink or self.sink).write(piece, events, reader)
-        if turn.runs_on:
+        if turn.has_run_on:
             self.unwanted = not asked.runs_on and not self.has_finished and self._all_have_ended()
         elif may_splice and asked.choices == 1 and not choice.stop.reason and not piece.calls:
             field: Text = Answer if piece.content else Reasoning
@@ -194,15 +214,18 @@ class ChatReply(Reply):
         return out
 
     def _all_have_ended(self) -> bool:
-        ended = [choice.stop.reason or choice.reader.turn.runs_on for choice in self._choices.values()]
+        ended = [choice.stop.reason or choice.reader.turn.has_run_on for choice in self._choices.values()]
         return all(ended) and len(ended) >= self.asked.choices
 
     def _note_end(self, choice: _Choice, piece: Piece) -> None:
         if piece.has_other_answer:
-            choice.reader.turn.note_foreign()
+            choice.reader.turn.note_other_output()
+        if "message" in piece.choice and not piece.calls and piece.choice.get("finish_reason", "") is None:
+            self._is_cut_off = True
         if piece.finish:
-            choice.stop.note_reason(piece.finish)
-            choice.stop.odd_stop |= piece.choice.get("stop_reason", TERMINATOR_IDS[0]) not in TERMINATOR_IDS
+            is_odd = piece.choice.get("stop_reason", TERMINATOR_IDS[0]) not in TERMINATOR_IDS
+            reason = worse_reason(choice.stop.reason, piece.finish)
+            choice.stop = replace(choice.stop, reason=reason, odd_stop=choice.stop.odd_stop or is_odd)
             self._finishing = piece.index
             if "message" in piece.choice and self.asked.exclude_reasoning:
                 choice.reader.flush()  # logprobs are aligned with the whole answer
@@ -212,6 +235,7 @@ class ChatReply(Reply):
         self._finishing, choice = None, self._choices[index]
         if not choice.reader.turn.answered or (ending := self._judge(choice)).failure:
             return b""
+        ending = give_up(choice.reader, ending)
         self._ended.add(index)
         return self.sink.end_choice(index, choice.reader.turn.take(), ending)
 
@@ -219,6 +243,8 @@ class ChatReply(Reply):
         if b'"choices"' in raw:
             for choice in self._choices.values():
                 choice.reader.turn.lose_event()
+            if self.asked.exclude_reasoning:
+                return b""
         return self.sink.aside(raw, None, True)
 
     def _done(self, raw: bytes) -> bytes:
@@ -231,8 +257,12 @@ class ChatReply(Reply):
             stop, budget = choice.stop, self._leg.budget or self._served.context - (self.ledger.prompt or 0)
             # vLLM ends a generation that it has failed with a bare [DONE], so that proves little.
             doubtful = choice.reader.tokens or (self._leg.step and not choice.reader.deltas)
-            stop.done, stop.error = self.done and not doubtful, self.error
-            stop.out_of_tokens = self.generated >= budget * self.asked.choices
+            stop = replace(
+                stop,
+                done=self.done and not doubtful and not self._is_cut_off,
+                error=self.error,
+                out_of_tokens=self.generated >= budget * self.asked.choices,
+            )
             ending = choice.ending = conclude(choice.reader, stop)
             # Finding a call in raw text changes the reason too, but that has a name already.
             explained = self.repairs or self._leg.route == "completions"
@@ -244,28 +274,31 @@ class ChatReply(Reply):
         endings = [self._judge(choice) for choice in self._choices.values() or [self._choice(0)]]
         if len(endings) < self.asked.choices and not self.done and self.streaming:
             endings.append(Ending(failure=UNFINISHED))
-        return max(endings, key=lambda ending: (ending.failure is not None, ending.recoverable))
+        return _worst(endings)
 
-    def pause(self) -> bytes:
-        self._finishing = None
-        return self.sink.pause(self.reader.turn.take())
+    def _give_up(self, ending: Ending) -> Ending:
+        endings = [ending] if ending.failure and len(self._choices) != 1 else []
+        for index, choice in self._choices.items():
+            own = choice.ending if choice.ending and len(self._choices) > 1 else ending
+            if index not in self._ended:
+                choice.ending = give_up(choice.reader, own)
+                endings.append(choice.ending)
+        return _worst(endings or [ending])
 
     def finish(self, ending: Ending) -> bytes:
         out = []
         for index, choice in self._choices.items():
             if index not in self._ended:
-                if not ending.good and self._is_open(choice):
-                    give_up(choice.reader)
                 own = ending if ending.failure or not choice.ending else choice.ending
                 out.append(self.sink.end_choice(index, choice.reader.turn.take(), own))
-        exact = self.ledger.latest or self.ledger.earlier or self.unwanted
-        out.append(self.sink.finish(ending, self.ledger.total(self.generated) if exact else None, self._done_event))
-        self.id = self.sink.id
+        is_cut_short = self.unwanted or Repair.SALVAGED in self.repairs
+        has_usage = self.ledger.latest or self.ledger.earlier or is_cut_short
+        out.append(self.sink.finish(ending, self.ledger.total(self.generated) if has_usage else None, self._done_event))
         return b"".join(out)
-
-    @staticmethod
-    def _is_open(choice: _Choice) -> bool:
-        return choice.ending is None or (choice.ending.recoverable and choice.ending.failure is not None)
 
     def abort(self, failure: Failure) -> bytes:
         return self.sink.abort(failure)
+
+
+def _worst(endings: list[Ending]) -> Ending:
+    return max(endings, key=lambda ending: (ending.failure is not None, ending.recoverable))

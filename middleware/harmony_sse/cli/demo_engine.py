@@ -16,7 +16,6 @@ from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
 from ..codec import Json, as_objects, as_text, load_object
-from ..exchange.library import Loader
 from ..harmony.markers import ID_OF
 from ..harmony.prompt import Library
 from ..harmony.tokens import Vocabulary
@@ -81,7 +80,7 @@ def build(on_repair: Callable[[Report], object]) -> Starlette:
     repaired = HarmonyMiddleware(engine, Settings(engine="vllm", resume=False, on_repair=on_repair))
     # A toy vocabulary, one token a byte, keeps the tap offline.
     toy = Vocabulary({n: bytes([n]) for n in range(256)} | dict.fromkeys(ID_OF.values(), b"\xff"), _encode)
-    repaired._intake.discovery.loader = Loader(lambda: Library(None, toy))
+    repaired._intake.libraries.use(Library(None, toy))
 
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
         await repaired({**scope, "attempts": []}, receive, send)

@@ -12,14 +12,14 @@ from ..chat import tap
 from ..chat.completions import completion_request
 from ..chat.pieces import Piece, read_choice
 from ..codec import Json, as_object, as_objects, as_text
-from ..engines import GENERIC, Engine, models_in
-from ..errors import complaint_in
+from ..engines import DEFAULT_CONTEXT, GENERIC, Engine, models_in
 from ..exchange.library import Loader
 from ..harmony.header import opens_with_header
 from ..harmony.markers import CALL, CHANNEL, ID_OF
 from ..harmony.prompt import Library, render_prompt
 from ..harmony.spellings import spelling_of
 from ..settings import Settings
+from ..upstream_errors import complaint_in
 from .display import printable
 from .upstream import Upstream
 
@@ -160,7 +160,7 @@ class _Doctor:
             self._say("note", "resume", "not checked: it needs the vocabulary")
             return self._engine.completions
         request = self._request("Say hello.")
-        request = completion_request(request, self._engine, render_prompt(request, library.encoding), 16, 0)
+        request = completion_request(request, self._engine, render_prompt(request, library, DEFAULT_CONTEXT), 16, 0)
         status, reply = await self._upstream.ask("completions", request)
         text = "".join(as_text(choice.get("text")) for choice in as_objects(reply.get("choices")))
         if status == 200 and opens_with_header(text):

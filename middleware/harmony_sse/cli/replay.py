@@ -49,7 +49,7 @@ def _body_of(pasted: Pasted) -> bytes:
         return b"".join(events) + (DONE if pasted.done else b"")
     if pasted.form == "json":
         return json.dumps(pasted.payloads[0]).encode()
-    choice = {"index": 0, "message": {"role": "assistant", "content": pasted.text}, "finish_reason": None}
+    choice = {"index": 0, "message": {"role": "assistant", "content": pasted.text}}
     return dumps({"choices": [choice]})
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from ..chat.pieces import read_choice
 from ..codec import Json, as_object, as_objects, as_text, load_object
-from ..errors import failure_in
 from ..responses.writer import text_of
 from ..sse import Framer, data_of
+from ..upstream_errors import failure_in
 
 
 @dataclass

@@ -1,4 +1,9 @@
-"""One request to the wrapped app. It plays the server's part, and feeds what comes back to the reply."""
+"""One request to the wrapped app. It plays the server's part, and passes what comes back to a Response.
+
+READING    the app's messages are read
+STOPPED    nobody wants the rest. The app hears a disconnect, and is cancelled if it goes on
+PASSING    the response is another model's, or not known to be ours yet
+"""
 
 from __future__ import annotations
 
@@ -10,235 +15,166 @@ import anyio
 import anyio.lowlevel
 from starlette.types import ASGIApp, Message, Scope
 
-from ..codec import load_object
-from ..errors import Failure, LimitExceeded, Refusal, failure_in, failure_of, is_harmony_message
-from ..harmony.ending import Ending
+from ..errors import Refusal
 from ..lane import Splice
 from ..plan import Leg
 from ..reply import Reply
-from .client import Client, is_event_stream
-from .inflate import READABLE, Inflater
-from .messages import Headers, header
+from ..upstream_errors import failure_of
+from .client import Client
+from .response import Response
 
 # An app gets this long to act on a disconnect, or to end a response that has said all, before it is cancelled.
 _DISCONNECT_GRACE = 0.5
 _ENDING_GRACE = 2.0
 
 
-class _Form(Enum):
-    UNKNOWN = auto()
-    STREAM = auto()
-    WHOLE = auto()  # buffered: JSON, or any status but 200
+class _Phase(Enum):
+    READING = auto()
+    STOPPED = auto()
+    PASSING = auto()
 
 
 class Attempt:
     __slots__ = (
-        "_body", "_client", "_ended", "_form", "_inflater", "_late_sends", "_on_ending", "_over", "_reply", "_request",
-        "_scope", "_splice", "_start", "_stopped", "bug", "ending", "exception", "leads", "passing",
-        "plain", "status",
+        "_body", "_client", "_disconnect", "_has_returned", "_on_news", "_phase", "_reply", "_scope", "_splice", "bug",
+        "exception", "response",
     )  # fmt: skip
 
     def __init__(
-        self, client: Client, reply: Reply, on_ending: Callable[[Attempt], Awaitable[None]], *, leads: bool
+        self, client: Client, reply: Reply, leg: Leg, body: bytes, on_news: Callable[[Attempt], Awaitable[None]]
     ) -> None:
-        """`leads`: this attempt's response decides the form of the client's."""
-        self.status = 0
-        self.leads = leads
-        self.plain = b""  # a buffered body, decompressed
-        self.ending: Ending | None = None  # None where the response was no turn, such as a 401
+        """`on_news` is told, while the app still runs, when the turn has an ending or the response has ended."""
+        self.response = Response(reply, leg)
         self.exception: Exception | None = None  # what the app raised
         self.bug: Exception | None = None  # what we raised
-        self.passing = False  # the response is not ours, or not known to be yet
-        self._client, self._reply, self._on_ending = client, reply, on_ending
-        self._request: bytes | None = None
-        self._start: Message = {}
-        self._form = _Form.UNKNOWN
-        self._body = bytearray()
-        self._inflater: Inflater | None = None
+        self._client = client
+        self._reply = reply
+        self._body: bytes | None = body
+        self._on_news = on_news
+        self._phase = _Phase.READING
+        self._has_returned = False
         self._splice: Splice | None = None
         self._scope = anyio.CancelScope()
-        self._over = anyio.Event()
-        self._ended = self._stopped = False
-        self._late_sends = 0
+        self._disconnect = anyio.Event()
 
     @property
-    def headers(self) -> Headers:
-        return list(self._start.get("headers", ()))
+    def is_passing(self) -> bool:
+        return self._phase is _Phase.PASSING
 
     @property
-    def original(self) -> bytes:
-        """A buffered body as it came."""
-        return bytes(self._body) if self._inflater else self.plain
+    def is_explained(self) -> bool:
+        """Whether what the app raised is only a failed turn, or the proxy's own word for a cut connection."""
+        if self.exception is None or self.response.ending is None:
+            return False
+        return isinstance(self.exception, Refusal) or failure_of(self.exception).parse_error is not None
 
     @property
-    def buffered(self) -> bool:
-        return self._form is _Form.WHOLE and self._ended
+    def is_over(self) -> bool:
+        """Whether no more of the response will be read."""
+        return self._has_returned or self.response.has_ended or self._phase is _Phase.STOPPED
 
-    @property
-    def upstream_ended(self) -> bool:
-        return self._ended or self._stopped or self._over.is_set()
-
-    async def run(self, app: ASGIApp, scope: Scope, leg: Leg) -> None:
-        self._request, leg.body = leg.body, b""  # it may be a second copy of a large request
+    async def run(self, app: ASGIApp, scope: Scope) -> None:
         with self._scope:
             try:
                 await app(scope, self.receive, self.send)
             except Exception as exception:
                 self.exception = exception
-        self._over.set()
-        if not (self.passing or self.ending or self.bug or self._client.gone):
-            await self._settle()
+        self._has_returned = True
+        self._disconnect.set()
+
+    async def conclude(self) -> None:
+        """Judge the response as it stands."""
+        if not self.response.ending:
+            await self._write(self.response.conclude(self.exception))
+
+    def let_pass(self) -> None:
+        self._phase = _Phase.PASSING
+
+    def claim(self) -> None:
+        self._phase = _Phase.READING
 
     def stop(self) -> None:
-        """Nobody wants the rest. The app hears of it as a disconnect first, as that is what engines act on."""
-        self._over.set()
-        if not (self.passing or self._ended or self._reply.settings.mode == "observe"):
-            self._stopped, self._splice = True, None
-            self._scope.deadline = min(self._scope.deadline, anyio.current_time() + _DISCONNECT_GRACE)
+        """The app hears of it as a disconnect first, as that is what engines act on."""
+        self._disconnect.set()
+        if self._phase is _Phase.READING and not self.response.has_ended:
+            self._phase = _Phase.STOPPED
+            self._splice = None
+            self._cancel_within(_DISCONNECT_GRACE)
 
     async def receive(self) -> Message:
-        if self._request is not None:
-            body, self._request = self._request, None
+        body = self._body
+        if body is not None:
+            self._body = None  # it may be a second copy of a large request
             return {"type": "http.request", "body": body, "more_body": False}
-        await self._over.wait()
+        await self._disconnect.wait()
         return {"type": "http.disconnect"}
 
-    def send(self, message: Message) -> Awaitable[None]:
-        """Not a coroutine: most events are spliced, and then the server's own `send` is all there is to await."""
-        splice = self._splice
-        if splice is not None and message.get("more_body"):
-            body = message.get("body")
-            try:
-                out = splice(body) if type(body) is bytes else None
-            except Exception as bug:
-                self.bug, out = bug, None
-                self.stop()
-            if out is body:
-                return self._client.send(message)
-            if out is not None:
-                return self._client.send({"type": "http.response.body", "body": out, "more_body": True})
-        return self._send(message)
-
-    async def _send(self, message: Message) -> None:
-        if self._stopped:
-            # Cancelled in its own code, a generator closes. Cancelled in here, it would be left suspended.
-            self._scope.cancel()
-            self._late_sends += 1
-            if self._late_sends > 1:
-                await anyio.lowlevel.checkpoint()
-            return
-        reply, client = self._reply, self._client
+    async def send(self, message: Message) -> None:
         try:
-            if self._form is _Form.STREAM and message.get("more_body") and not self._inflater:
-                out = reply.feed(bytes(message.get("body", b"")))
-                self._splice = reply.splice
-                if out:
-                    await client.forward({"type": "http.response.body", "body": out, "more_body": True})
-            elif message["type"] == "http.response.start":
-                await self._begin(message)
-            elif message["type"] == "http.response.body":
-                await self._take(bytes(message.get("body", b"")), bool(message.get("more_body")))
-            if reply.over or self._ended or client.gone:
-                # The app is about to be told to stop, which must not cut off the ending for a slow client.
-                with anyio.CancelScope(shield=True):
-                    await self._after_last_word()
+            splice = self._splice
+            body = message.get("body")
+            out = splice(body) if splice and type(body) is bytes and message.get("more_body") else None
+            if out is None:
+                await self._read(message)
+                return
         except Exception as bug:
             self.bug = bug
             self.stop()
-
-    async def _begin(self, message: Message) -> None:
-        self._start, self.status = {**message, "headers": list(message.get("headers", ()))}, message["status"]
-        headers = self.headers
-        if not self._client.started and (self.leads or self.status == 200):
-            self._client.headers = headers
-        encoding = header(headers, b"content-encoding").strip().lower()
-        self._inflater = Inflater() if encoding in READABLE else None
-        unreadable = encoding not in (b"", b"identity", *READABLE)
-        if self.status != 200 or unreadable:
-            self._form = _Form.WHOLE
-        elif is_event_stream(headers):
-            await self._choose(_Form.STREAM)
-
-    async def _choose(self, form: _Form) -> None:
-        self._form, reply = form, self._reply
-        if self.leads and not reply.translates:
-            reply.streaming = form is _Form.STREAM
-        if form is _Form.STREAM and reply.streaming:
-            await self._client.open_stream()
-
-    async def _take(self, data: bytes, more: bool) -> None:
-        reply = self._reply
-        if self._form is _Form.UNKNOWN and (data.strip() or not more):
-            # A content type can be wrong or missing, so the first bytes say what this is.
-            streams = data.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"d", b"e", b":"))
-            await self._choose(_Form.STREAM if reply.asked.stream and streams else _Form.WHOLE)
+            return
         try:
-            if self._form is not _Form.STREAM:
-                self._buffer(data, more)
-            elif self._inflater:
-                inflated = self._inflater.feed(data, reply.settings.max_event_bytes, "max_event_bytes")
-                await self._client.write(reply.feed(inflated))
-            else:
-                await self._client.write(reply.feed(data))
-            self._ended = not more
-        except Refusal as refusal:
-            reply.fail(refusal.failure)
+            spliced = message if out is body else {"type": "http.response.body", "body": out, "more_body": True}
+            await self._client.send(spliced)
+        except OSError:
+            self._client.leave()
+            self.stop()
 
-    def _buffer(self, data: bytes, more: bool) -> None:
-        limit = self._reply.settings.max_body_bytes
-        self._body += data
-        if len(self._body) > limit:
-            raise LimitExceeded("the response", f"max_body_bytes={limit}")
-        if not more and self._inflater:
-            self.plain = self._inflater.feed(bytes(self._body), limit, "max_body_bytes")
-        elif not more:
-            self.plain, self._body = bytes(self._body), bytearray()
+    async def _read(self, message: Message) -> None:
+        if self._phase is _Phase.STOPPED:
+            await self._cancel()
+            return
+        response = self.response
+        if response.has_ended:
+            return
+        out = response.read(message)
+        self._splice = self._reply.splice if response.is_plain_stream else None
+        await self._write(out)
+        if response.has_said_all or response.has_ended or self._client.gone:
+            # The app is about to be told to stop, which must not cut off the ending for a slow client.
+            with anyio.CancelScope(shield=True):
+                await self._after_last_word()
+
+    async def _write(self, out: bytes) -> None:
+        client = self._client
+        response = self.response
+        if not client.started:
+            if response.status == 200 or not response.leg.step:
+                client.use_headers(response.headers)
+            if response.is_stream and self._reply.streaming:
+                await client.open_stream()
+        await client.write(out)
 
     async def _after_last_word(self) -> None:
-        reply = self._reply
+        response = self.response
         self._splice = None
-        if self._ended:
+        if response.has_ended:
             self._scope.deadline = math.inf  # what the app does now is its own background work
-            self._over.set()
-        if self._client.gone or reply.unwanted:
+            self._disconnect.set()
+        elif self._client.gone or response.is_unwanted:
             self.stop()
-        elif not self._ended and self._scope.deadline == math.inf and reply.settings.mode != "observe":
-            self._scope.deadline = anyio.current_time() + _ENDING_GRACE
+        else:
+            self._cancel_within(_ENDING_GRACE)
         if self._client.gone:
             return
-        # A response that just stops may be followed by the exception that explains it.
-        if not self.ending and (reply.over or reply.has_finished or (self.buffered and self.status == 200)):
-            await self._settle()
-        elif self.ending:
-            await self._on_ending(self)
+        if response.has_said_all:
+            await self.conclude()
+        await self._on_news(self)
 
-    async def _settle(self) -> None:
-        reply = self._reply
-        raised = failure_of(self.exception) if self.exception else None
-        if self._form is _Form.STREAM or reply.error:
-            await self._client.write(reply.end())
-            if not reply.over:
-                reply.error = raised
-        elif self.buffered and self.status == 200:
-            if (out := reply.feed_whole(self.plain)) is None:
-                return
-            await self._client.write(out)
-        elif failure := self._failure(raised):
-            reply.error = failure
-        else:
-            return
-        self.ending = reply.conclude()
-        await self._on_ending(self)
+    def _cancel_within(self, seconds: float) -> None:
+        self._scope.deadline = min(self._scope.deadline, anyio.current_time() + seconds)
 
-    def _failure(self, raised: Failure | None) -> Failure | None:
-        """The failed turn behind a response that is no 200. None for anything else, which is not ours to touch."""
-        if raised and raised.harmony:
-            return raised
-        if self.status == 200:
-            return raised or Failure("the upstream's response was cut off", "upstream_error")
-        if self.status < 500 or not self.buffered:
-            return None
-        failure = failure_in(load_object(self.plain) or {})
-        if not failure and is_harmony_message(text := self.plain[:4096].decode(errors="replace")):
-            return Failure(text, "harmony_error", 500, harmony=True)
-        return failure if failure and failure.harmony else None
+    async def _cancel(self) -> None:
+        """Cancelled in its own code, a generator closes. Cancelled in here, it would be left suspended."""
+        had_its_chance = self._scope.cancel_called
+        self._scope.cancel()
+        if had_its_chance:
+            await anyio.lowlevel.checkpoint()

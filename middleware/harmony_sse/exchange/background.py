@@ -1,36 +1,45 @@
-"""A task outside any task group, on asyncio or trio.
-
-A look-up has to outlive the request that began it, which anyio cannot express. And for the task
-that watches each client, a task group would cost a quarter of an open stream's memory.
-"""
+"""Work beside a request's own task, on asyncio or trio."""
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
+import anyio.to_thread
 
+T = TypeVar("T")
+
+_THREADS = 32
 _running: set[asyncio.Task[None]] = set()  # asyncio itself keeps only weak references
+_limiter = anyio.lowlevel.RunVar[anyio.CapacityLimiter]("harmony_sse threads")
 
 
 class Background:
-    """`work` must not raise."""
+    """A task outside any task group. `work` must not raise.
+
+    A look-up has to outlive the request that began it, which anyio cannot express. And for the task
+    that watches each client, a task group would cost a quarter of an open stream's memory.
+    """
 
     __slots__ = ("_scope", "_task")
 
-    def __init__(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def __init__(
+        self, work: Callable[[], Coroutine[Any, Any, None]], context: contextvars.Context | None = None
+    ) -> None:
         self._task: asyncio.Task[None] | None = None
         if _on_asyncio():
-            self._task = asyncio.create_task(work())
+            self._task = asyncio.create_task(work(), context=context)
             _running.add(self._task)
             self._task.add_done_callback(_running.discard)
         else:
             import trio
 
             self._scope = anyio.CancelScope()
-            trio.lowlevel.spawn_system_task(self._run, work)
+            trio.lowlevel.spawn_system_task(self._run, work, context=context)
 
     async def _run(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         with self._scope:
@@ -41,6 +50,16 @@ class Background:
             self._scope.cancel()
         elif self._task.cancel():
             await asyncio.wait([self._task])
+
+
+async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """For work that would hold up the event loop. It does not queue behind the host's own threads."""
+    try:
+        limiter = _limiter.get()
+    except LookupError:
+        limiter = anyio.CapacityLimiter(_THREADS)
+        _limiter.set(limiter)
+    return await anyio.to_thread.run_sync(work, *arguments, limiter=limiter)
 
 
 def _on_asyncio() -> bool:

@@ -9,11 +9,17 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
+import anyio
+
+from ..engines import ENGINES, Engine
 from ..harmony.markers import FIRST_SPECIAL_ID
 from ..harmony.prompt import Library
 from ..harmony.tokens import Vocabulary
+from ..settings import Settings
+from .reporter import Reporter
 
 NO_LIBRARY = "the Harmony library is not installed: install harmony-sse's extra `harmony` (openai-harmony)"
 NO_VOCABULARY = (
@@ -59,6 +65,42 @@ class Loader:
             self.problem = NO_VOCABULARY
         finally:
             self.finished.set()
+
+
+class Libraries:
+    """Has the library loaded for the requests that can use it. Only the first of them wait."""
+
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        self._settings = settings
+        self._reporter = reporter
+        self._loader = Loader()
+        self._deadline: float | None = None
+
+    def use(self, library: Library) -> None:
+        self._loader = Loader(lambda: library)
+
+    def warm_up(self) -> None:
+        """Loading the vocabulary holds the GIL for a moment, which is best spent before any stream is open."""
+        named = ENGINES.get(self._settings.engine)
+        if self._is_wanted(named is None or named.completions) and is_local():
+            self._loader.start()
+
+    async def library(self, engine: Engine, deadline: float) -> Library | None:
+        loader = self._loader
+        if not self._is_wanted(engine.completions):
+            return None
+        loader.start()
+        self._deadline = self._deadline or deadline
+        while not loader.finished.is_set() and monotonic() < self._deadline:
+            await anyio.sleep(0.01)
+        if loader.problem:
+            self._reporter.warn_once(f"tap and resume are off, because {loader.problem}")
+        return loader.library
+
+    def _is_wanted(self, engine_can_use_it: bool) -> bool:
+        settings = self._settings
+        recovers = engine_can_use_it and (settings.tap or settings.resume)
+        return settings.mode == "repair" and (recovers or settings.source == "completions")
 
 
 def is_local() -> bool:

@@ -19,6 +19,7 @@ ABOUT_BODY = (
     b"etag", b"expect",
 )  # fmt: skip
 JSON = b"application/json"
+EVENT_STREAM = b"text/event-stream"
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
@@ -26,6 +27,10 @@ def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
         if key.lower() == name:
             return value
     return b""
+
+
+def is_event_stream(headers: Headers) -> bool:
+    return header(headers, b"content-type").lower().startswith(EVENT_STREAM)
 
 
 def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
@@ -59,6 +64,27 @@ def sibling(scope: Scope, own_route: str, route: str) -> Scope:
         "path": path,
         "raw_path": raw[: -len(own_route)] + route.encode() if known else quote(path).encode(),
     }
+
+
+class Scopes:
+    """The scopes for one client request's requests to the app."""
+
+    __slots__ = ("_own", "_pristine", "_route")
+
+    def __init__(self, scope: Scope, route: str) -> None:
+        self._own: Scope | None = scope  # the first request gets it, so that outer layers see its routing
+        self._pristine = dict(scope)
+        self._route = route
+
+    def original(self) -> Scope:
+        scope = self._own or dict(self._pristine)
+        self._own = None
+        return scope
+
+    def for_request(self, route: str, body: bytes) -> Scope:
+        scope = self.original() if route == self._route else sibling(self._pristine, self._route, route)
+        scope["headers"] = request_headers(scope["headers"], body)
+        return scope
 
 
 def local_scope(method: str, path: str, headers: Headers) -> Scope:

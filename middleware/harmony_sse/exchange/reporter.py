@@ -6,8 +6,9 @@ import inspect
 import logging
 import re
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
+from ..harmony.ending import Ending
 from ..repairs import Outcome, Repair, Report, Result, Step
 from ..reply import Reply
 from ..settings import Settings
@@ -20,10 +21,19 @@ _REPAIR_OF: dict[Step, Repair] = {
     "resume": Repair.RESUMED,
     "retry": Repair.RETRIED,
 }
-_NOT_IN_AN_ID = re.compile(r"[^\w.:-]", re.ASCII)
+_NOT_IN_A_NAME = re.compile(r"[^\w.:/-]", re.ASCII)
 
 
-def describe(reply: Reply, outcome: Outcome, taken: list[tuple[Step, Result]], extra_tokens: int) -> Report:
+def outcome_of(ending: Ending, final: Ending) -> Outcome:
+    """`ending` is the model's, and `final` what the client got for it."""
+    if ending.good:
+        return "healthy"
+    return "error" if ending.failure and final.failure else "empty"
+
+
+def describe(
+    reply: Reply, outcome: Outcome, taken: Sequence[tuple[Step, Result]] = (), extra_tokens: int = 0
+) -> Report:
     """`outcome` is "healthy" for any good ending. `taken` are the resumes and retries."""
     repairs = reply.repairs | {_REPAIR_OF[step] for step, result in taken if result in ("recovered", "failed")}
     result: Result = "recovered" if outcome == "healthy" else "failed"
@@ -53,10 +63,10 @@ class Reporter:
         if self._metrics:
             self._metrics.count(report)
         if report.repairs or report.outcome in ("empty", "error"):
-            # Clients can choose the id, through X-Request-Id.
-            id = _NOT_IN_AN_ID.sub("?", report.id[:128]) or "-"
             verb = "observed" if report.observed else "response"
-            logger.warning("%s %s: outcome=%s repairs=%s", verb, id, report.outcome, ",".join(report.repairs) or "-")
+            logger.warning(
+                "%s %s: outcome=%s repairs=%s", verb, _safe(report.id), report.outcome, ",".join(report.repairs) or "-"
+            )
         if self._callback and report.repairs:
             try:
                 result = self._callback(report)
@@ -72,10 +82,24 @@ class Reporter:
             logger.warning("%s", message)
 
     @staticmethod
+    def note(message: str, *names: str) -> None:
+        logger.info(message, *map(_safe, names))
+
+    @staticmethod
+    def change(message: str, *names: str) -> None:
+        """Something has been learnt that changes how requests are served."""
+        logger.warning(message, *map(_safe, names))
+
+    @staticmethod
     def bug(error: BaseException) -> None:
         # The exception's own message is left out, as it may quote a prompt.
         trace = "".join(traceback.format_tb(error.__traceback__))
         logger.error("a bug in harmony-sse ended a response with %s:\n%s", type(error).__name__, trace)
+
+
+def _safe(name: str) -> str:
+    """Clients can choose a response's id, a model's name and a path."""
+    return _NOT_IN_A_NAME.sub("?", name[:128]) or "-"
 
 
 async def _guarded(work: Awaitable[object]) -> None:

@@ -13,8 +13,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from starlette.types import ASGIApp
 
 from ..codec import Json, dumps, load_object
-from ..errors import Refusal, complaint_in, failure_in
+from ..errors import Refusal
 from ..exchange.messages import fetch, local_scope, with_json_body
+from ..upstream_errors import complaint_in, failure_in
 from . import convert, stubs
 
 _Code = grpc.StatusCode

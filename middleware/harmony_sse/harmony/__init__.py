@@ -1,8 +1,7 @@
 """Model output to turn events. Nothing here does I/O or knows a wire format.
 
-text ─▶ fields ─▶ lexer ─┐
-token ids ─▶ tokens ─────┴▶ router ─▶ turn ─▶ events
-parsed calls ─▶ engine_calls ─────────┘
-
-`reader.TurnReader` chooses among these ways in.
+             ┌▶ tap ─▶ probation ─▶ tokens ──────┐
+Delta ─▶ reader                                  ├▶ router ─▶ bodies ─▶ turn ─▶ events
+             └▶ engine_text ─┬▶ fields ─▶ lexer ─┘                       ▲
+                             └▶ engine_calls ────────────────────────────┘
 """

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..errors import Failure
+from ..codec import as_text, raw_members
+from ..errors import Failure, ParseError
 from ..repairs import Repair
+from .delta import CallDelta, Delta
 from .markers import HEADER_MARKERS
 from .reader import TurnReader
+from .tools import is_object
+from .turn import Fault, Turn
 
 _NATURAL = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")
 _FAILED = ("error", "abort", "cancelled")
 
 UNFINISHED = Failure("the upstream's stream ended before the turn did", "unfinished_stream")
 CUT_CALL = Failure("the model's tool call was cut off, and was withheld", "cut_tool_call")
+LOST_CALL = Failure("the model began a tool call, and no call came of it", "lost_tool_call")
 EMPTY = Failure("the model ended its turn with no answer and no tool call", "empty_turn")
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Stop:
     """What is known about why a generation stopped."""
 
@@ -28,10 +33,29 @@ class Stop:
     odd_stop: bool = False  # it named a stop token that is no terminator
     stop_strings: bool = False  # the request has some
 
-    def note_reason(self, reason: str) -> None:
-        """Of two finish reasons the first stands, unless the second is worse news."""
-        if self.reason is None or (self.reason in _NATURAL and reason not in _NATURAL):
-            self.reason = reason
+    @property
+    def failure(self) -> Failure | None:
+        if self.error or self.reason not in _FAILED:
+            return self.error
+        return Failure(f'the upstream ended the turn with "{self.reason}"', "upstream_error")
+
+    @property
+    def is_natural(self) -> bool:
+        return self.reason in _NATURAL if self.reason else self.done
+
+    @property
+    def may_have_cut(self) -> bool:
+        """Whether there is any sign that the model was stopped, and did not stop."""
+        if self.failure or self.reason not in _NATURAL:
+            return True
+        return self.odd_stop or self.out_of_tokens or self.stop_strings
+
+
+def worse_reason(first: str | None, second: str) -> str:
+    """Of two finish reasons the first stands, unless the second is worse news."""
+    if first is None or (first in _NATURAL and second not in _NATURAL):
+        return second
+    return first
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,64 +70,107 @@ class Ending:
 
 
 def conclude(reader: TurnReader, stop: Stop) -> Ending:
-    """Judge a generation. After a Harmony error the reader stays open: see `give_up`."""
+    """Judge a generation. Where a resume could go on in mid-message the reader stays open: see `give_up`."""
     reader.flush()
-    if not (stop.error and stop.error.harmony):
+    turn = reader.turn
+    if stop.error and stop.error.parse_error:
+        ending = _salvage(reader, stop, stop.error.parse_error) or Ending(failure=stop.error, recoverable=True)
+    elif _broke_off(reader, stop) and not turn.answered and not turn.has_call:
+        turn.repairs.add(Repair.UNFINISHED_STREAM)
+        ending = Ending(failure=UNFINISHED, recoverable=True)
+    else:
         return _judge(reader, stop)
-    if _salvage(reader, stop.error):
-        ending = _judge(reader, replace(stop, error=None, done=True))
-        if ending.good:
-            reader.turn.repairs.add(Repair.SALVAGED)
-            return ending
-    return Ending(failure=stop.error, recoverable=True)
+    turn.discard_reserve()
+    return ending
+
+
+def give_up(reader: TurnReader, ending: Ending) -> Ending:
+    """No recovery follows, so what was held goes out. Returns how the turn ends for the client."""
+    turn = reader.turn
+    if not ending.good:
+        reader.finish(natural=False, suspect=True)
+    if turn.use_reserve():
+        return Ending("tool_calls" if turn.names else "stop")
+    return ending
+
+
+def _broke_off(reader: TurnReader, stop: Stop) -> bool:
+    """Whether the output just stopped, with nothing to say that it was over."""
+    if stop.reason or stop.done or stop.error:
+        return False
+    turn = reader.turn
+    return not (turn.ended or (turn.is_whole and not reader.is_mid_message))
 
 
 def _judge(reader: TurnReader, stop: Stop) -> Ending:
     turn = reader.turn
-    reason, failure = stop.reason, stop.error
-    if reason in _FAILED:
-        failure = failure or Failure(f'the upstream ended the turn with "{reason}"', "upstream_error")
-    natural = not failure and (turn.ended or (reason in _NATURAL if reason else stop.done))
-    suspect = bool(failure) or reason not in _NATURAL or stop.odd_stop or stop.out_of_tokens or stop.stop_strings
-    said_so = reason or stop.done or turn.ended or (_is_closed(reader) and not turn.mid_message)
-    reader.finish(natural=natural, suspect=suspect)
-    if not failure and not said_so:
+    failure = stop.failure
+    broke_off = _broke_off(reader, stop)
+    natural = not failure and (turn.ended or stop.is_natural)
+    reader.finish(natural=natural, suspect=stop.may_have_cut)
+    if broke_off:
         turn.repairs.add(Repair.UNFINISHED_STREAM)
         failure = UNFINISHED
     if failure:
+        turn.discard_reserve()
         return Ending(failure=failure)
-    if reason and reason not in _NATURAL and not turn.ended:
-        return Ending(reason)
-    if turn.cut:
-        return Ending("length") if stop.out_of_tokens or reason == "length" else Ending(failure=CUT_CALL)
+    if stop.reason and not stop.is_natural and not turn.ended:
+        return Ending(stop.reason)
+    return _natural_ending(turn, stop)
+
+
+def _natural_ending(turn: Turn, stop: Stop) -> Ending:
+    if Fault.CUT in turn.faults:
+        is_budget = stop.out_of_tokens or stop.reason == "length"
+        return Ending("length") if is_budget else Ending(failure=CUT_CALL)
     if turn.names:
         return Ending("tool_calls")
-    if turn.answered or stop.stop_strings:
-        return Ending(reason if reason == "function_call" else "stop")
+    if turn.answered:
+        return Ending("function_call" if stop.reason == "function_call" else "stop")
+    if Fault.LOST in turn.faults and not turn.has_reserve:
+        return Ending("length") if stop.out_of_tokens else Ending(failure=LOST_CALL, recoverable=True)
+    if stop.stop_strings and not turn.has_reserve:
+        return Ending("stop")  # one of them may have ended the reasoning, and would again
     return Ending(recoverable=True)
 
 
-def give_up(reader: TurnReader) -> None:
-    """No recovery follows a failure, so what was held goes out."""
-    reader.finish(natural=False, suspect=True)
-
-
-def _is_closed(reader: TurnReader) -> bool:
-    """Whether terminators show that the answer or call is whole. A preamble promises more."""
+def _salvage(reader: TurnReader, stop: Stop, error: ParseError) -> Ending | None:
+    """A good ending in spite of the error, where nothing of the turn is missing."""
     turn = reader.turn
-    preamble = turn.in_preamble and turn.tools.offered and not turn.names
-    return turn.answered and (turn.ended or (turn.sealed and not preamble))
+    if call := _misnamed_call(turn, error):
+        reader.read(Delta(calls=[call]))
+    elif _holds_the_rest(turn, error):
+        reader.read_rest(error.rest)
+    elif not (turn.is_whole or (error.at_stop_token and _has_closed_text(reader))):
+        return None
+    ending = _judge(reader, replace(stop, error=None, done=True))
+    if not ending.good:
+        return None
+    turn.repairs.add(Repair.SALVAGED)
+    return ending
 
 
-def _salvage(reader: TurnReader, error: Failure) -> bool:
-    turn, rest = reader.turn, error.rest
+def _has_closed_text(reader: TurnReader) -> bool:
+    """Whether a terminator came after the answer, or after unlabelled text that may be the answer."""
+    return reader.turn.is_sealed or (bool(reader.held) and not reader.is_mid_message)
+
+
+def _holds_the_rest(turn: Turn, error: ParseError) -> bool:
+    rest = error.rest
     # Broken UTF-8 can stop the engine's parser inside the reasoning, and then the rest is no answer.
-    at_boundary = any(marker in rest for marker in HEADER_MARKERS) or "\ufffd" not in rest
+    is_at_boundary = any(marker in rest for marker in HEADER_MARKERS) or "\ufffd" not in rest
     # Where text has gone out, the rest may repeat it, unless it is the call that the text announced.
-    if rest.strip() and at_boundary and (not turn.committed or error.in_call_header):
-        reader.abandon()
-        reader.restart_raw()
-        reader.read("", rest)
-        reader.flush()
-        return True
-    return _is_closed(reader) or (turn.answered and turn.sealed and error.at_stop_token)
+    is_new = not turn.committed or error.in_call_header
+    return bool(rest.strip()) and is_at_boundary and is_new
+
+
+def _misnamed_call(turn: Turn, error: ParseError) -> CallDelta | None:
+    """A call that the upstream refused for its name alone. One that missed its schema has a declared name."""
+    members = raw_members(error.failed_generation)
+    if turn.has_call or not {"name", "arguments"} <= members.keys():
+        return None
+    name = as_text(members["name"].value)
+    if name in turn.tools.names or not turn.tools.declares(turn.tools.clean(name)):
+        return None
+    arguments = as_text(members["arguments"].value) or members["arguments"].text
+    return CallDelta(0, "", name, arguments, whole=True) if is_object(arguments) else None

@@ -2,62 +2,74 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from enum import Enum, auto
 
 from ..repairs import Repair
 from .events import Answer, Reasoning, Text
 from .header import opens_with_header
-from .lexer import Lexer
-from .markers import CHANNELS, END, TERMINATORS, Suffixes
+from .lexer import Lexer, TextReader
+from .markers import CHANNELS
+from .parsed_answer import HeadlessAnswer, ParsedAnswer
 from .parsed_reasoning import ParsedReasoning
 from .router import Router
-from .spellings import Stripped, Tagged, spelling_of
+from .spellings import Stripped, Tagged, opens_with_bare_call, spelling_of
 from .turn import Turn
 
 _SOON = 32  # characters
-_TERMINATOR_AT_END = Suffixes(TERMINATORS, whole=True)
+_HEADLESS_OPENINGS = (" to=", "…", " …")  # how real turns with no opening header begin
 
 
-class Reader(Protocol):
-    @property
-    def flowing(self) -> Text | None:
-        """Where text with no marker in it would go at once, if anywhere."""
+class Content(Enum):
+    """What is known of a field before its text comes."""
 
-    def feed(self, text: str) -> None: ...
+    PARSED = auto()  # the engine has shown that it parses, by sending reasoning
+    MAYBE_RAW = auto()  # it has not
+    ANY_SPELLING = auto()  # it has not, and has sent no ids, and the model is gpt-oss by its name
+    RAW = auto()  # no engine has parsed it, however it opens
 
-    def flush(self) -> None:
-        """Place the text that was held in case more followed."""
+
+class _Opening(Enum):
+    UNKNOWN = auto()  # it is too early to say
+    HEADER = auto()
+    STRIPPED = auto()
+    TAGS = auto()
+    PLAIN = auto()
 
 
 class Field:
-    __slots__ = ("_inner", "_kind", "_opening", "_raw", "_reader", "_router", "_turn", "spellings")
+    __slots__ = ("_content", "_kind", "_opening", "_reader", "_turn")
 
-    def __init__(self, turn: Turn, kind: Text, *, spellings: bool = False, raw: bool = False) -> None:
-        """`raw`: no engine has parsed this text, however it opens."""
-        self.spellings = spellings
+    def __init__(self, turn: Turn, kind: Text, content: Content, reader: TextReader | None = None) -> None:
         self._turn = turn
         self._kind = kind
-        self._raw = raw
+        self._content = content
         self._opening = ""
-        self._reader: Reader | None = None
-        self._router: Router | None = None
-        self._inner: ParsedReasoning | Field | None = None  # may find Harmony further on
+        self._reader = reader
+
+    @classmethod
+    def continuing(cls, router: Router, *, stripped: bool) -> Field:
+        """Raw content that goes on where `router` is."""
+        router.watch_quotes()
+        reader = Stripped(router, at_start=False) if stripped else _Raw(router)
+        return cls(router.turn, Answer, Content.RAW, reader)
 
     @property
     def router(self) -> Router | None:
         """Set once the field has proved to hold Harmony."""
-        return self._inner.router if self._inner else self._router
+        return self._reader.router if self._reader else None
 
     @property
     def flowing(self) -> Text | None:
         return self._reader.flowing if self._reader else None
 
     @property
-    def wavering(self) -> bool:
+    def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
         if self._reader is None:
             return bool(self._opening)
-        return self._reader.flowing is None and self.router is None and not isinstance(self._reader, Tagged)
+        if self._reader.flowing or self._reader.router:
+            return False
+        return not isinstance(self._reader, Tagged)
 
     def feed(self, text: str) -> None:
         if self._reader:
@@ -72,61 +84,62 @@ class Field:
         if self._reader:
             self._reader.flush()
 
-    def _decide(self, last: bool) -> None:
-        turn, text = self._turn, self._opening
-        spelling = spelling_of(text) if self.spellings else "plain"
-        header = opens_with_header(text)
-        if self._raw and self.spellings and header is False and text.startswith(CHANNELS):
-            # Raw output begins in a header, so the word is no prose. It is stripped unless a marker soon follows.
-            front = text[:_SOON]
-            spelling = "plain" if "<|" in front else "stripped" if len(front) == _SOON or last else None
-        if spelling == "stripped":
-            self._router = Router(turn)
-            self._reader = Stripped(self._router)
-        elif spelling == "tags":
-            self._inner = Field(turn, Answer)
-            self._reader = Tagged(turn, self._inner)
-        elif (spelling is None or header is None) and not header and not last:
+    def _decide(self, *, last: bool) -> None:
+        text = self._opening
+        opening = self._how_it_opens(text, last)
+        if opening is _Opening.UNKNOWN and not last:
             return
-        elif header or self._raw:
-            if not self._raw:
-                turn.repairs.add(Repair.LEAKED_HARMONY)
-            self._router = Router(turn, reasoning_field=self._kind is Reasoning)
-            self._reader = Lexer(self._router, turn.settings.max_held_chars)
-        elif self._kind is Reasoning:
-            self._reader = self._inner = ParsedReasoning(turn)
-        else:
-            self._reader = _ParsedAnswer(turn)
         self._opening = ""
+        self._reader = self._reader_for(opening)
         self._reader.feed(text)
 
+    def _how_it_opens(self, text: str, last: bool) -> _Opening:
+        """The same for every chunking: a rule gives way to a later one only once it cannot apply."""
+        may_be_headless = self._content is not Content.PARSED
+        if may_be_headless and text.startswith(_HEADLESS_OPENINGS):
+            return _Opening.HEADER
+        if self._kind is Answer and opens_with_bare_call(text, self._turn.tools):
+            return _Opening.STRIPPED
+        header = opens_with_header(text)
+        spelling = self._spelling(text, header, last)
+        if spelling in (_Opening.STRIPPED, _Opening.TAGS):
+            return spelling
+        if header:
+            return _Opening.HEADER
+        return _Opening.UNKNOWN if header is None else spelling
 
-class _ParsedAnswer:
-    """The engine's own answer: only a terminator at its very end is removed."""
+    def _spelling(self, text: str, header: bool | None, last: bool) -> _Opening:
+        if self._content not in (Content.RAW, Content.ANY_SPELLING):
+            return _Opening.PLAIN
+        spelling = spelling_of(text, last=last)
+        begins_in_a_header = self._content is Content.RAW and header is False and text.startswith(CHANNELS)
+        if begins_in_a_header and spelling == "plain":
+            # In raw output the word is no prose. It is stripped unless a marker soon follows.
+            front = text[:_SOON]
+            if "<|" in front:
+                return _Opening.PLAIN
+            return _Opening.STRIPPED if len(front) == _SOON or last else _Opening.UNKNOWN
+        return _Opening[spelling.upper()] if spelling else _Opening.UNKNOWN
 
-    __slots__ = ("_held", "_turn")
+    def _reader_for(self, opening: _Opening) -> TextReader:
+        turn = self._turn
+        if opening is _Opening.STRIPPED:
+            return Stripped(Router(turn), at_start=True)
+        if opening is _Opening.TAGS:
+            return Tagged(turn, Field(turn, Answer, Content.PARSED))
+        if self._content is Content.RAW:
+            return _Raw(Router(turn))
+        if opening is _Opening.HEADER:
+            turn.repairs.add(Repair.LEAKED_HARMONY)
+            return _Raw(Router(turn, reasoning_field=self._kind is Reasoning))
+        if self._kind is Reasoning:
+            return ParsedReasoning(turn)
+        return ParsedAnswer(turn) if self._content is Content.PARSED else HeadlessAnswer(turn)
 
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-        self._held = ""
-        turn.begin_text(Answer)
 
-    @property
-    def flowing(self) -> Text | None:
-        return None if self._held or self._turn.called or self._turn.ended else Answer
+class _Raw(Lexer):
+    __slots__ = ("router",)
 
-    def feed(self, text: str) -> None:
-        if self._held or "<" in text:
-            text = self._held + text
-            at = _TERMINATOR_AT_END.start(text)
-            text, self._held = text[:at], text[at:]
-        self._turn.say(Answer, text)
-
-    def flush(self) -> None:
-        held, self._held = self._held, ""
-        if held in TERMINATORS:
-            self._turn.repairs.add(Repair.TRAILING_TERMINATOR)
-            self._turn.sealed |= not self._turn.called
-            self._turn.in_preamble = held == END  # which also closes a preamble
-        else:
-            self._turn.say(Answer, held)
+    def __init__(self, router: Router) -> None:
+        super().__init__(router, router.turn.settings.max_held_chars)
+        self.router = router

@@ -38,7 +38,7 @@ class _Word(NamedTuple):
 class Header:
     channel: str | None = None
     recipient: str | None = None  # a clean tool name
-    foreign: bool = False  # another role is speaking
+    other_role: bool = False  # it is not the assistant that speaks
     irregular: bool = False
     scraps: str = ""  # prose that is no part of the body
     body: str = ""  # what stands in the header, but belongs after <|message|>
@@ -48,7 +48,7 @@ class Header:
 def read_header(segments: Sequence[Segment], tools: Tools, *, closed: bool, after_call: bool) -> Header:
     """`closed` says that <|message|> came. Without it, the body begins inside the segments."""
     rows = [list(_words(marker, text, tools)) for marker, text in segments]
-    header = Header(foreign=_is_foreign(segments, rows, after_call))
+    header = Header(other_role=_is_other_role(segments, rows, after_call))
     if closed:
         _read_closed(header, segments, rows, tools)
     else:
@@ -121,7 +121,7 @@ def _note_recipient(header: Header, word: _Word, tools: Tools) -> None:
         header.irregular |= name != NAMESPACE.sub("", word.value, count=1)
 
 
-def _is_foreign(segments: Sequence[Segment], rows: list[list[_Word]], after_call: bool) -> bool:
+def _is_other_role(segments: Sequence[Segment], rows: list[list[_Word]], after_call: bool) -> bool:
     speakers = [row[0] for (marker, _), row in zip(segments, rows, strict=True) if marker == START and row]
     if not speakers or speakers[-1].kind not in ("stray", "name"):
         return False

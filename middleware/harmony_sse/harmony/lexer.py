@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from .events import Text
 from .markers import MARKER, PARTIAL_MARKER
 from .quotes import QUOTE_MARKS, Quotes, Scanner
 
+if TYPE_CHECKING:
+    from .router import Router
+
 # Each quote that never closes costs one more pass over the held text, so only a few are tried.
 _MAX_UNCLOSED = 8
+
+
+class TextReader(Protocol):
+    """One way to read the text of a field."""
+
+    @property
+    def router(self) -> Router | None:
+        """Set once the text has proved to hold Harmony."""
+
+    @property
+    def flowing(self) -> Text | None:
+        """Where text with no marker in it would go at once, if anywhere."""
+
+    def feed(self, text: str) -> None: ...
+
+    def flush(self) -> None:
+        """Place the text that was held in case more followed."""
 
 
 class Listener(Protocol):
@@ -43,7 +63,7 @@ class Lexer:
             self._held_size += len(text)
             undecided = self._ahead and not any(quote.watch(text, 0, len(text)) for quote in self._ahead)
             if not undecided or self._held_size >= self._limit:
-                self._split(self._release(), last=False)
+                self._split(self.take_held(), last=False)
         elif "<" in text:
             self._split(text, last=False)
         else:
@@ -51,11 +71,12 @@ class Lexer:
 
     def flush(self) -> None:
         """No more text follows."""
-        self._split(self._release(), last=True)
+        self._split(self.take_held(), last=True)
 
-    def _release(self) -> str:
+    def take_held(self) -> str:
         text = "".join(self._held)
-        self._held, self._ahead = [], []
+        self._held = []
+        self._ahead = []
         return text
 
     def _text(self, text: str) -> None:

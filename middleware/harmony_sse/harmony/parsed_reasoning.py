@@ -52,7 +52,7 @@ class _Search:
     def flowing(self) -> Text | None:
         if self.router:
             return self.router.flowing
-        return None if self._candidate or self._turn.called or self._turn.ended else Reasoning
+        return Reasoning if self._turn.takes_text and not self._candidate else None
 
     def quotes(self) -> Quotes | None:
         return self.router.quotes() if self.router else self._quotes
@@ -81,7 +81,7 @@ class _Search:
         self._candidate.append((marker, ""))
         if marker == MESSAGE:
             header = self._header(closed=True)
-            self._settle(header.channel == "final" and not header.recipient and not header.foreign)
+            self._settle(header.channel == "final" and not header.recipient and not header.other_role)
 
     def give_up(self) -> None:
         """No <|message|> came. A header that follows the end of a message counts all the same."""

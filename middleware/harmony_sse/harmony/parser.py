@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..errors import LimitExceeded
+from ..errors import Failure, LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
-from .ending import Stop, conclude
+from .delta import Delta
+from .ending import Stop, conclude, give_up
 from .events import Answer, End, MoreArguments, Reasoning, ToolCall
+from .fields import Content
 from .reader import TurnReader
 from .tools import Tools
 from .turn import Turn
@@ -25,8 +27,8 @@ class HarmonyParser:
     def __init__(self, tools: Iterable[str] = ()) -> None:
         names = frozenset([tools] if isinstance(tools, str) else tools)
         self._turn = Turn(Tools(names, offered=bool(names)), _DEFAULTS, set())
-        self._reader = TurnReader(self._turn, spellings=True)
-        self._stop = Stop(done=True)
+        self._reader = TurnReader(self._turn, Content.ANY_SPELLING)
+        self._error: Failure | None = None
         self._finished = False
 
     @property
@@ -36,20 +38,21 @@ class HarmonyParser:
 
     def feed(self, text: str) -> list[Reasoning | Answer | ToolCall]:
         """The events that this text decides."""
-        if not self._stop.error and not self._finished:
+        if not self._error and not self._finished:
             try:
-                self._reader.read("", text)
+                self._reader.read(Delta(content=text))
             except LimitExceeded as error:
-                self._stop.error = error.failure
+                self._error = error.failure
         return self._take()
 
     def finish(self, finish_reason: str | None = "stop") -> list[Reasoning | Answer | ToolCall | End]:
         """The events for what was held, then one End. Pass the engine's finish reason, or None."""
         if self._finished:
             return []
-        self._finished, self._stop.reason = True, finish_reason
+        self._finished = True
+        stop = Stop(finish_reason, done=True, error=self._error)
         try:
-            ending = conclude(self._reader, self._stop)
+            ending = give_up(self._reader, conclude(self._reader, stop))
             failure = ending.failure
         except LimitExceeded as error:
             failure = error.failure

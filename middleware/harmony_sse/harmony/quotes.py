@@ -20,6 +20,7 @@ _STRING_BODY = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _MARKDOWN = re.compile(r"[`~\n](?:(?<=`)`*+|(?<=~)~*+|)")  # a run, or a line end; opening with a set is far faster
 _RUN = re.compile("[`~]")
 _INK = re.compile(r"\S")
+_AFTER_A_STRING = ",:]})<"
 
 
 class Verdict(NamedTuple):
@@ -41,7 +42,7 @@ class JsonScanner:
         at = 0
         while at < len(text):
             if self.open:
-                verdict = self.watch(text, at, len(text))
+                verdict = self._read_string(text, at, len(text))
                 at = verdict.at if verdict else len(text)
             elif found := _STRUCTURE.search(text, at):
                 at = found.end()
@@ -59,6 +60,9 @@ class JsonScanner:
 
     def watch(self, text: str, start: int, end: int) -> Verdict | None:
         """Read on until the open string closes."""
+        return self._read_string(text, start, end)
+
+    def _read_string(self, text: str, start: int, end: int) -> Verdict | None:
         if start >= end:
             return None
         body = _STRING_BODY.match(text, start + self._escaped, end)
@@ -75,6 +79,29 @@ class JsonScanner:
 
     def forget(self) -> None:
         self.open = self._escaped = False
+
+
+class ArgumentsScanner(JsonScanner):
+    """A model may break off inside a string and start the call again. Then the next quote mark closes nothing."""
+
+    __slots__ = ("_has_quote",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._has_quote = False  # the string seems to have closed
+
+    def watch(self, text: str, start: int, end: int) -> Verdict | None:
+        if not self._has_quote:
+            verdict = super().watch(text, start, end)
+            if verdict is None:
+                return None
+            self._has_quote = True
+            start = verdict.at
+        following = _INK.search(text, start, end)
+        return Verdict(following[0] in _AFTER_A_STRING, start) if following else None
+
+    def pause(self) -> bool:
+        return self._has_quote
 
 
 class MarkdownScanner:
@@ -200,7 +227,9 @@ class Quotes:
         text, self._unread = self._unread, ""
         if not self._scanners and (first := _INK.search(text)):
             is_json = first[0] in "{[" and self._style != "reasoning"
-            if is_json or self._style == "arguments":
+            if self._style == "arguments":
+                self._scanners.append(ArgumentsScanner())
+            elif is_json:
                 self._scanners.append(JsonScanner())
             # Otherwise a backtick in each of two calls would quote the markers between them.
             if not (is_json and self._style == "arguments"):

@@ -1,332 +1,394 @@
-"""Harmony's grammar: from text and markers to messages, and from messages to fields.
+"""Harmony's grammar: from text and markers to messages.
 
 The router is in one of three places:
 
-    between messages   text here is unlabelled, unless it turns out to be the front of a header
-    in a header        up to <|message|>, the end of the message, or PATIENCE characters
-    in a body          reasoning, an answer, a call's arguments, or unlabelled text
+    BETWEEN   messages. Text here is unlabelled, unless it turns out to be the front of a header
+    HEADER    up to <|message|>, the end of the message, or PATIENCE characters
+    BODY      of a message. Its header chooses the kind, and `bodies.py` has the rules for each
 
-Every marker has a meaning in every place, so no input is an error.
+Every marker has a meaning in every place, so no input is an error. At most one closed body waits to
+learn what follows it.
 """
 
 from __future__ import annotations
 
 import re
+from enum import Enum, auto
 
 from ..repairs import Repair
+from .bodies import Arguments, Body, Closer, Labelled, Preamble, Sequel, Unlabelled
+from .call import Call
 from .events import Answer, Reasoning, Text
-from .header import Header, Segment, is_cut_word, late_word, opens_with_header, read_header
-from .markers import CHANNEL, CONSTRAIN, END_OF_TEXT, MESSAGE, PATIENCE, RETURN, START, TERMINATORS
-from .quotes import Quotes, Style
-from .tools import is_complete
-from .turn import Call, Turn
+from .header import Header, is_cut_word, opens_with_header
+from .markers import CHANNEL, CONSTRAIN, END, END_OF_TEXT, MESSAGE, PATIENCE, RETURN, START, TERMINATORS
+from .open_header import OpenHeader
+from .quotes import Quotes
+from .turn import Turn
 
 _HEADER_FRONT = re.compile(r"(?:assistant\s*)?(?<!\w)to=|assistant\s*to=|assistant\s*\Z")
 _BARE_CALL_HEADER = re.compile(r"\s*(?:assistant|analysis|commentary|\s)*to=functions[./]")
+_RECIPIENT_AT_END = re.compile(r"\s?to=(\S+)\s?\Z")
+
+
+class Place(Enum):
+    BETWEEN = auto()
+    HEADER = auto()
+    BODY = auto()
 
 
 class Router:
     __slots__ = (
-        "_call", "_early", "_fallback", "_first", "_has_text", "_header", "_header_size", "_kind", "_loose",
-        "_loose_size", "_quotes", "_reasoning_field", "_unlabelled", "_waiting", "_watch_quotes", "after_call",
-        "broken", "messages", "turn",
+        "_body", "_broken", "_header", "_is_first", "_may_answer", "_quotes", "_tail", "_waiting", "_watches_quotes",
+        "is_mid_message", "messages", "turn",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, *, exact: bool = False, reasoning_field: bool = False) -> None:
+        """`exact`: the markers come from token ids, so none is quoted."""
         self.turn = turn
         self.messages = 0  # bodies that had text and were closed
-        self.after_call = False  # set by `finish`: a marker closed a call, and no other had begun
-        self.broken: Header | None = None  # the last header, if no body came of it
-        self._watch_quotes = not exact
-        self._reasoning_field = reasoning_field  # the engine called this reasoning: never guess "answer"
-        self._first = True
-        self._header: list[Segment] | None = None
-        self._header_size = 0
-        self._early: str | None = None  # text after a <|message|> that may have come one word too early
-        self._kind: Text | None = None
-        self._call: Call | None = None
-        self._fallback = ""  # arguments that stood in the header
-        self._unlabelled = False
-        self._has_text = False
-        self._loose: list[str] = []  # unlabelled text that is still being written
-        self._loose_size = 0
-        self._waiting = ""  # unlabelled text that was closed, and waits for what follows
-        self._quotes: Quotes | None = None
-        self._enter("answer")
+        self.is_mid_message = False  # a header has begun since the last terminator
+        self._watches_quotes = not exact
+        self._may_answer = not reasoning_field  # what the engine called reasoning is never guessed to be the answer
+        self._is_first = True  # the prompt holds the first message's <|start|>
+        self._header: OpenHeader | None = None
+        self._broken: Header | None = None  # the last header, while no text has come of it
+        self._waiting: Body | None = None
+        self._body: Body
+        self._quotes: Quotes | None
+        self._tail: str  # the end of the body
+        self._go_between()
 
     @property
-    def in_body(self) -> bool:
-        return bool(self._kind or self._call or self._unlabelled)
+    def place(self) -> Place:
+        if self._header:
+            return Place.HEADER
+        is_between = isinstance(self._body, _Between) and not self._body.has_overflowed
+        return Place.BETWEEN if is_between else Place.BODY
 
     @property
     def flowing(self) -> Text | None:
-        return None if self.turn.ended or self.turn.called or not self._has_text else self._kind
+        """Where text with no marker in it would go at once, if anywhere."""
+        return self._body.flowing if self.turn.takes_text else None
+
+    @property
+    def held(self) -> list[str]:
+        """The unlabelled texts that have no place yet."""
+        bodies = (self._waiting, self._body)
+        return [body.held for body in bodies if body and body.held.strip()]
+
+    @property
+    def open_call(self) -> Call | None:
+        return self._body.call if isinstance(self._body, Arguments) else None
+
+    @property
+    def broken_header(self) -> Header | None:
+        """The last header, if it is unfinished or no text came of it."""
+        return self._header.read_unless_cut_in_a_name() if self._header else self._broken
+
+    @property
+    def ends_with_a_call(self) -> bool:
+        """Whether a marker closed a call, and no header of another has begun."""
+        has_begun_another = self._broken is not None and self._broken.recipient is not None
+        return bool(self.turn.names) and self.turn.is_sealed and not has_begun_another
 
     def quotes(self) -> Quotes | None:
         """The quotes of the body that a marker would interrupt."""
         if self.turn.ended:
             return None
-        if self._header is None:
-            return self._quotes
-        if not any(mark in text for _, text in self._header for mark in "\"'`~"):
-            return None
-        header = self._read(closed=False)
-        style: Style = "answer" if header.channel == "final" else "reasoning"
-        return Quotes("arguments" if header.recipient and header.body.startswith("{") else style, header.body)
+        return self._header.quotes() if self._header else self._quotes
 
     def watch_quotes(self) -> None:
         """Text takes over from token ids."""
-        self._watch_quotes = True
-        style: Style = "arguments" if self._call else "reasoning" if self._kind is Reasoning else "answer"
-        self._quotes = Quotes(style, self._call.arguments if self._call else "")
+        call = self.open_call
+        self._watches_quotes = True
+        self._quotes = Quotes(self._body.style, call.arguments if call else "")
 
     def text(self, text: str) -> None:
-        turn = self.turn
-        if turn.ended:
-            turn.drop(text)
-        elif self._early is not None:
-            self._early_text(self._early + text, last=False)
-        elif self._header is not None:
+        if self.turn.ended:
+            self.turn.drop(text)
+        elif self._header:
             self._header_text(self._header, text)
         elif text:
-            if self._quotes:
-                self._quotes.add(text)
-            self._has_text = True
-            if self._kind:
-                turn.say(self._kind, text)
-            elif self._call:
-                turn.extend_call(self._call, text)
-            else:
-                self._loose_text(text)
+            self._body_text(text)
 
     def marker(self, marker: str) -> None:
-        self._settle_early()
+        self._end_early_text()
         if self.turn.ended:
-            self.turn.overrun += len(marker)
+            self.turn.skip(len(marker))
         elif marker in TERMINATORS:
-            self._close(sealed=True)
-            self.turn.mid_message = False
-            self.turn.ended |= marker in (RETURN, END_OF_TEXT)
-        elif self._header is not None:
+            self._terminator(marker)
+        elif self._header:
             self._header_marker(self._header, marker)
-        elif not self.in_body:
+        elif self.place is Place.BETWEEN:
             self._begin_header(marker)
         elif marker in (START, CHANNEL):
-            self.turn.repairs.add(Repair.MISSING_MARKER)
-            if self._call and self._call.data.lstrip().startswith(b"{") and not self._call.scanned().value_end:
-                self._call = None  # the model broke off in the middle of its arguments
-                self.turn.cut_call()
-            self._close(sealed=True)
-            self.marker(marker)
+            self._header_in_body(marker)
         else:
-            self.turn.repairs.add(Repair.STRAY_MARKER)
-            if marker == CONSTRAIN and self._call and not self._call.data:
-                # <|message|> came too early: the header goes on.
-                name, self._call = self._call.name, None
-                self._header, self._header_size = [(CHANNEL, f"to=functions.{name}"), (marker, "")], 0
-                self.turn.called = bool(self.turn.names)
-
-    def finish(self, *, natural: bool, suspect: bool, exact: bool = False) -> None:
-        """No more comes. `suspect`: there is a sign of a cut. `exact`: no terminator proves one."""
-        turn = self.turn
-        self._settle_early()
-        if self._header is None and not self.in_body:
-            self._take_bare_header()
-        unfinished_call = self._header is not None and self._read(closed=False).recipient
-        if self._header is not None:
-            self._open_body(closed=False, cut=True)
-        if self._call and (exact or (suspect and not is_complete(self._call.arguments))):
-            self._call = None
-            turn.cut_call()
-        self._close(sealed=False)
-        self._place_waiting(as_answer=natural and not turn.answered and not self._reasoning_field)
-        self.after_call = bool(turn.names) and turn.sealed and not unfinished_call
-
-    def drop_header(self) -> None:
-        """Forget the unfinished header, which is about to be written again."""
-        self._early = None
-        if self._header is not None:
-            self.broken = self._read(closed=False)
-            name = self.broken.recipient
-            # Cut after "get", the model may have been writing "get_all".
-            if name and self._header[-1][1].endswith(name):
-                longer = any(other != name and other.startswith(name) for other in self.turn.tools.names)
-                self.broken = None if longer else self.broken
-            self._header = None
-            self._enter("answer")
+            self._stray_marker(marker)
 
     def end_message(self) -> None:
         """Close an open body, as the <|end|> that was stripped from the text would have."""
-        if self.in_body:
-            self._close(sealed=True)
+        if self.place is Place.BODY:
+            self._close(Closer.END)
 
-    def yield_to_engine(self) -> None:
-        """The engine delivers the next message itself, so what was undecided here was reasoning."""
-        if self._call and not is_complete(self._call.arguments):
-            self._call = None  # the start of the call that the engine has parsed
-        self.finish(natural=False, suspect=True)
+    def finish(self, *, natural: bool, suspect: bool, exact: bool = False) -> None:
+        """No more comes. `suspect`: there is a sign of a cut. `exact`: the lack of a terminator proves one."""
+        self._end_early_text()
+        self._take_bare_header()
+        if self._header:
+            self._open_body(self._header, closed=False, cut=True)
+        call = self.open_call
+        if call and (exact or (suspect and not call.is_complete)):
+            self.turn.cut_call(call)
+            self._leave_body()
+        self._close(Closer.NOTHING)
+        self._settle(Sequel.NATURAL_END if natural else Sequel.CUT)
 
-    def _read(self, closed: bool) -> Header:
-        turn = self.turn
-        return read_header(self._header or (), turn.tools, closed=closed, after_call=turn.called)
+    def drop_header(self) -> None:
+        """Forget the unfinished header, which is about to be written again."""
+        self._broken = self.broken_header
+        self._header = None
 
-    def _enter(self, style: Style) -> None:
-        self._has_text = False
-        self._quotes = Quotes(style) if self._watch_quotes else None
+    def give_up_call(self) -> Call | None:
+        """Leave the open call, for the engine's own reading of it."""
+        call = self.open_call
+        if call:
+            self._go_between()
+        return call
 
-    def _begin_header(self, marker: str) -> None:
-        """Split the text since the last message into unlabelled text and the front of this header."""
-        text = self._take_loose()
-        at = len(text)
-        if at <= PATIENCE and (marker in (MESSAGE, CONSTRAIN) or opens_with_header(text + marker)):
-            at = 0
-        elif marker != START and (front := _HEADER_FRONT.search(text, max(at - PATIENCE, 0))):
-            at = front.start()
-        self._set_aside(text[:at])
-        self._place_waiting(as_answer=False)
-        if marker != START and not self._first:
+    def give_up_text(self) -> str:
+        """Leave the unlabelled text that is being written, for the engine's own reading of it."""
+        text = self._body.held
+        if text:
+            self._settle(Sequel.MESSAGE)
+            self._go_between()
+        return text
+
+    # Between messages
+
+    def _go_between(self) -> None:
+        self._enter(_Between(self.turn, may_answer=self._may_answer))
+
+    def _begin_header(self, marker: str, front: str = "") -> None:
+        """`front`: words of this header that stood at the end of the last body."""
+        front = self._take_header_front(marker) + front
+        self._close_body(Closer.HEADER)
+        self._settle(Sequel.MESSAGE)
+        if self.turn.ended:
+            self.turn.skip(len(marker))
+            return
+        if marker != START and not self._is_first:
             self.turn.repairs.add(Repair.MISSING_MARKER)
-        self._first = False
+        self._is_first = False
+        self.is_mid_message = True
         self.turn.begin_header()
-        self._header = [(START, text[at:])] if text[at:].strip() else []
-        self._header_size = len(text) - at
+        segments = [(START, front)] if front.strip() else []
+        self._header = OpenHeader(self.turn, segments, len(front))
         self._header_marker(self._header, marker)
+
+    def _take_header_front(self, marker: str) -> str:
+        """The end of the text since the last message, as far as it belongs to the header that `marker` is in."""
+        text = self._body.held
+        front = text[_header_start(text, marker) :]
+        self._body.take_back(front)
+        return front
 
     def _take_bare_header(self) -> None:
         """A call whose header has lost every marker is still known by its recipient."""
-        if self._loose and _BARE_CALL_HEADER.match("".join(self._loose)):
-            text = self._take_loose()
+        body = self._body
+        if isinstance(body, _Between) and _BARE_CALL_HEADER.match(body.held):
+            text = body.take()
             self._begin_header(START)
             self.text(text)
 
-    def _header_text(self, header: list[Segment], text: str) -> None:
-        room = max(PATIENCE - self._header_size, 0)
-        header[-1] = (header[-1][0], header[-1][1] + text[:room])
-        self._header_size += len(text)
-        if len(text) > room:
-            self._open_body(closed=False)
-            self.text(text[room:])
+    # In a header
 
-    def _header_marker(self, header: list[Segment], marker: str) -> None:
-        if marker == MESSAGE and header and header[-1] in ((CHANNEL, ""), (CONSTRAIN, "")):
-            self._early = ""
+    def _header_text(self, header: OpenHeader, text: str) -> None:
+        if header.awaits_late_word:
+            self._early_text(header, text, last=False)
+        elif rest := header.add_text(text):
+            self._open_body(header, closed=False)
+            self.text(rest)
+
+    def _header_marker(self, header: OpenHeader, marker: str) -> None:
+        if marker == MESSAGE and header.lacks_a_word:
+            header.await_late_word()
         elif marker == MESSAGE:
-            self._open_body(closed=True)
-        elif self._header_size > PATIENCE or (header and self._ends_header(marker)):
-            self._close(sealed=True)
+            self._open_body(header, closed=True)
+        elif header.is_ended_by(marker):
+            self._close(Closer.HEADER)
             self.marker(marker)
         else:
-            header.append((marker, ""))
-            self._header_size += len(marker)
+            header.add_marker(marker)
 
-    def _early_text(self, text: str, last: bool) -> None:
-        """In `<|channel|><|message|>finalIt is`, the word that the header lacks is glued to the body."""
-        header = self._header or [(CHANNEL, "")]
-        word = late_word(header[-1][0], text)
-        self._early = text if word is None and not last else None
-        if self._early is None:
-            header[-1] = (header[-1][0], word or "")
+    def _early_text(self, header: OpenHeader, text: str, *, last: bool) -> None:
+        body = header.add_early_text(text, last=last)
+        if body is not None:
             self.turn.repairs.add(Repair.MALFORMED_HEADER)
-            self._open_body(closed=True)
-            self.text(text.removeprefix(word or ""))
+            self._open_body(header, closed=True)
+            self.text(body)
 
-    def _settle_early(self) -> None:
-        if self._early is not None:
-            self._early_text(self._early, last=True)
+    def _end_early_text(self) -> None:
+        if self._header and self._header.awaits_late_word:
+            self._early_text(self._header, "", last=True)
 
-    def _ends_header(self, marker: str) -> bool:
-        """Whether the marker begins the next message, since this one already has its body."""
-        if marker == CONSTRAIN or (marker == CHANNEL and not any("{" in t for _, t in self._header or ())):
-            return False
-        header = self._read(closed=False)
-        return bool(header.body.strip() if marker == START else header.recipient)
-
-    def _open_body(self, closed: bool, cut: bool = False) -> None:
-        turn, header = self.turn, self._read(closed)
-        self._header, self.broken = None, header
-        is_call = bool(header.recipient) and (closed or header.body.startswith("{"))
-        body = "" if closed else header.body
-        if cut and is_cut_word(body) and (header.channel != "final" or body.startswith("<|")):
-            body = ""
-        if not closed and (body.strip() or not cut):
+    def _open_body(self, open_header: OpenHeader, *, closed: bool, cut: bool = False) -> None:
+        """`closed`: <|message|> came. `cut`: the message ended in its header."""
+        turn = self.turn
+        header = open_header.read(closed=closed)
+        text = "" if closed else _text_in(header, cut)
+        self._header = None
+        self._broken = header
+        if not closed and (text or not cut):
             turn.repairs.add(Repair.MISSING_MARKER)
         elif header.irregular:
             turn.repairs.add(Repair.MALFORMED_HEADER)
-        wanted = is_call and turn.tools.offered and (turn.tools.parallel or not turn.called)
-        if header.foreign or (turn.called and not wanted and (closed or body.strip())):
-            turn.ended, self.broken = True, None
+
+        has_arguments = bool(header.recipient) and (closed or header.body.startswith("{"))
+        is_message = closed or bool(text.strip())
+        if header.other_role or (is_message and not self._may_follow(is_call=has_arguments)):
+            self._broken = None
             turn.repairs.add(Repair.RUN_ON)
-            turn.drop(body)
+            turn.end()
+            turn.drop(text)
             return
-        if header.scraps and not turn.called and not (is_call and header.scraps == header.body):
-            turn.message(Reasoning, header.scraps)
-        if wanted and header.recipient:
-            self._call, self._fallback = turn.begin_call(header.recipient), header.body if closed else ""
-            self._enter("arguments")
+        scraps_are_arguments = has_arguments and header.scraps == header.body
+        if header.scraps and not turn.has_call and not scraps_are_arguments:
+            turn.say_message(Reasoning, header.scraps)
+        if has_arguments:
+            self._enter(self._addressed_body(header, closed))
         else:
-            if is_call:
-                turn.repairs.add(Repair.CALL_WITHOUT_TOOLS)
-            self._open_text(header, labelled=closed or is_call)
-        self.text(body if body.strip() or not cut else "")
+            self._note_lost_call(header, closed)
+            self._enter(self._plain_body(header, closed))
+        self.text(text)
 
-    def _open_text(self, header: Header, labelled: bool) -> None:
-        if header.channel == "final" or (labelled and header.channel == "commentary"):
-            self._kind = Answer
-        elif labelled and header.channel is None and not header.recipient:
-            self._unlabelled = True
-        else:
-            self._kind = Reasoning
-        if self._kind:
-            self.turn.begin_text(self._kind, preamble=header.channel == "commentary")
-        self._enter("reasoning" if self._kind is Reasoning else "answer")
+    def _may_follow(self, *, is_call: bool) -> bool:
+        tools = self.turn.tools
+        return not self.turn.has_call or (is_call and tools.offered and tools.parallel)
 
-    def _close(self, sealed: bool) -> None:
+    def _note_lost_call(self, header: Header, closed: bool) -> None:
         turn = self.turn
-        if self._header is None and not self.in_body:
-            self._take_bare_header()
-        if self._header is not None:
-            self._open_body(closed=False, cut=True)
-        if self._call:
-            if not self._call.data:
-                turn.extend_call(self._call, self._fallback)
-            turn.routed += (self._call.fingerprint,)
-            turn.end_call(self._call)
-        if self._call or (self._kind is Answer and self._has_text):
-            turn.sealed = sealed
-        if self.in_body and (self._has_text or self._call):
-            self.messages, self.broken = self.messages + 1, None
-        self._set_aside(self._take_loose())
-        self._kind, self._call, self._unlabelled, self._first = None, None, False, False
-        self._enter("answer")
+        breaks_a_promise = turn.answer_size > 0 and not closed and header.channel != "final"
+        if turn.tools.declares(header.recipient) or (turn.tools.offered and breaks_a_promise):
+            turn.lose_call()
 
-    def _loose_text(self, text: str) -> None:
-        self._loose.append(text)
-        self._loose_size += len(text)
+    def _addressed_body(self, header: Header, closed: bool) -> Body:
         turn = self.turn
-        held = self._loose_size + len(self._waiting)
-        if held > (PATIENCE if turn.called else turn.settings.max_held_chars):
-            text = self._take_loose()
-            self._place_waiting(as_answer=False)
-            turn.repairs.add(Repair.RUN_ON if turn.called else Repair.UNLABELLED_TEXT)
-            self._kind, self._unlabelled = Reasoning, False
-            turn.message(Reasoning, text)
+        is_final = header.channel == "final"
+        if turn.tools.offered or (turn.tools.json_answer and not is_final):
+            return Arguments(turn, header.recipient or "", header.body if closed else "")
+        turn.repairs.add(Repair.CALL_WITHOUT_TOOLS)
+        return Labelled(turn, Answer if is_final else Reasoning)
 
-    def _take_loose(self) -> str:
-        text = "".join(self._loose)
-        self._loose, self._loose_size = [], 0
+    def _plain_body(self, header: Header, closed: bool) -> Body:
+        turn = self.turn
+        if header.channel == "final":
+            return Labelled(turn, Answer)
+        if header.channel == "analysis" or not closed:
+            return Labelled(turn, Reasoning)
+        on_commentary = header.channel == "commentary"
+        if on_commentary and turn.has_reasoning and turn.tools.offered:
+            return Preamble(turn)
+        return Unlabelled(turn, may_answer=self._may_answer, on_commentary=on_commentary)
+
+    # In a body
+
+    def _enter(self, body: Body) -> None:
+        self._body = body
+        self._tail = ""
+        self._quotes = Quotes(body.style) if self._watches_quotes else None
+
+    def _body_text(self, text: str) -> None:
+        if self._waiting and self._is_followed_by(text):
+            self._settle(Sequel.MESSAGE)
+        if self._quotes:
+            self._quotes.add(text)
+        if self.turn.tools.offered:
+            self._tail = (self._tail + text[-PATIENCE:])[-PATIENCE:]
+        self._body.write(text)
+
+    def _is_followed_by(self, text: str) -> bool:
+        """Whether the waiting body must be settled before `text`, which stands after it, can be written."""
+        if isinstance(self._waiting, Arguments):
+            return bool(text.strip())
+        return isinstance(self._body, Unlabelled) and not self._body.fits(text)
+
+    def _header_in_body(self, marker: str) -> None:
+        self.turn.repairs.add(Repair.MISSING_MARKER)
+        found = _RECIPIENT_AT_END.search(self._tail)
+        tools = self.turn.tools
+        front = found[0] if found and tools.declares(tools.clean(found[1])) else ""
+        self._body.take_back(front)
+        self._close(Closer.HEADER)
+        self._begin_header(marker, front)
+
+    def _stray_marker(self, marker: str) -> None:
+        self.turn.repairs.add(Repair.STRAY_MARKER)
+        call = self.open_call
+        if marker == CONSTRAIN and call and not call.size:
+            # <|message|> came too early: the header goes on.
+            self.turn.forget_call(call)
+            self._go_between()
+            self._header = OpenHeader(self.turn, [(CHANNEL, f"to=functions.{call.name}"), (marker, "")])
+
+    def _terminator(self, marker: str) -> None:
+        self._close(Closer.END if marker == END else Closer.STOP)
+        self.is_mid_message = False
+        if marker in (RETURN, END_OF_TEXT):
+            self._settle(Sequel.NATURAL_END)
+            self.turn.end()
+
+    def _close(self, closer: Closer) -> None:
+        """End the message, wherever in it the router is."""
+        self._take_bare_header()
+        if self._header:
+            self._open_body(self._header, closed=False, cut=True)
+        self._close_body(closer)
+        self._is_first = False
+
+    def _close_body(self, closer: Closer) -> None:
+        body = self._body
+        if body.close(closer):
+            self._settle(Sequel.MESSAGE)
+            self._waiting = body
+        self._leave_body()
+
+    def _leave_body(self) -> None:
+        if self.place is Place.BODY and not self._body.is_empty:
+            self.messages += 1
+            self._broken = None
+        self._go_between()
+
+    def _settle(self, sequel: Sequel) -> None:
+        waiting = self._waiting
+        self._waiting = None
+        if waiting:
+            waiting.settle(sequel)
+
+
+class _Between(Unlabelled):
+    """Text that has no header at all."""
+
+    __slots__ = ()
+
+
+def _header_start(text: str, marker: str) -> int:
+    """Where, in the text before `marker`, the marker's header begins."""
+    if not text:
+        return 0
+    is_short = len(text) <= PATIENCE
+    if is_short and (marker in (MESSAGE, CONSTRAIN) or opens_with_header(text + marker)):
+        return 0
+    front = None if marker == START else _HEADER_FRONT.search(text, max(len(text) - PATIENCE, 0))
+    return front.start() if front else len(text)
+
+
+def _text_in(header: Header, cut: bool) -> str:
+    """The body of a message that has no <|message|>. What is left of a header word that was cut is none."""
+    text = header.body
+    if not cut:
         return text
-
-    def _set_aside(self, text: str) -> None:
-        if text.strip() not in ("", "assistant"):
-            self._place_waiting(as_answer=False)
-            self._waiting = text
-
-    def _place_waiting(self, as_answer: bool) -> None:
-        text, self._waiting = self._waiting, ""
-        if text:
-            turn = self.turn
-            if not turn.called:
-                turn.repairs.add(Repair.UNLABELLED_TEXT)
-            ended, turn.ended = turn.ended, False  # the text was written before the end
-            turn.message(Answer if as_answer else Reasoning, text)
-            turn.ended |= ended
+    may_be_an_answer = header.channel == "final" and not text.startswith("<|")
+    if not text.strip() or (is_cut_word(text) and not may_be_an_answer):
+        return ""
+    return text

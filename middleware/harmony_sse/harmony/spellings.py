@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from ..repairs import Repair
 from .events import Reasoning, Text
-from .lexer import Lexer
-from .markers import CHANNEL, CHANNELS, MESSAGE, START, Suffixes
+from .lexer import Lexer, TextReader
+from .markers import CHANNEL, CHANNELS, MESSAGE, PATIENCE, START, Suffixes
 from .router import Router
+from .tools import Tools
 from .turn import Turn
-
-if TYPE_CHECKING:
-    from .fields import Reader
 
 _TAGS = {"<think>": "</think>", "<reasoning>": "</reasoning>"}
 _PARTIAL_CLOSE = Suffixes(_TAGS.values())
@@ -21,37 +19,56 @@ _HEADERS = (*(f"assistant{channel}" for channel in CHANNELS), "assistant to=", "
 _HEADER = re.compile("|".join(_HEADERS))
 _PARTIAL_HEADER = Suffixes(_HEADERS)
 _AFTER_CHANNEL = (" to=", " json{", "json{")
+_SURE_OPENINGS = (*(f"assistant{channel}" for channel in CHANNELS), "commentary to=")
+_OPENINGS = (*_TAGS, *_SURE_OPENINGS, "analysis", "final")
+# `final`, and then what no word or file name goes on with: bold text, a heading, a table or a number.
+_FINAL = re.compile(r"final(?:\*\*|#{1,6} |\| |\d{1,30}(?:[.,]\d{1,30}){0,6}\s)")
+_FINAL_SO_FAR = re.compile(r"final(?:\*|#{1,6}|\||\d[\d.,]{0,220})")
+_BARE_CALL = re.compile(r"\s*(?:assistant\s*)?(?:(?:analysis|commentary)\s*)?to=(functions\.[^{<\n]+)\{")
 
 
-def spelling_of(text: str) -> Literal["stripped", "tags", "plain"] | None:
-    """How an answer that opens with `text` is spelled. None: too early to say."""
+def spelling_of(text: str, *, last: bool = True) -> Literal["stripped", "tags", "plain"] | None:
+    """How an answer that opens with `text` is spelled. None: too early to say, unless the text is the `last`."""
     if text.startswith(tuple(_TAGS)):
         return "tags"
-    if text.startswith("commentary to="):
+    if _opens_stripped(text, last):
         return "stripped"
-    if text.startswith("analysis") and (next_char := text[8:9]):
-        starts_a_thought = next_char in "\"'“‘" or (next_char.isalnum() and not next_char.islower())
-        return "stripped" if starts_a_thought else "plain"
-    return None if any(word.startswith(text) for word in (*_TAGS, "commentary to=", "analysis")) else "plain"
+    may_become_one = any(word.startswith(text) for word in _OPENINGS) or _FINAL_SO_FAR.fullmatch(text)
+    return None if may_become_one and not last else "plain"
+
+
+def _opens_stripped(text: str, last: bool) -> bool:
+    if text.startswith(_SURE_OPENINGS):
+        return True
+    if text.startswith("analysis") and (first := text[8:9]):
+        return first in "\"'“‘" or (first.isalnum() and not first.islower())
+    return bool(_FINAL.match(text[:PATIENCE] + " " * last))
+
+
+def opens_with_bare_call(text: str, tools: Tools) -> bool:
+    """Whether the text opens with the header of a declared call, less every marker, and then its arguments."""
+    found = _BARE_CALL.match(text, 0, PATIENCE)
+    return found is not None and tools.declares(tools.clean(found[1]))
 
 
 class Stripped:
     """Puts the markers back into `analysisThey ask…assistantfinalIt is…`."""
 
-    __slots__ = ("_held", "_lexer", "_router", "_started")
+    __slots__ = ("_held", "_lacks_role", "_lexer", "router")
 
     flowing: Text | None = None
 
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, *, at_start: bool) -> None:
+        self.router = router
         self._lexer = Lexer(router, router.turn.settings.max_held_chars)
         self._held = ""
-        self._started = False
+        self._lacks_role = at_start  # the prompt held it
         router.turn.repairs.add(Repair.STRIPPED_MARKERS)
 
     def feed(self, text: str) -> None:
-        if not self._started:
-            self._started, text = True, "assistant" + text  # the prompt held the role
+        if self._lacks_role:
+            self._lacks_role = False
+            text = "assistant" + text.lstrip().removeprefix("assistant")
         self._split(self._held + text, last=False)
 
     def flush(self) -> None:
@@ -73,7 +90,7 @@ class Stripped:
 
     def _header(self, words: str, ahead: str) -> int:
         """Returns how much of what lies ahead belonged to the header."""
-        router = self._router
+        router = self.router
         if (quotes := router.quotes()) and quotes.in_string():
             self._lexer.feed(words)
             return 0
@@ -93,13 +110,17 @@ class Tagged:
 
     __slots__ = ("_answer", "_answering", "_close", "_held", "_tag", "_turn")
 
-    def __init__(self, turn: Turn, answer: Reader) -> None:
+    def __init__(self, turn: Turn, answer: TextReader) -> None:
         self._turn = turn
         self._answer = answer
         self._tag = self._close = self._held = ""
         self._answering = False
         turn.repairs.add(Repair.REASONING_TAGS)
         turn.begin_text(Reasoning)
+
+    @property
+    def router(self) -> Router | None:
+        return self._answer.router
 
     @property
     def flowing(self) -> Text | None:

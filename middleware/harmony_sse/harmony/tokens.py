@@ -7,8 +7,20 @@ from codecs import utf_8_decode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from .markers import ASSISTANT_ID, CHANNEL, CONSTRAIN, END, FIRST_SPECIAL_ID, ID_OF, MARKER_OF, MESSAGE, START
-from .router import Router
+from .header import Header
+from .markers import (
+    ASSISTANT_ID,
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    FIRST_SPECIAL_ID,
+    ID_OF,
+    MARKER_OF,
+    MESSAGE,
+    START,
+    TERMINATOR_IDS,
+)
+from .router import Place, Router
 
 NEXT_MESSAGE = (ID_OF[END], ID_OF[START], ASSISTANT_ID)
 
@@ -18,78 +30,115 @@ class Vocabulary:
     bytes_of: Mapping[int, bytes]  # a control token maps to a byte that no text holds
     encode: Callable[[str], list[int]]  # marker-like text stays ordinary tokens
 
+    def decode(self, ids: Sequence[int]) -> bytes:
+        return b"".join(map(self.bytes_of.__getitem__, ids))
+
+    def header(self, channel: str) -> list[int]:
+        return [ID_OF[CHANNEL], *self.encode(channel), ID_OF[MESSAGE]]
+
+    def call_header(self, name: str) -> list[int]:
+        words = [*self.encode(f"commentary to=functions.{name} "), ID_OF[CONSTRAIN], *self.encode("json")]
+        return [ID_OF[CHANNEL], *words, ID_OF[MESSAGE]]
+
 
 class TokenReader:
-    __slots__ = ("_boundary", "_partial", "ids", "router", "vocabulary")
+    __slots__ = ("_boundary", "_ids", "_partial", "router", "vocabulary")
 
     def __init__(self, router: Router, vocabulary: Vocabulary) -> None:
         self.router = router
         self.vocabulary = vocabulary
-        self.ids = array("I")  # the turn so far, for a resume
+        self._ids = array("I")  # the turn so far, for a resume
         self._boundary = 0  # where the last body ended
         self._partial = b""  # a character that is split across tokens
 
     @property
-    def mid_character(self) -> bool:
+    def is_mid_character(self) -> bool:
         return bool(self._partial)
 
+    @property
+    def ends_in_terminator(self) -> bool:
+        return bool(self._ids) and self._ids[-1] in TERMINATOR_IDS
+
     def feed(self, ids: Sequence[int]) -> None:
-        start, offset = 0, len(self.ids)
-        self.ids.extend(ids)
+        offset = len(self._ids)
+        self._ids.extend(ids)
+        start = 0
         if max(ids) >= FIRST_SPECIAL_ID:
             for at, token in enumerate(ids):
                 if token >= FIRST_SPECIAL_ID:
                     self._text(ids[start:at], last=True)
-                    start, closed = at + 1, self.router.messages
-                    if marker := MARKER_OF.get(token):
-                        self.router.marker(marker)
-                    if self.router.messages > closed:
-                        self._boundary = offset + at
+                    self._marker(token, offset + at)
+                    start = at + 1
         self._text(ids[start:], last=False)
 
-    def finish(self, natural: bool) -> None:
-        self._text((), last=True)
+    def finish(self, *, natural: bool) -> None:
+        self._drop_partial_character()
+        self._partial = b""  # the model did not write a U+FFFD, so none stands in for it
         closed = self.router.messages
         self.router.finish(natural=natural, suspect=True, exact=True)
         if self.router.messages > closed:
-            self._boundary = len(self.ids)
+            self._boundary = len(self._ids)
 
-    def rewind(self, model_stopped: bool) -> None:
-        """Make `ids` a well-formed start of the turn, from which the model can go on."""
+    def resume_ids(self) -> list[int]:
+        """A well-formed start of the turn, from which the model can go on."""
+        if self.router.place is Place.BODY:
+            return self._ids[: len(self._ids) - self._tokens_of_partial_character()].tolist()
+        return [*self._closed_messages(), *self._next_header()]
+
+    def rewind(self) -> None:
+        """Go back to `resume_ids`, as a resume has begun there."""
         router = self.router
-        if router.in_body:
+        if router.place is Place.BODY:
             self._drop_partial_character()
             return
+        header = self._next_header()
         router.drop_header()
-        header = self._repaired_header(model_stopped)
         router.finish(natural=False, suspect=True)
         router.turn.reopen()
-        del self.ids[self._boundary :]
-        if self.ids:
-            self.ids.extend(NEXT_MESSAGE)
+        self._ids = array("I", self._closed_messages())
+        self._partial = b""
         router.marker(START)
         router.text("assistant")
         if header:
             self.feed(header)
 
-    def _repaired_header(self, model_stopped: bool) -> list[int]:
-        encode, broken, tools = self.vocabulary.encode, self.router.broken, self.router.turn.tools
-        if broken and tools.offered and broken.recipient in tools.names:
-            words = [*encode(f"commentary to=functions.{broken.recipient} "), ID_OF[CONSTRAIN], *encode("json")]
-        elif model_stopped or (broken and broken.channel == "final" and not broken.recipient):
-            words = encode("final")
-        else:
-            return []
-        return [ID_OF[CHANNEL], *words, ID_OF[MESSAGE]]
+    def _closed_messages(self) -> list[int]:
+        ids = self._ids[: self._boundary].tolist()
+        return [*ids, *NEXT_MESSAGE] if ids else []
+
+    def _next_header(self) -> list[int]:
+        """A broken header is kept, repaired, only where it leaves no doubt."""
+        turn = self.router.turn
+        broken = self.router.broken_header or Header()
+        if broken.recipient and turn.tools.declares(broken.recipient):
+            return self.vocabulary.call_header(broken.recipient)
+        names_final = broken.channel == "final" and not broken.recipient
+        if names_final or turn.must_answer_next(self.router.held):
+            return self.vocabulary.header("final")
+        return []
+
+    def _tokens_of_partial_character(self) -> int:
+        """Its text has not gone out, so whole tokens of it can be written again."""
+        partial = self._partial
+        count = 0
+        while partial and partial.endswith(token := self.vocabulary.bytes_of[self._ids[-1 - count]]):
+            partial = partial.removesuffix(token)
+            count += 1
+        return count
 
     def _drop_partial_character(self) -> None:
-        """Its text has not gone out, so whole tokens of it can be written again."""
-        while self._partial and self._partial.endswith(last := self.vocabulary.bytes_of[self.ids[-1]]):
-            self._partial = self._partial.removesuffix(last)
-            self.ids.pop()
+        for _ in range(self._tokens_of_partial_character()):
+            self._partial = self._partial.removesuffix(self.vocabulary.bytes_of[self._ids.pop()])
 
-    def _text(self, ids: Sequence[int], last: bool) -> None:
-        data = self._partial + b"".join(map(self.vocabulary.bytes_of.__getitem__, ids))
+    def _marker(self, token: int, position: int) -> None:
+        closed = self.router.messages
+        if marker := MARKER_OF.get(token):
+            self.router.marker(marker)
+        if self.router.messages > closed:
+            self._boundary = position
+
+    def _text(self, ids: Sequence[int], *, last: bool) -> None:
+        data = self._partial + self.vocabulary.decode(ids)
         if data:
             text, used = utf_8_decode(data, "replace", last)
             self._partial = data[used:]

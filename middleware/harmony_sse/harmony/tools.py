@@ -21,6 +21,11 @@ class Tools:
     names: frozenset[str] = frozenset()
     offered: bool = False
     parallel: bool = True
+    json_answer: bool = False  # the request wants JSON for an answer, so JSON need not be a call's arguments
+
+    def declares(self, name: str | None) -> bool:
+        """Whether the model may call a tool of that name."""
+        return self.offered and name in self.names
 
     def clean(self, recipient: str) -> str | None:
         """The name that a client should see, or None where `recipient` names no tool."""
@@ -40,6 +45,10 @@ class Tools:
 def is_complete(arguments: str) -> bool:
     """Whether the arguments hold a whole JSON value, with only stray closing brackets or a marker after it."""
     return _end_of_value(arguments) is not None
+
+
+def is_object(text: str) -> bool:
+    return text.lstrip().startswith("{") and is_complete(text)
 
 
 def mend_arguments(arguments: str) -> str:

@@ -1,86 +1,104 @@
-"""One assistant turn. Every source writes here, so the rules that span messages have one home."""
+"""One assistant turn. Every way in writes here, so the rules that span messages have one home.
+
+A turn moves through three phases:
+
+    OPEN      text goes out
+    CALLING   a call has begun, and only another call may follow
+    ENDED     whatever comes now was invented, and is dropped
+
+A call that proves to be none leads back from CALLING to OPEN. A recovery reopens a turn that has ended.
+
+Apart from its phase, a turn has an answer or has none. A preamble is the answer only until another
+header begins, as it then turns out to have announced something.
+"""
 
 from __future__ import annotations
 
 import os
-from contextlib import suppress
-from typing import Any
+from enum import Enum, auto
 
-from ..codec import dumps, loads
 from ..errors import LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
+from .call import Call
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
 from .markers import PATIENCE
-from .quotes import JsonScanner
+from .reserve import Reserve
 from .tools import Tools, mend_arguments
+from .transcript import Transcript
 
 
-class Call:
-    """A call that is being written."""
+class Phase(Enum):
+    OPEN = auto()
+    CALLING = auto()
+    ENDED = auto()
 
-    __slots__ = ("_scanner", "_unscanned", "data", "extra", "id", "index", "name", "sent")
 
-    def __init__(self, name: str, id: str = "", extra: dict[str, Any] | None = None) -> None:
-        self.name = name
-        self.id = id
-        self.extra = extra
-        self.data = bytearray()  # the arguments
-        self.index: int | None = None  # set once some of it has gone out
-        self.sent = 0  # characters
-        self._scanner = JsonScanner()
-        self._unscanned = 0
+class _Answer(Enum):
+    NONE = auto()
+    PREAMBLE = auto()
+    FINAL = auto()
 
-    @property
-    def arguments(self) -> str:
-        return self.data.decode(errors="surrogatepass")
 
-    @property
-    def fingerprint(self) -> int:
-        """Engines respace arguments, so they count by their value where they have one."""
-        data = bytes(self.data)
-        with suppress(ValueError, LimitExceeded):
-            data = dumps(loads(data))
-        return hash((self.name, data))
+class Fault(Enum):
+    """What has gone wrong with the turn's calls."""
 
-    def scanned(self) -> JsonScanner:
-        self._scanner.scan(self.data[self._unscanned :].decode(errors="surrogatepass"))
-        self._unscanned = len(self.data)
-        return self._scanner
+    CUT = auto()  # one was withheld
+    GAP = auto()  # an event that may have been part of one could not be read
+    LOST = auto()  # a header began one, and nothing came of it
 
 
 class Turn:
     __slots__ = (
-        "_final", "_ids", "_joining", "_preamble", "_spoiled", "_written", "answer_size", "called", "cut", "ended",
-        "events", "in_preamble", "kept", "mid_message", "names", "opened", "overrun", "repairs", "routed", "sealed",
-        "settings", "text_size", "tools",
+        "_answer", "_begun", "_call_ids", "_events", "_in_preamble", "_joining", "_open_calls", "_overrun",
+        "_reserve", "_sealed", "_written", "answer_size", "faults", "has_reasoning", "names", "phase", "raw_calls",
+        "repairs", "settings", "tools", "transcript",
     )  # fmt: skip
 
-    def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair]) -> None:
+    def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair], *, keeps_text: bool = False) -> None:
         self.tools = tools
         self.settings = settings
         self.repairs = repairs
-        self.events: list[Event] = []  # for a sink to take
-        self.ended = False  # whatever comes now was invented
-        self.overrun = 0  # how many such characters came
-        self.sealed = False  # a marker closed the latest answer or call
-        self.mid_message = False  # a header has begun since the last terminator
-        self.called = False  # a call has begun
-        self.cut = False  # a call was withheld
-        self.opened = 0  # calls begun
+        self.phase = Phase.OPEN
+        self.faults: tuple[Fault, ...] = ()
+        self._events: list[Event] = []
+        self._overrun = 0  # characters that were dropped
+
+        self.has_reasoning = False
+        self.answer_size = 0
+        self.transcript = Transcript(settings.max_resume_bytes) if keeps_text else None
+        self._answer = _Answer.NONE
+        self._in_preamble = False
+        self._sealed = False  # a marker closed the latest answer or call
+        self._written: tuple[Text, ...] = ()  # the fields that have text
+        self._joining: tuple[Text, ...] = ()  # those whose next text begins a new message
+
         self.names: list[str] = []  # of the calls that went out
-        self.routed: tuple[int, ...] = ()  # fingerprints of the calls that were found in raw text
-        self.answer_size = self.text_size = 0
-        self.in_preamble = False
-        self.kept: dict[Text, bytearray] | None = None  # sent text, for a resume without token ids
-        self._ids: tuple[str, ...] = ()
-        self._final = self._preamble = self._spoiled = False
-        self._written: tuple[Text, ...] = ()
-        self._joining: tuple[Text, ...] = ()
+        self.raw_calls: tuple[int, ...] = ()  # fingerprints of those that the engine had not parsed
+        self._call_ids: tuple[str, ...] = ()
+        self._open_calls: list[Call] = []
+        self._begun = 0
+        self._reserve = Reserve()
+
+    # What is known
+
+    @property
+    def ended(self) -> bool:
+        return self.phase is Phase.ENDED
+
+    @property
+    def takes_text(self) -> bool:
+        """Whether text would go out at once, with nothing before it."""
+        return self.phase is Phase.OPEN and not self._reserve.unsaid
+
+    @property
+    def has_call(self) -> bool:
+        """Whether a call has gone out, was cut, or is being written."""
+        return bool(self.names or self._open_calls) or Fault.CUT in self.faults
 
     @property
     def answered(self) -> bool:
-        return self._final or self._preamble or bool(self.names)
+        return self._answer is not _Answer.NONE or bool(self.names)
 
     @property
     def committed(self) -> bool:
@@ -88,128 +106,293 @@ class Turn:
         return bool(self.answer_size or self.names)
 
     @property
-    def runs_on(self) -> bool:
+    def is_sealed(self) -> bool:
+        """Whether a marker closed the latest answer or call."""
+        return self.answered and self._sealed
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether markers show that nothing is missing. A preamble promises more."""
+        if self.ended:
+            return self.answered
+        promises_a_call = self._in_preamble and self.tools.offered and not self.names
+        return self.is_sealed and not promises_a_call
+
+    @property
+    def has_run_on(self) -> bool:
         """Whether so much has come after the end that the upstream should be stopped."""
-        return self.overrun > PATIENCE
+        return self._overrun > PATIENCE
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    @property
+    def has_reserve(self) -> bool:
+        return bool(self._reserve.items)
+
+    @property
+    def unsaid(self) -> list[str]:
+        """Held text that will be reasoning if the turn is recovered."""
+        return self._reserve.unsaid
+
+    def must_answer_next(self, held: list[str]) -> bool:
+        """Whether a resume may force the answer. With tools offered, a call may have been lost."""
+        has_thought = self.has_reasoning or bool(held or self.unsaid)
+        return has_thought and not self.tools.offered
 
     def take(self) -> list[Event]:
-        events, self.events = self.events, []
+        """The events since the last call."""
+        events = self._events
+        self._events = []
         return events
 
-    def begin_header(self) -> None:
-        self.mid_message = True
-        if self.tools.offered:
-            self._preamble = False  # it announced something, so it is not the answer
+    # Text
 
-    def begin_text(self, kind: Text, preamble: bool = False) -> None:
+    def begin_header(self) -> None:
+        if self._answer is _Answer.PREAMBLE and self.tools.offered:
+            self._answer = _Answer.NONE
+
+    def begin_text(self, kind: Text, *, preamble: bool = False) -> None:
         if kind in self._written and kind not in self._joining:
             self._joining += (kind,)
         if kind is Answer:
-            self.in_preamble = preamble
-
-    def separate(self) -> None:
-        """What follows goes into a new item of its own, so no newline joins it to what came before."""
-        self._written = self._joining = ()
+            self._in_preamble = preamble
 
     def say(self, kind: Text, text: str) -> None:
-        if self.called or self.ended:
+        if self.phase is not Phase.OPEN:
             self.drop(text)
-            return
-        if not text:
-            return
+        elif text:
+            if self._reserve.unsaid:
+                self._say_reserve()
+            self._write(kind, text)
+
+    def say_message(self, kind: Text, text: str, *, preamble: bool = False) -> None:
+        self.begin_text(kind, preamble=preamble)
+        self.say(kind, text)
+
+    def drop(self, text: str) -> None:
+        """Text after a call, or after the end."""
+        self._overrun += len(text)
+        if text.strip():
+            self.end()
+            self.repairs.add(Repair.RUN_ON)
+
+    def skip(self, size: int) -> None:
+        """Characters after the end that are no text, such as markers."""
+        self._overrun += size
+
+    def seal(self, *, maybe_preamble: bool = False) -> None:
+        """A marker has closed the latest answer or call."""
+        self._sealed = True
+        self._in_preamble |= maybe_preamble
+
+    def separate(self) -> None:
+        """What follows goes into an item of its own, so no newline joins it to what came before."""
+        self._written = ()
+        self._joining = ()
+
+    def note_other_output(self, *, is_answer: bool = True) -> None:
+        """Something that is no text and no call has gone out, such as a refusal or a built-in tool's work."""
+        self.answer_size += 1
+        self._reserve.clear()
+        if is_answer:
+            self._answer = _Answer.FINAL
+
+    def stop_keeping_text(self) -> None:
+        self.transcript = None
+
+    def _write(self, kind: Text, text: str) -> None:
         if kind in self._joining:
             self._joining = tuple(other for other in self._joining if other is not kind)
             text = "\n" + text
         elif kind not in self._written:
             self._written += (kind,)
         if kind is Answer:
-            self.answer_size += len(text)
-            self.sealed = False
-            if self.in_preamble:
-                self._preamble = True
-            else:
-                self._final = True
-        self.text_size += len(text)
-        if self.kept is not None:
-            self._keep(self.kept, kind, text)
-        self.events.append(kind(text))
+            self._note_answer(text)
+        else:
+            self.has_reasoning = True
+        if self.transcript:
+            self._keep(self.transcript, kind, text)
+        self._events.append(kind(text))
 
-    def message(self, kind: Text, text: str) -> None:
-        self.begin_text(kind)
-        self.say(kind, text)
+    def _note_answer(self, text: str) -> None:
+        self.answer_size += len(text)
+        self._sealed = False
+        if self._reserve.items:
+            self._reserve.clear()
+        if not self._in_preamble:
+            self._answer = _Answer.FINAL
+        elif self._answer is _Answer.NONE:
+            self._answer = _Answer.PREAMBLE
 
-    def drop(self, text: str) -> None:
-        """Text after a call, or after the end."""
-        self.overrun += len(text)
-        if text.strip():
-            self.ended = True
-            self.repairs.add(Repair.RUN_ON)
+    def _keep(self, transcript: Transcript, kind: Text, text: str) -> None:
+        transcript.add(kind, text)
+        no_resume_can_follow = kind is Answer and not self._in_preamble
+        if no_resume_can_follow or transcript.is_too_long:
+            self.stop_keeping_text()
 
-    def note_foreign(self, answers: bool = True) -> None:
-        """Something that is no text and no call has gone out, such as a refusal or a built-in tool's work."""
-        self._final |= answers
-        self.answer_size += 1
+    # Calls
 
-    def other_field(self) -> None:
-        """Another field of the engine's reply begins. An end in the one before says nothing about this one."""
-        self.ended = False
-
-    def reopen(self) -> None:
-        """Another generation continues a turn that failed."""
-        self.ended = self.cut = self.sealed = self._final = self._preamble = self._spoiled = False
-        self.called = bool(self.names)
-        self.overrun = 0
-
-    def begin_call(self, name: str, id: str = "", extra: dict[str, Any] | None = None) -> Call:
-        self.opened += 1
-        if self.opened > self.settings.max_calls:
+    def begin_call(self, call: Call) -> None:
+        self._begun += 1
+        if self._begun > self.settings.max_calls:
             raise LimitExceeded("the number of tool calls", f"max_calls={self.settings.max_calls}")
-        self.called, self.sealed = True, False
-        return Call(name, id, extra)
+        self._open_calls.append(call)
+        self._sealed = False
+        self.phase = Phase.CALLING
 
-    def extend_call(self, call: Call, text: str, forward: bool = True) -> None:
-        call.data += text.encode(errors="surrogatepass")
-        if len(call.data) > (limit := self.settings.max_arguments_bytes):
+    def extend_call(self, call: Call, text: str) -> None:
+        call.extend(text)
+        limit = self.settings.max_arguments_bytes
+        if call.size > limit:
             raise LimitExceeded("a tool call's arguments", f"max_arguments_bytes={limit}")
-        if forward and self.settings.tool_calls == "stream" and (call.sent or text.strip()):
-            # What follows a complete value waits, as stray brackets there are dropped.
-            scanner = call.scanned()
-            unsent = text if call.sent else call.arguments
-            if scanner.value_end is not None:
-                unsent = unsent[: max(scanner.value_end - call.sent, 0)]
-            self._send(call, unsent)
-
-    def lose_event(self, in_call: bool = False) -> None:
-        """Part of the output could not be read. If a call is open, it may have been part of that."""
-        self._spoiled |= in_call or self.opened > len(self.names)
+        if self._streams(call) and (call.has_gone_out or text.strip()):
+            self._send(call, call.take_ready(text))
 
     def end_call(self, call: Call) -> None:
-        if self._spoiled:
-            self.cut_call()
-            return
-        written = call.arguments
-        arguments = mend_arguments(written)
-        if arguments != written:
-            self.repairs.add(Repair.TOOL_ARGUMENTS)
-        self._send(call, arguments[call.sent :])
+        """The model has finished the call."""
+        if Fault.GAP in self.faults:
+            self.cut_call(call)
+        elif call.has_gone_out or self._is_a_call(call):
+            self._deliver(call)
+        else:
+            self.reject_call(call, reserve=call.parsed)
 
-    def cut_call(self) -> None:
-        self.cut, self.ended = True, False
+    def cut_call(self, call: Call) -> None:
+        """The call broke off. Only what could have become a call counts as one that was cut."""
+        is_none = not self.tools.offered or (call.is_prose and not self.tools.declares(call.name))
+        if is_none:
+            self.reject_call(call)
+            return
+        self.forget_call(call)
+        self._note(Fault.CUT)
+        self.phase = Phase.CALLING
         self.repairs.add(Repair.CUT_CALL)
 
-    def _send(self, call: Call, text: str) -> None:
-        call.sent += len(text)
-        if call.index is None:
-            call.index = len(self.names)
-            id = call.id if call.id and call.id not in self._ids else f"call_{os.urandom(12).hex()}"
-            self._ids += (id,)
-            self.names.append(call.name)
-            self.events.append(ToolCall(call.name, text, id, call.index, call.extra))
-        elif text:
-            self.events.append(MoreArguments(call.index, text))
+    def reject_call(self, call: Call, *, reserve: bool = False) -> None:
+        """It is no call. `reserve`: it goes out as one after all, if the turn ends with nothing better."""
+        self.forget_call(call)
+        self.repairs.add(Repair.NOT_A_CALL if self.tools.offered else Repair.CALL_WITHOUT_TOOLS)
+        if self.tools.declares(call.name):
+            self.lose_call()
+        if self.names:
+            self.drop(call.arguments)
+        elif self.tools.json_answer and not self.tools.offered and call.is_complete:
+            self.begin_text(Answer)
+            self._write(Answer, call.arguments)
+        elif reserve and not self.answered:
+            self._reserve.add(call, call.arguments)
+        else:
+            self._say_reserve()
+            self._write_reasoning(call.arguments)
 
-    def _keep(self, kept: dict[Text, bytearray], kind: Text, text: str) -> None:
-        kept[kind] += text.encode(errors="replace")
-        useless = kind is Answer and not (self.in_preamble and self.tools.offered)  # no resume follows an answer
-        if useless or len(kept[Reasoning]) + len(kept[Answer]) > self.settings.max_resume_bytes:
-            self.kept = None
+    def forget_call(self, call: Call) -> None:
+        """It is no longer being written."""
+        if call in self._open_calls:
+            self._open_calls.remove(call)
+        if not self.ended:
+            self.go_on()
+
+    def lose_call(self) -> None:
+        """A header began a call, and none came of it."""
+        self._note(Fault.LOST)
+
+    def lose_event(self, *, in_call: bool = False) -> None:
+        """Part of the output could not be read. If a call is open, it may have been part of that."""
+        if in_call or self._open_calls:
+            self._note(Fault.GAP)
+
+    def _is_a_call(self, call: Call) -> bool:
+        return self.tools.declares(call.name) or (self.tools.offered and call.is_json)
+
+    def _streams(self, call: Call) -> bool:
+        """An undeclared call waits, as it may prove to be none."""
+        if self.settings.tool_calls != "stream" or Fault.GAP in self.faults:
+            return False
+        return self.tools.declares(call.name)
+
+    def _deliver(self, call: Call) -> None:
+        if mend_arguments(call.arguments) != call.arguments:
+            self.repairs.add(Repair.TOOL_ARGUMENTS)
+        if not call.parsed:
+            self.raw_calls += (call.fingerprint,)
+        self._send(call, call.take_rest())
+        self.forget_call(call)
+
+    def _send(self, call: Call, arguments: str) -> None:
+        if call.index is not None:
+            if arguments:
+                self._events.append(MoreArguments(call.index, arguments))
+            return
+        self._say_reserve()
+        self._reserve.clear()
+        index = len(self.names)
+        has_own_id = bool(call.id) and call.id not in self._call_ids
+        id = call.id if has_own_id else f"call_{os.urandom(12).hex()}"
+        call.go_out(index, id)
+        self._call_ids += (id,)
+        self.names.append(call.name)
+        self._events.append(ToolCall(call.name, arguments, id, index, call.extra))
+
+    def _note(self, fault: Fault) -> None:
+        if fault not in self.faults:
+            self.faults += (fault,)
+
+    # The reserve
+
+    def reserve_arguments(self, text: str) -> None:
+        """A call has lost its recipient."""
+        self.repairs.add(Repair.LOST_RECIPIENT)
+        self._reserve.add(text, text)
+
+    def reserve_call(self, call: Call) -> None:
+        """The engine made a call of what has gone out here as reasoning."""
+        self._reserve.add(call, "")
+
+    def discard_reserve(self) -> None:
+        """The generation ended in an error, so what it left in reserve is only reasoning."""
+        self._reserve.generation_failed()
+
+    def use_reserve(self) -> bool:
+        """Nothing recovers the turn. Returns whether there was anything in reserve to send."""
+        if not self._reserve.items:
+            self._say_reserve()
+            return False
+        for item in self._reserve.take():
+            if isinstance(item, Call):
+                self._deliver(item)
+            else:
+                self.begin_text(Answer)
+                self._write(Answer, item)
+        return True
+
+    def _say_reserve(self) -> None:
+        texts = self._reserve.take_unsaid()
+        for text in texts:
+            self._write_reasoning(text)
+        if texts:
+            self.begin_text(Reasoning)  # a message that was about to begin must not be glued to them
+
+    def _write_reasoning(self, text: str) -> None:
+        if text:
+            self.begin_text(Reasoning)
+            self._write(Reasoning, text)
+
+    # Phases
+
+    def end(self) -> None:
+        self.phase = Phase.ENDED
+
+    def go_on(self) -> None:
+        """An end does not hold, as it was only the end of one field of the engine's reply."""
+        self.phase = Phase.CALLING if self.has_call else Phase.OPEN
+
+    def reopen(self) -> None:
+        """Another generation starts a new message in a turn that failed."""
+        self.faults = (Fault.LOST,) if Fault.LOST in self.faults else ()
+        self._answer = _Answer.NONE
+        self._sealed = False
+        self._overrun = 0
+        self._reserve.next_generation()
+        self.go_on()

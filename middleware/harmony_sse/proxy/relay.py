@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from ..errors import CUT_CONNECTION, Failure, Refusal
-from ..exchange.client import Client, is_event_stream
-from ..exchange.messages import Headers, header, without
+from ..exchange.client import Client
+from ..exchange.messages import Headers, header, is_event_stream, without
 from ..sse import DONE, event_of
 
 _HOP_BY_HOP = (
@@ -129,7 +129,7 @@ class _Call:
                     tail = item
                     await send({"type": "http.response.body", "body": item, "more_body": True})
                 else:
-                    client.headers = item[1]
+                    client.use_headers(item[1])
                     await client.forward({"type": "http.response.start", "status": item[0], "headers": item[1]})
             if not client.gone:
                 await self._end(_SHUTTING_DOWN if pump.cancelled() else pump.result(), tail)
@@ -161,7 +161,8 @@ class _Call:
 
     async def _next_part(self) -> bytes:
         message = await self._receive()
-        self._client.gone = message["type"] == "http.disconnect"
+        if message["type"] == "http.disconnect":
+            self._client.leave()
         if not message.get("more_body"):
             self._uploaded.set()
         if self._client.gone:
@@ -172,7 +173,7 @@ class _Call:
         await self._uploaded.wait()
         if not self._client.gone:
             await self._receive()
-        self._client.gone = True
+        self._client.leave()
         pump.cancel()
 
 

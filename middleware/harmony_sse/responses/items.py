@@ -8,7 +8,7 @@ from functools import partial
 
 from ..codec import Json, as_object, as_objects, as_text
 from ..errors import LimitExceeded
-from ..harmony.engine_calls import CallPiece
+from ..harmony.delta import CallDelta, Delta
 from ..harmony.events import Answer, Event, Text, ToolCall
 from ..harmony.reader import TurnReader
 from ..harmony.tools import is_complete
@@ -77,7 +77,7 @@ class Item:
 
     def move_on(self) -> None:
         """Another item begins. This one's `done` event may still come."""
-        self._reader.turn.note_foreign(answers=self.out.fields.get("type") not in _GROUNDWORK)
+        self._reader.turn.note_other_output(is_answer=self.out.fields.get("type") not in _GROUNDWORK)
 
     def break_off(self) -> None:
         """Its `done` event never came."""
@@ -112,12 +112,12 @@ class TextItem(Item):
 
     def delta(self, raw: bytes, event: Json, text: str) -> list[Event]:
         """Returns the turn events that the text gave."""
-        self._reader.read(*(("", text) if self.kind is Answer else (text, "")))
+        self._reader.read(Delta(content=text) if self.kind is Answer else Delta(reasoning=text))
         events = self._reader.turn.take()
         self.wait(raw, event)
         self._read += text
         self._streamed |= bool(text)
-        self._settle(events, self._reader.wavering)
+        self._settle(events, self._reader.is_undecided)
         return events
 
     def fast_path(self, kind: Text, as_it_came: bool) -> Render | bool:
@@ -129,7 +129,7 @@ class TextItem(Item):
     def event(self, raw: bytes, event: Json) -> None:
         kind = as_text(event.get("type"))
         if kind.startswith("response.refusal"):
-            self._reader.turn.note_foreign()
+            self._reader.turn.note_other_output()
         self.wait(raw, event)
         if not self._read and not (kind.endswith(_FRAMING) and "summary" not in kind):
             self._approve()
@@ -141,7 +141,7 @@ class TextItem(Item):
             self.rewrite()
             self.delta(b"", {}, unstreamed)
         if any("refusal" in part for part in parts):
-            self._reader.turn.note_foreign()
+            self._reader.turn.note_other_output()
         self._flush()
         if len(parts) == 1:
             self.out.annotations = as_objects(parts[0].get("annotations"))
@@ -224,5 +224,5 @@ class CallItem(Item):
 
     def _feed(self, fields: Json, arguments: str) -> list[Event]:
         id, name = as_text(fields.get("call_id")), as_text(fields.get("name"))
-        self._reader.read("", "", [CallPiece(self._index, id, name, arguments, fields, whole=True)])
+        self._reader.read(Delta(calls=[CallDelta(self._index, id, name, arguments, fields, whole=True)]))
         return self._reader.turn.take()

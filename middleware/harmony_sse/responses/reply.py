@@ -7,9 +7,10 @@ from functools import partial
 
 from ..asked import Asked
 from ..codec import Json, as_count, as_object, as_objects, as_text, dumps, load_object
-from ..errors import CUT_CONNECTION, Failure, LimitExceeded, failure_in
+from ..errors import CUT_CONNECTION, Failure, LimitExceeded
 from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up
 from ..harmony.events import Answer, Reasoning, Text
+from ..harmony.fields import Content
 from ..harmony.reader import TurnReader
 from ..harmony.turn import Turn
 from ..keepalive import KeepAlive
@@ -19,6 +20,7 @@ from ..repairs import Repair
 from ..reply import Reply
 from ..settings import Settings
 from ..sse import data_of
+from ..upstream_errors import failure_in
 from ..usage import Ledger
 from .items import CallItem, Item, Outbox, TextItem
 from .writer import TEXT_DELTAS, TEXT_OF, ResponseWriter, status_of, text_of
@@ -27,7 +29,7 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
 _ADDED, _DONE = "response.output_item.added", "response.output_item.done"
 _DELTA_OF: dict[Text | None, str] = dict(zip((Answer, Reasoning), TEXT_DELTAS, strict=True))
-_HARMLESS = {Repair.HISTORY}  # to the response
+_HARMLESS = {Repair.HISTORY, Repair.REASONING_EFFORT}  # to the response
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
@@ -37,7 +39,7 @@ class ResponsesReply(Reply):
     def __init__(self, asked: Asked, settings: Settings) -> None:
         super().__init__(asked, settings, Ledger("input_tokens", "output_tokens"))
         self.turn = Turn(asked.tools, replace(settings, tool_calls="whole"), self.repairs)
-        self.reader = TurnReader(self.turn)
+        self.reader = TurnReader(self.turn, Content.PARSED)
         self._writer = ResponseWriter(asked.model, settings.max_body_bytes, asked.exclude_reasoning)
         self._outbox = Outbox(self._writer)
         self._keepalive = KeepAlive(settings.keepalive)
@@ -46,7 +48,8 @@ class ResponsesReply(Reply):
         self._reset()
 
     def _reset(self) -> None:
-        self._stop = Stop()
+        self._reason: str | None = None
+        self._has_cut_item = False
         self._open: list[Item] = []  # llama.cpp ends all its items together
         self._types: dict[str, int] = {}  # how many items of each
         self._latest_type = ""
@@ -57,6 +60,10 @@ class ResponsesReply(Reply):
         self._final_raw = b""
 
     @property
+    def id(self) -> str:
+        return as_text(self._writer.response.get("id"))
+
+    @property
     def generated(self) -> int:
         return self.ledger.reported or self._deltas + self.reader.deltas
 
@@ -64,9 +71,8 @@ class ResponsesReply(Reply):
     def has_finished(self) -> bool:
         return self._final is not None
 
-    def begin(self, leg: Leg) -> None:
-        super().begin(leg)
-        self._leg, self.reader, self._trailer = leg, TurnReader(self.turn), b""
+    def _begin(self, leg: Leg) -> None:
+        self._leg, self.reader, self._trailer = leg, TurnReader(self.turn, Content.PARSED), b""
         self._reset()
 
     def _read(self, raw: bytes, payload: Json) -> bytes:
@@ -78,7 +84,7 @@ class ResponsesReply(Reply):
         if kind in TEXT_DELTAS and isinstance(item, TextItem):
             text = as_text(payload.get("delta"))
             events, out = item.delta(raw, payload, text), self._outbox.drain()
-            self.unwanted = self.turn.runs_on and not self.asked.runs_on
+            self.unwanted = self.turn.has_run_on and not self.asked.runs_on
             if self.streaming and out and item is self._open[-1]:
                 if (mode := (item, item.rewritten, out == raw)) != self._lane_mode:
                     self._lane_mode, self._lanes = mode, Lanes()  # a lane is proved for one way of writing
@@ -120,7 +126,7 @@ class ResponsesReply(Reply):
         elif kind == _DONE and (item or not writer.has_used(fields)):
             item = item or self._add(fields, announced=False)
             self._open.remove(item)
-            self._stop.odd_stop |= fields.get("status") == "incomplete"
+            self._has_cut_item |= fields.get("status") == "incomplete"
             item.done(raw, event)
         elif item:
             item.event(raw, event)
@@ -134,10 +140,11 @@ class ResponsesReply(Reply):
         if self._open:
             self._open[-1].move_on()
         if not type == self._latest_type == "function_call":
-            self.reader.finish(natural=False, suspect=self._stop.odd_stop)
+            self.reader.finish(natural=False, suspect=self._has_cut_item)
             outbox.write(turn.take())
             self._deltas += self.reader.deltas
-            self.reader = TurnReader(turn, spellings=self.asked.matched and not self._types)
+            first = Content.ANY_SPELLING if self.asked.matched else Content.MAYBE_RAW
+            self.reader = TurnReader(turn, Content.PARSED if self._types else first)
         turn.separate()
         if kind := TEXT_OF.get(type):
             item: Item = TextItem(fields, outbox, self.reader, kind)
@@ -157,12 +164,12 @@ class ResponsesReply(Reply):
     def _break_off(self) -> None:
         items, self._open = self._open, []
         for item in items:
-            self._stop.odd_stop |= isinstance(item, CallItem)
+            self._has_cut_item |= isinstance(item, CallItem)
             item.break_off()
 
     def _end_with(self, raw: bytes, event: Json | None, response: Json, status: str) -> None:
         self._break_off()
-        if not self.turn.answered and not self.turn.called:
+        if not self.turn.answered and not self.turn.has_call:
             # An answer or call that is in the final response, but was never streamed.
             missing = [kind for kind in ("message", "function_call") if kind not in self._types]
             for fields in as_objects(response.get("output")):
@@ -175,9 +182,9 @@ class ResponsesReply(Reply):
             status = as_text(response.get("status")) or status
         if status == "incomplete":
             filtered = as_object(response.get("incomplete_details")).get("reason") == "content_filter"
-            self._stop.reason = "content_filter" if filtered else "length"
+            self._reason = "content_filter" if filtered else "length"
         elif status == "completed":
-            self._stop.reason = "stop"
+            self._reason = "stop"
         else:
             self.error = failure_in(response) or Failure("the upstream's response failed", "upstream_error")
 
@@ -201,7 +208,7 @@ class ResponsesReply(Reply):
     def _unread(self, raw: bytes) -> bytes:
         if b"arguments.delta" in raw:
             self.turn.lose_event(in_call=True)
-        return raw
+        return b"" if self.asked.exclude_reasoning and b"reasoning" in raw else raw
 
     def _done(self, raw: bytes) -> bytes:
         if self._trailer is None:
@@ -211,8 +218,9 @@ class ResponsesReply(Reply):
 
     def _conclude(self) -> Ending:
         self._break_off()
-        stop, budget = self._stop, self._leg.budget or as_count((self._final or {}).get("max_output_tokens"))
-        stop.error, stop.out_of_tokens = self.error, bool(budget and self.generated >= budget)
+        budget = self._leg.budget or as_count((self._final or {}).get("max_output_tokens"))
+        out_of_tokens = bool(budget and self.generated >= budget)
+        stop = Stop(self._reason, error=self.error, out_of_tokens=out_of_tokens, odd_stop=self._has_cut_item)
         ending = conclude(self.reader, stop)
         if ending.recoverable and not ending.failure and stop.out_of_tokens:
             return Ending("length")
@@ -221,16 +229,18 @@ class ResponsesReply(Reply):
             return replace(ending, recoverable=True)
         return ending
 
-    def pause(self) -> bytes:
+    def _give_up(self, ending: Ending) -> Ending:
+        self._break_off()
+        return give_up(self.reader, ending)
+
+    def _make_way_for(self, leg: Leg) -> bytes:
+        self.reader.abandon()
         self._outbox.write(self.turn.take())
         out = self._outbox.drain() + self._writer.close()
         return out if self.streaming else b""
 
     def finish(self, ending: Ending) -> bytes:
         writer, final, status = self._writer, self._final or {}, status_of(ending)
-        self._break_off()
-        if ending.failure and ending.failure.harmony:
-            give_up(self.reader)
         self._outbox.write(self.turn.take())
         out = self._outbox.drain() + writer.close(cut=status != "completed")
         if self.asked.exclude_reasoning and final.get("output_messages"):  # vLLM's copy of the raw turn
@@ -245,8 +255,8 @@ class ResponsesReply(Reply):
             final = final | ({"max_output_tokens": self.asked.budget} if self.asked.budget else {})
             if not self.streaming and final.get("id"):
                 writer.response["id"] = final["id"]  # the one that an upstream with a store knows the answer by
-        usage = self.ledger.total(self.generated) if self.ledger.latest else None
-        trailer, self._trailer, self.id = self._trailer or b"", None, as_text(writer.response.get("id"))
+        usage = self.ledger.total(self.generated) if self.ledger.latest or Repair.SALVAGED in self.repairs else None
+        trailer, self._trailer = self._trailer or b"", None
         if not self.streaming and ending.failure:
             return self.abort(ending.failure)
         if not self.streaming:

@@ -34,7 +34,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "temperature": (int | float, "a number"),
     "top_p": (int | float, "a number"),
 }
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _ROLES = ("user", "assistant", "system", "developer")
 
 

@@ -1,0 +1,185 @@
+"""The upstream's response to one request, as it arrives. It feeds the reply, and does no I/O.
+
+The reply hears of a response only once that has proved to be a turn. So one that is turned away
+leaves no trace in it.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from starlette.types import Message
+
+from ..errors import Failure, LimitExceeded, Refusal
+from ..harmony.ending import Ending
+from ..plan import Leg
+from ..reply import Reply
+from ..upstream_errors import failure_of, is_about, parse_failure_in
+from .inflate import READABLE, Inflater
+from .messages import Headers, header, is_event_stream
+
+_CUT_OFF = Failure("the upstream's response was cut off", "upstream_error")
+
+
+class _Form(Enum):
+    UNKNOWN = auto()
+    STREAM = auto()
+    WHOLE = auto()  # buffered: JSON, or any status but 200
+
+
+class Response:
+    __slots__ = (
+        "_buffer", "_form", "_inflater", "_is_begun", "_reply", "body", "ending", "has_ended", "headers", "leg",
+        "status",
+    )  # fmt: skip
+
+    def __init__(self, reply: Reply, leg: Leg) -> None:
+        self.leg = leg
+        self.status = 0
+        self.headers: Headers = []
+        self.body = b""  # where it was buffered; decompressed
+        self.has_ended = False
+        self.ending: Ending | None = None  # it stays None where the response is no turn, such as a 401
+        self._reply = reply
+        self._form = _Form.UNKNOWN
+        self._is_begun = False
+        self._buffer = bytearray()
+        self._inflater: Inflater | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return self._form is _Form.STREAM
+
+    @property
+    def is_plain_stream(self) -> bool:
+        return self._form is _Form.STREAM and not self._inflater
+
+    @property
+    def is_buffered(self) -> bool:
+        return self._form is _Form.WHOLE and self.has_ended
+
+    @property
+    def original(self) -> bytes:
+        """A buffered body as it came."""
+        return bytes(self._buffer) if self._inflater else self.body
+
+    @property
+    def has_said_all(self) -> bool:
+        """Whether the turn can be judged. A response that just stops may be followed by the exception behind it."""
+        if self._is_begun and self._reply.over:
+            return True
+        if self.is_stream:
+            return self.has_ended and self._reply.has_finished
+        return self.is_buffered and self.status == 200
+
+    @property
+    def is_unwanted(self) -> bool:
+        return self._is_begun and self._reply.unwanted
+
+    def says_the_same(self, body: bytes, ending: Ending) -> bool:
+        """Whether this response, as it came, has that body or already reports that ending's error."""
+        if not self.is_buffered:
+            return False
+        failure = self.ending.failure if self.ending else None
+        if failure is None or failure is not ending.failure:
+            return body == self.body
+        has_openai_shape = bool(failure.original) and b'"error"' in self.body[:64]
+        return self.status >= 400 and has_openai_shape
+
+    def read(self, message: Message) -> bytes:
+        """What the client's stream gets for a message of the app's."""
+        if message["type"] == "http.response.start":
+            return self._start(message)
+        if message["type"] != "http.response.body":
+            return b""
+        try:
+            return self._take(bytes(message.get("body", b"")), more=bool(message.get("more_body")))
+        except Refusal as refusal:
+            out = self._begin()
+            self._reply.fail(refusal.failure)
+            return out
+
+    def conclude(self, exception: Exception | None) -> bytes:
+        """Nothing more comes. Sets `ending`, if the response was a turn."""
+        reply = self._reply
+        raised = failure_of(exception) if exception else None
+        if self._is_begun:
+            out = reply.end(raised)
+        elif self.is_buffered and self.status == 200:
+            out = self._begin()
+            whole = reply.feed_whole(self.body)
+            if whole is None:
+                return out
+            out += whole
+        elif failure := self._failed_turn(raised):
+            out = self._begin() + reply.end(failure)
+        else:
+            return b""
+        self.ending = reply.conclude()
+        return out
+
+    def _begin(self) -> bytes:
+        if self._is_begun:
+            return b""
+        self._is_begun = True
+        streamed = None if self.status != 200 or self._form is _Form.UNKNOWN else self.is_stream
+        return self._reply.begin(self.leg, streamed)
+
+    def _start(self, message: Message) -> bytes:
+        self.status = message["status"]
+        self.headers = list(message.get("headers", ()))
+        encoding = header(self.headers, b"content-encoding").strip().lower()
+        self._inflater = Inflater() if encoding in READABLE else None
+        is_readable = encoding in (b"", b"identity", *READABLE)
+        if self.status != 200 or not is_readable:
+            self._form = _Form.WHOLE
+        elif is_event_stream(self.headers):
+            self._form = _Form.STREAM
+            return self._begin()
+        return b""
+
+    def _take(self, data: bytes, *, more: bool) -> bytes:
+        if self._form is _Form.UNKNOWN and (data.strip() or not more):
+            self._form = self._form_of(data)
+        if self._form is _Form.STREAM:
+            out = self._begin() + self._reply.feed(self._inflated_event(data))
+        else:
+            out = b""
+            self._keep(data, more)
+        self.has_ended = not more
+        return out
+
+    def _form_of(self, first: bytes) -> _Form:
+        """A content type can be wrong or missing, so the first bytes say what this is."""
+        looks_like_events = first.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"d", b"e", b":"))
+        return _Form.STREAM if self._reply.asked.stream and looks_like_events else _Form.WHOLE
+
+    def _inflated_event(self, data: bytes) -> bytes:
+        if not self._inflater:
+            return data
+        return self._inflater.feed(data, self._reply.settings.max_event_bytes, "max_event_bytes")
+
+    def _keep(self, data: bytes, more: bool) -> None:
+        limit = self._reply.settings.max_body_bytes
+        self._buffer += data
+        if len(self._buffer) > limit:
+            raise LimitExceeded("the response", f"max_body_bytes={limit}")
+        if more:
+            return
+        if self._inflater:
+            self.body = self._inflater.feed(bytes(self._buffer), limit, "max_body_bytes")
+        else:
+            self.body = bytes(self._buffer)
+            self._buffer = bytearray()
+
+    def _failed_turn(self, raised: Failure | None) -> Failure | None:
+        """The failed turn behind a response that is no whole 200. Anything else is not ours to touch."""
+        if raised and raised.parse_error:
+            return raised
+        if self.status == 200:
+            return raised or _CUT_OFF
+        if self.status < 400 or not self.is_buffered:
+            return None
+        failure = parse_failure_in(self.status, self.body)
+        is_about_the_request = failure and self.status < 500 and is_about(failure, self.leg.client_body)
+        return None if is_about_the_request else failure

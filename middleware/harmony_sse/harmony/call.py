@@ -1,0 +1,109 @@
+"""One tool call while it is being written."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from ..codec import dumps, loads
+from ..errors import LimitExceeded
+from .quotes import JsonScanner
+from .tools import is_complete, mend_arguments
+
+
+class Call:
+    __slots__ = ("_data", "_scanned", "_scanner", "_sent", "extra", "id", "index", "name", "parsed")
+
+    def __init__(self, name: str, id: str = "", extra: dict[str, Any] | None = None, *, parsed: bool = False) -> None:
+        self.name = name
+        self.id = id
+        self.extra = extra  # fields that the engine put on it
+        self.parsed = parsed  # by the engine, and not here
+        self.index: int | None = None  # set once some of it has gone out
+        self._data = bytearray()
+        self._sent = 0  # characters
+        self._scanner = JsonScanner()
+        self._scanned = 0  # bytes
+
+    @property
+    def arguments(self) -> str:
+        return self._data.decode(errors="surrogatepass")
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    @property
+    def has_gone_out(self) -> bool:
+        return self.index is not None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the arguments are a whole JSON value."""
+        return is_complete(self.arguments)
+
+    @property
+    def is_json(self) -> bool:
+        """No arguments count as JSON, since they become `{}`."""
+        return not self._data.strip() or self.is_complete
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether more text could not make the arguments an object or a list."""
+        return bytes(self._data.lstrip()[:1]) not in (b"", b"{", b"[")
+
+    @property
+    def has_closed_brackets(self) -> bool:
+        """A cheap sign that the arguments may be complete."""
+        return self._scan().value_end is not None
+
+    @property
+    def is_in_string(self) -> bool:
+        return self._scan().open
+
+    @property
+    def fingerprint(self) -> int:
+        """Engines respace arguments, so they count by their value where they have one."""
+        data = bytes(self._data)
+        with suppress(ValueError, LimitExceeded):
+            data = dumps(loads(data))
+        return hash((self.name, data))
+
+    def rename(self, name: str) -> None:
+        self.name = name
+
+    def identify(self, id: str) -> None:
+        self.id = self.id or id
+
+    def extend(self, text: str) -> None:
+        self._data += text.encode(errors="surrogatepass")
+
+    def remove_suffix(self, text: str) -> None:
+        self._data = self._data.removesuffix(text.encode(errors="surrogatepass"))
+        self._scanner = JsonScanner()
+        self._scanned = 0
+
+    def go_out(self, index: int, id: str) -> None:
+        self.index = index
+        self.id = id
+
+    def take_ready(self, latest: str) -> str:
+        """The arguments that can go out now that `latest` has been added."""
+        unsent = latest if self._sent else self.arguments
+        value_end = self._scan().value_end
+        if value_end is not None:
+            # What follows a complete value waits, as stray brackets there are dropped.
+            unsent = unsent[: max(value_end - self._sent, 0)]
+        self._sent += len(unsent)
+        return unsent
+
+    def take_rest(self) -> str:
+        """All of the mended arguments that has not gone out."""
+        rest = mend_arguments(self.arguments)[self._sent :]
+        self._sent += len(rest)
+        return rest
+
+    def _scan(self) -> JsonScanner:
+        self._scanner.scan(self._data[self._scanned :].decode(errors="surrogatepass"))
+        self._scanned = len(self._data)
+        return self._scanner

@@ -1,0 +1,183 @@
+"""Content that does not open as Harmony, and so is taken for the engine's own answer."""
+
+from __future__ import annotations
+
+import re
+
+from ..repairs import Repair
+from .events import Answer, Text
+from .lexer import Lexer
+from .markers import END, PATIENCE, START, TERMINATORS, Suffixes
+from .quotes import Quotes
+from .router import Router
+from .turn import Turn
+
+_TERMINATOR_AT_END = Suffixes(TERMINATORS, whole=True)
+_BOUNDARY = f"{END}{START}assistant"
+_WHOLE_HEADER = re.compile(r"(?= ?to=|<\|channel\|>)(?:[^<\n]|<\|(?:channel|constrain)\|>)+<\|message\|>")
+_TEXT_AFTER_THE_END = re.compile(r"<\|(?:call|return)\|>(?:\s|<\|(?:end|call|return|endoftext)\|>)*+.")
+
+
+class ParsedAnswer:
+    """Only a terminator at its very end is removed."""
+
+    __slots__ = ("_held", "_turn")
+
+    router: Router | None = None
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._held = ""
+        turn.begin_text(Answer)
+
+    @property
+    def flowing(self) -> Text | None:
+        return Answer if self._turn.takes_text and not self._held else None
+
+    def feed(self, text: str) -> None:
+        if self._held or "<" in text:
+            text = self._held + text
+            at = _TERMINATOR_AT_END.start(text)
+            self._held = text[at:]
+            text = text[:at]
+        self._turn.say(Answer, text)
+
+    def take_held(self) -> str:
+        held = self._held
+        self._held = ""
+        return held
+
+    def flush(self) -> None:
+        held = self.take_held()
+        if held not in TERMINATORS:
+            self._turn.say(Answer, held)
+            return
+        self._turn.repairs.add(Repair.TRAILING_TERMINATOR)
+        if not self._turn.has_call:
+            self._turn.seal(maybe_preamble=held == END)
+
+
+class HeadlessAnswer:
+    """From an engine that has sent no reasoning, it may be a raw turn whose first header the model left out.
+
+    A boundary between two messages is the sign of that. But an answer may also mention one, so all that
+    follows it waits for the end of the turn.
+    """
+
+    __slots__ = ("_answer", "_lexer", "_rest", "_search", "_turn", "router")
+
+    def __init__(self, turn: Turn) -> None:
+        self.router: Router | None = None
+        self._turn = turn
+        self._answer = ParsedAnswer(turn)
+        self._search = _BoundarySearch()
+        self._lexer = Lexer(self._search, turn.settings.max_held_chars)
+        self._rest: Lexer | ParsedAnswer | None = None  # reads all the rest, once it is decided
+
+    @property
+    def flowing(self) -> Text | None:
+        if self._rest:
+            return self._rest.flowing
+        return self._answer.flowing if self._lexer.flowing else None
+
+    def feed(self, text: str) -> None:
+        if self._rest:
+            self._rest.feed(text)
+            return
+        self._lexer.feed(text)
+        search = self._search
+        if search.size > self._turn.settings.max_held_chars or search.lacks_a_header:
+            self._decide()
+        elif self._turn.answer_size or not search.size:
+            self._answer.feed(search.take_lead())
+
+    def flush(self) -> None:
+        if not self._rest:
+            self._lexer.flush()
+            self._decide()
+        (self._rest or self._answer).flush()
+
+    def _decide(self) -> None:
+        unread = self._lexer.take_held()
+        lead = self._answer.take_held() + self._search.take_lead()
+        rest = self._search.take_rest() + unread
+        if not _is_raw(rest):
+            self._rest = self._answer
+            self._answer.feed(lead + rest)
+            return
+        if self._turn.answer_size:
+            self._turn.say(Answer, lead)  # its start has gone out as the answer, and cannot be taken back
+            lead = ""
+        self._turn.repairs.add(Repair.LEAKED_HARMONY)
+        self.router = Router(self._turn)
+        self._rest = Lexer(self.router, self._turn.settings.max_held_chars)
+        self._rest.feed(lead + rest)
+
+
+class _BoundarySearch:
+    """Splits text into the lead, and the rest from the first unquoted boundary on."""
+
+    __slots__ = ("_front", "_lead", "_quotes", "_rest", "size")
+
+    def __init__(self) -> None:
+        self.size = 0  # of the rest
+        self._lead: list[str] = []
+        self._rest: list[str] = []
+        self._front = ""  # of the rest: enough to hold a header
+        self._quotes = Quotes("answer")
+
+    @property
+    def flowing(self) -> Text | None:
+        return None if self._rest else Answer
+
+    @property
+    def lacks_a_header(self) -> bool:
+        return len(self._front) == PATIENCE and not _has_header(self._front)
+
+    def quotes(self) -> Quotes | None:
+        return None if self._front.startswith(_BOUNDARY) else self._quotes
+
+    def text(self, text: str) -> None:
+        self._quotes.add(text)
+        self._add(text)
+
+    def marker(self, marker: str) -> None:
+        self._add(marker)
+        if marker == END and not self._rest:
+            self._lead.pop()
+            self._extend_rest(marker)
+
+    def take_lead(self) -> str:
+        lead = "".join(self._lead)
+        self._lead = []
+        return lead
+
+    def take_rest(self) -> str:
+        rest = "".join(self._rest)
+        self._rest = []
+        self._front = ""
+        self.size = 0
+        return rest
+
+    def _add(self, text: str) -> None:
+        front = self._front + text[:PATIENCE]
+        may_be_boundary = front.startswith(_BOUNDARY) or _BOUNDARY.startswith(front)
+        if self._rest and may_be_boundary:
+            self._extend_rest(text)
+            return
+        if self._rest:
+            self._lead.append(self.take_rest())
+        self._lead.append(text)
+
+    def _extend_rest(self, text: str) -> None:
+        self._rest.append(text)
+        self._front = (self._front + text[:PATIENCE])[:PATIENCE]
+        self.size += len(text)
+
+
+def _has_header(rest: str) -> bool:
+    return rest.startswith(_BOUNDARY) and bool(_WHOLE_HEADER.match(rest, len(_BOUNDARY), PATIENCE))
+
+
+def _is_raw(rest: str) -> bool:
+    return _has_header(rest) and not _TEXT_AFTER_THE_END.search(rest)

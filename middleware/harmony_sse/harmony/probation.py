@@ -1,0 +1,180 @@
+"""Token ids are the truth only while they prove to be whole, so every step of a turn is checked.
+
+Two things end the trust:
+
+    text that the ids do not hold       an inner layer has changed it, or the ids are not this model's
+    a new field with no header for it   some engines leave out the ids of headers
+
+Ids wait while either could still turn out, so that nothing goes out that the engine's text would take back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from ..codec import loads
+from ..errors import LimitExceeded
+from .delta import CallDelta, Delta
+from .markers import FIRST_SPECIAL_ID, MARKER, PATIENCE
+from .tokens import Vocabulary
+from .tools import is_complete
+from .unmatched import Match, UnmatchedText, squeeze
+
+
+class EngineField(Enum):
+    REASONING = auto()
+    CONTENT = auto()
+    CALL = auto()
+
+
+class Spelling(Enum):
+    """What the engine's content is."""
+
+    UNKNOWN = auto()
+    PARSED = auto()
+    RAW = auto()
+    STRIPPED = auto()  # raw, less its markers
+
+
+class Probation:
+    __slots__ = ("_ids", "_name", "_unmatched", "_vocabulary", "deltas", "field", "is_in_step", "spelling")
+
+    def __init__(self, vocabulary: Vocabulary, *, raw: bool) -> None:
+        """`raw`: the engine's text is known to be Harmony that it has not parsed."""
+        self.spelling = Spelling.RAW if raw else Spelling.UNKNOWN
+        self.field = EngineField.CONTENT if raw else None  # where the engine last wrote
+        self.is_in_step = False  # the engine has written the present body so far
+        self.deltas: list[Delta] = []  # those whose ids wait
+        self._ids: list[int] = []
+        self._name = ""  # of the engine's latest call
+        self._vocabulary = vocabulary
+        self._unmatched = UnmatchedText(vocabulary)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the ids so far have to wait for more of the engine's text."""
+        if len(self.deltas) > PATIENCE:
+            return False
+        lags = self.is_in_step and not self._unmatched.is_empty
+        return lags or self._unmatched.has_bare_message
+
+    def agrees(self, delta: Delta) -> bool:
+        """Whether the delta is one step of plain text with just its own ids. If so, it needs no other check."""
+        text = delta.content or delta.reasoning
+        if self.deltas or delta.calls or self.spelling is Spelling.UNKNOWN:
+            return False
+        if not text or (delta.content and delta.reasoning) or self._unmatched.is_mid_character:
+            return False
+        if self._vocabulary.decode(delta.ids) != text.encode(errors="replace"):
+            return False
+        self._unmatched.clear()
+        self.field = EngineField.CONTENT if delta.content else EngineField.REASONING
+        self.is_in_step = True
+        return True
+
+    def check(self, delta: Delta) -> bool:
+        """Adds the delta to those that wait. Returns whether the ids can still be trusted."""
+        self.deltas.append(delta)
+        self._ids += delta.ids
+        self._unmatched.add(delta.ids)
+        if self.spelling is Spelling.UNKNOWN and delta.has_text:
+            self.spelling = self._spelling_of(delta)
+        matches = self._matches(delta)
+        if matches is None:
+            return False
+        if matches:
+            self._unmatched.drop_through(max(matches))
+            self.is_in_step = True
+        if self._unmatched.has_marker or _ends_in_marker(delta.ids):
+            self.is_in_step = False
+        return True
+
+    def release(self) -> tuple[list[int], list[Delta]]:
+        """The ids that have waited, and the deltas that they came with."""
+        released = (self._ids, self.deltas)
+        if len(self.deltas) > PATIENCE:
+            self.is_in_step = False  # the engine has fallen silent
+        self._ids = []
+        self.deltas = []
+        self._unmatched.forget_bare_message()
+        return released
+
+    def _spelling_of(self, first: Delta) -> Spelling:
+        content = squeeze(MARKER.sub("", first.content))
+        if not first.content or not "".join(self._unmatched.texts()).startswith(content):
+            return Spelling.PARSED
+        has_lost_markers = self._unmatched.has_marker and not MARKER.search(first.content)
+        if not has_lost_markers:
+            return Spelling.RAW
+        return Spelling.STRIPPED if content else Spelling.PARSED
+
+    def _matches(self, delta: Delta) -> list[Match] | None:
+        """Where each part of the delta stands in the ids. None if one does not."""
+        matches: list[Match] = []
+        for field, text in ((EngineField.REASONING, delta.reasoning), (EngineField.CONTENT, delta.content)):
+            text = squeeze(text)
+            if self.spelling is Spelling.PARSED:
+                # A parser that gives up adds its last step as raw text, even where it has sent that already.
+                text = self._unmatched.without_raw_tail(text)
+            if text:
+                match = self._match_text(field, text, may_skip=bool(matches))
+                if match is None:
+                    return None
+                matches.append(match)
+        for call in delta.calls:
+            if not self._knows_name(call):
+                return None
+            self.field = EngineField.CALL
+            if match := self._match_arguments(call.arguments):
+                matches.append(match)
+            elif not self._allows_other_arguments(call.arguments):
+                return None
+        return matches
+
+    def _match_text(self, field: EngineField, text: str, *, may_skip: bool) -> Match | None:
+        match = self._unmatched.find(text)
+        if match is None:
+            return None
+        is_same_field = field is self.field
+        has_hole = self.is_in_step and is_same_field and not match.is_at_start
+        if has_hole and not may_skip and not self._unmatched.has_marker:
+            return None
+        if match.follows_bare_message and not is_same_field:
+            return None
+        self.field = field
+        return match
+
+    def _knows_name(self, call: CallDelta) -> bool:
+        name = squeeze(call.name.partition("<|")[0])
+        is_repeated = name == self._name
+        self._name = name or self._name
+        return not name or is_repeated or any(name in text for text in self._unmatched.texts())
+
+    def _match_arguments(self, arguments: str) -> Match | None:
+        text = squeeze(arguments)
+        match = self._unmatched.find(text) if text else None
+        if match and self.is_in_step and not (match.is_at_start or self._unmatched.has_marker):
+            return None
+        return match
+
+    def _allows_other_arguments(self, arguments: str) -> bool:
+        """Engines write JSON again in their own way, and some mend it."""
+        text = squeeze(arguments)
+        if text in ("", "{}"):
+            return True
+        if not is_complete(text):
+            return False
+        written = [_value_of(text) for text in self._unmatched.texts() if is_complete(text)]
+        return not written or _value_of(text) in written
+
+
+def _ends_in_marker(ids: Sequence[int]) -> bool:
+    return bool(ids) and ids[-1] >= FIRST_SPECIAL_ID
+
+
+def _value_of(text: str) -> object:
+    try:
+        return loads(text.encode(errors="replace"))
+    except (ValueError, LimitExceeded):
+        return text

@@ -1,0 +1,173 @@
+"""The text of token ids that the engine's own deltas have not yet repeated.
+
+Engines leave out headers, lag behind, join messages and trim them. So an engine's text is looked for
+inside one stretch between two markers, or as several whole stretches, and white space never counts.
+"""
+
+from __future__ import annotations
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from .markers import CHANNEL, FIRST_SPECIAL_ID, MARKER_OF, MESSAGE
+from .tokens import Vocabulary
+
+_MAX_CHARS = 4 << 20  # more than a whole context; past it the text is forgotten
+
+
+class _Kind(Enum):
+    TEXT = auto()
+    MARKER = auto()
+    BARE_MESSAGE = auto()  # a <|message|> with no <|channel|> before it
+
+
+class _Stretch(NamedTuple):
+    text: str
+    kind: _Kind
+
+
+class Match(NamedTuple):
+    """Matches are ordered by where they end."""
+
+    stretch: int
+    offset: int
+    is_at_start: bool  # nothing was passed over
+    follows_bare_message: bool
+
+
+def squeeze(text: str) -> str:
+    return "".join(text.split()).replace("\ufffd", "")
+
+
+class UnmatchedText:
+    __slots__ = ("_closed", "_has_channel", "_open", "_partial", "_size", "_vocabulary", "has_bare_message")
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.has_bare_message = False
+        self._vocabulary = vocabulary
+        self._closed: list[_Stretch] = []  # up to and including the last marker
+        self._open: list[str] = []  # the text after it
+        self._partial = b""  # a character that is split across tokens
+        self._size = 0
+        self._has_channel = False
+
+    @property
+    def has_marker(self) -> bool:
+        return bool(self._closed)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._closed and not self._open
+
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._partial)
+
+    def texts(self) -> list[str]:
+        return [stretch.text for stretch in self._stretches() if stretch.kind is _Kind.TEXT]
+
+    def add(self, ids: Sequence[int]) -> None:
+        if self._size > _MAX_CHARS:
+            self.clear()
+        start = 0
+        for at, token in enumerate(ids):
+            if token >= FIRST_SPECIAL_ID:
+                self._add_text(ids[start:at])
+                self._add_marker(MARKER_OF.get(token) or f"<|reserved_{token}|>")
+                start = at + 1
+        self._add_text(ids[start:])
+
+    def find(self, text: str) -> Match | None:
+        """Where the engine's text, which must be squeezed and not empty, comes next."""
+        stretches = self._stretches()
+        matched = 0
+        first = 0
+        for index, stretch in enumerate(stretches):
+            if not matched:
+                first = index
+            start = _start_of_rest(stretch, text, matched)
+            if start is not None:
+                end = start + len(text) - matched
+                return _match(stretches, first, index, end, start)
+            if text.startswith(stretch.text, matched):
+                matched += len(stretch.text)
+        return None
+
+    def without_raw_tail(self, text: str) -> str:
+        """The engine's text, less an end that only spells the last ids, marker and all."""
+        if self._open or not self._closed or not text.endswith(self._closed[-1].text):
+            return text
+        spelled = "".join(stretch.text for stretch in self._closed)
+        end = len(text)
+        for ours, theirs in zip(reversed(spelled), reversed(text), strict=False):
+            if ours != theirs:
+                break
+            end -= 1
+        return text[:end]
+
+    def drop_through(self, match: Match) -> None:
+        stretches = self._stretches()[match.stretch :]
+        rest = stretches[0].text[match.offset :]
+        stretches[:1] = [_Stretch(rest, _Kind.TEXT)] if rest else []
+        is_open = bool(stretches) and bool(self._open) and stretches[-1].kind is _Kind.TEXT
+        self._open = [stretches.pop().text] if is_open else []
+        self._closed = stretches
+        self._size = sum(len(stretch.text) for stretch in self._stretches())
+        self.has_bare_message &= any(stretch.kind is _Kind.BARE_MESSAGE for stretch in stretches)
+
+    def forget_bare_message(self) -> None:
+        self.has_bare_message = False
+
+    def clear(self) -> None:
+        self._closed = []
+        self._open = []
+        self._size = 0
+        self.has_bare_message = False
+
+    def _stretches(self) -> list[_Stretch]:
+        if not self._open:
+            return list(self._closed)
+        self._open = ["".join(self._open)]
+        return [*self._closed, _Stretch(self._open[0], _Kind.TEXT)]
+
+    def _add_text(self, ids: Sequence[int]) -> None:
+        if not ids:
+            return
+        data = self._partial + self._vocabulary.decode(ids)
+        text, used = utf_8_decode(data, "ignore", False)
+        self._partial = data[used:]
+        if text := squeeze(text):
+            self._open.append(text)
+            self._size += len(text)
+
+    def _add_marker(self, marker: str) -> None:
+        if self._open:
+            self._closed.append(_Stretch("".join(self._open), _Kind.TEXT))
+        is_bare = marker == MESSAGE and not self._has_channel
+        self._closed.append(_Stretch(marker, _Kind.BARE_MESSAGE if is_bare else _Kind.MARKER))
+        self._open = []
+        self._partial = b""
+        self._size += len(marker)
+        self.has_bare_message |= is_bare
+        if marker in (CHANNEL, MESSAGE):
+            self._has_channel = marker == CHANNEL
+
+
+def _start_of_rest(stretch: _Stretch, text: str, matched: int) -> int | None:
+    """Where in the stretch the rest of `text` stands. Only its very beginning may pass over other text."""
+    if len(text) - matched > len(stretch.text):
+        return None
+    rest = text[matched:]
+    if stretch.text.startswith(rest):
+        return 0
+    if matched or stretch.kind is not _Kind.TEXT:
+        return None
+    start = stretch.text.find(rest)
+    return None if start < 0 else start
+
+
+def _match(stretches: list[_Stretch], first: int, last: int, end: int, start: int) -> Match:
+    follows_bare_message = first > 0 and stretches[first - 1].kind is _Kind.BARE_MESSAGE
+    return Match(last, end, first == 0 and start == 0, follows_bare_message)
