@@ -53,6 +53,7 @@ corpus: $(VOCABULARY)
 
 soak: $(VOCABULARY)
 	$(BIN)/python -m tests.stress.scaling
+	$(BIN)/python -m tests.stress.pauses
 	$(BIN)/python -m tests.stress.soak
 
 fuzz: $(VOCABULARY)
