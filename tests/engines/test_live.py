@@ -57,7 +57,8 @@ class TestMounted:
     def test_every_live_case_from_the_first_request_on(self, rig):
         assert not score(f"{rig.engine} mounted", rig.url)
         print("generations for", 2 * len(LIVE), "requests:", len(rig.printed("prompt")))
-        assert rig.engine != "vllm-0.33.0" or len(rig.printed("prompt")) == 2 * len(LIVE)
+        needs_another = [case for case in LIVE if "retry" in case]
+        assert rig.engine != "vllm-0.33.0" or len(rig.printed("prompt")) == 2 * len(LIVE + needs_another)
 
     def test_repairs_show_in_the_log_and_metrics_of_vllm(self, rig):
         assert "outcome=repaired" in rig.log
