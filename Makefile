@@ -37,7 +37,7 @@ $(VOCABULARY): | .venv/.dev
 
 # Dynamo 0.9.1 listens on the machine's own address, so it runs where there is nothing but loopback.
 test-engines: $(VOCABULARY)
-	$(BIN)/python -c "from tests.engines.launch import installed; installed('dynamo-0.9.1')"
+	$(BIN)/python -c "from tests.support.rigs import installed; installed('dynamo-0.9.1')"
 	$(BIN)/python -m pytest tests/engines -s --timeout 1200 -k "not NoTap"
 	sh tests/engines/rigs/common/loopback.sh $(BIN)/python -m pytest tests/engines -s --timeout 1200 -k NoTap
 

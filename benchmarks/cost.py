@@ -8,11 +8,12 @@ from functools import partial
 import openai_harmony
 from starlette.middleware.base import BaseHTTPMiddleware
 
-from benchmarks import streams
-from benchmarks.inprocess import REQUEST, call, engine, interleaved, output, spread
+from benchmarks.timing import interleaved, spread
 from harmony_sse import HarmonyMiddleware
 from harmony_sse.cli.seen import assemble
+from tests.support import streams
 from tests.support.harness import encoding
+from tests.support.inprocess import REQUEST, call, engine, output
 
 ROUNDS = 21
 

@@ -12,13 +12,12 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import streams
-from benchmarks.inprocess import engine
 from harmony_sse.cli.seen import assemble
 from harmony_sse.proxy.relay import Relay
-from tests.clients import environments
-from tests.engines.launch import MOUNTED, Rig, installed
+from tests.support import environments, streams
 from tests.support.harness import FINAL
+from tests.support.inprocess import engine
+from tests.support.rigs import MOUNTED, Rig, installed
 from tests.support.servers import Process, proxy, serving
 
 KEY = f"sk-{secrets.token_hex(32)}"  # the LiteLLM proxy does not start without one

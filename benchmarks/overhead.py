@@ -1,17 +1,16 @@
 """What a request costs apart from its events: time to first token, large requests, memory, and scaling."""
 
 import asyncio
-import gc
 import json
 import logging
 import statistics
 import time
-import tracemalloc
 from functools import partial
 
-from benchmarks import streams
-from benchmarks.inprocess import REQUEST, call, engine, interleaved
+from benchmarks.timing import interleaved
 from harmony_sse import HarmonyMiddleware
+from tests.support import streams
+from tests.support.inprocess import REQUEST, bytes_per_stream, call, engine
 
 PATH = "/v1/chat/completions"
 
@@ -51,31 +50,6 @@ async def added_delay(form, size, rounds):
         json.dumps(json.loads(body))
         trips.append(time.perf_counter() - began)
     return statistics.median(added) * 1e3, statistics.median(trips) * 1e3
-
-
-async def bytes_per_stream(stream, wrap, count=30):
-    """With `count` streams held open just before their ends."""
-    opened, waiting = asyncio.Event(), []
-
-    async def gate():
-        waiting.append(None)
-        await opened.wait()
-
-    app, body = wrap(engine(stream, gate)), json.dumps(REQUEST).encode()
-    opened.set()
-    await call(app, PATH, body)  # fills the caches that all streams share
-    opened.clear()
-    gc.collect()
-    tracemalloc.start()
-    tasks = [asyncio.create_task(call(app, PATH, body)) for _ in range(count)]
-    while len(waiting) <= count:
-        await asyncio.sleep(0.01)
-    gc.collect()
-    size = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    opened.set()
-    await asyncio.gather(*tasks)
-    return size / count
 
 
 async def measure():

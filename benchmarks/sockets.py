@@ -10,7 +10,7 @@ import resource
 import statistics
 import time
 
-from benchmarks.inprocess import REQUEST
+from tests.support.inprocess import REQUEST
 from tests.support.servers import on_uvicorn, proxy
 
 STAMP = re.compile(rb'@(\d+):(\d+)"')

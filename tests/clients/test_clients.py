@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.clients.environments import OFFLINE, installed, javascript
 from tests.conformance import check
-from tests.engines.launch import LIVE, RIGS, Rig, live
-from tests.engines.test_live import expected
+from tests.support.environments import OFFLINE, installed, javascript
 from tests.support.harness import FINAL, THINK
+from tests.support.rigs import LIVE, RIGS, Rig, expected, live
 from tests.support.servers import ROOT, free_port, proxy
 
 HERE = Path(__file__).parent

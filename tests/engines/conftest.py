@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.launch import Rig
+from tests.support.rigs import Rig
 
 
 @pytest.fixture(scope="class")

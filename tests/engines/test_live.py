@@ -10,9 +10,9 @@ import pytest
 from harmony_sse.grpc import stubs
 from harmony_sse.harmony.prompt import render_prompt
 from tests.conformance import check
-from tests.engines.launch import LIVE, MOUNTED, faults, live, score
 from tests.support import corpus, histories
 from tests.support.harness import FINAL, THINK, tools
+from tests.support.rigs import LIVE, MOUNTED, expected, faults, live, score
 from tests.support.servers import free_port, proxy, wait_for
 
 VLLM = ("vllm-0.33.0", "vllm-0.27.1")
@@ -36,10 +36,6 @@ def asking(text, **fields):
 
 def doctor(url):
     return subprocess.run([sys.executable, "-m", "harmony_sse", "doctor", url], capture_output=True, text=True)
-
-
-def expected(case):
-    return case["expect"].get("content", ""), live.comparable(case["expect"].get("tool_calls", []))
 
 
 def check_the_bridge(url):

@@ -9,7 +9,6 @@ import signal
 import sys
 import time
 
-from benchmarks.inprocess import output
 from harmony_sse import HarmonyMiddleware
 from tests.support.harness import (
     CALL,
@@ -25,6 +24,7 @@ from tests.support.harness import (
     stream,
     tools,
 )
+from tests.support.inprocess import output
 
 MIB = 1 << 20
 GZIP = ((b"content-encoding", b"gzip"),)

@@ -24,7 +24,7 @@ from tests.support.harness import (
     tools,
 )
 from tests.support.servers import on_uvicorn, proxy
-from tests.test_tap_and_resume import FAIL, completion, tapped
+from tests.support.tapped import FAIL, completion, tapped
 
 KINDS = {"parsed": 25, "raw": 20, "tapped": 15, "call": 10, "whole": 10, "bridged": 10}
 KINDS |= {"resumed": 2.5, "error": 2.5, "dies": 2.5, "leaves": 2.5}

@@ -13,7 +13,7 @@ from tests.support.servers import ROOT, Process, wait_for
 sys.path.insert(0, str(ROOT / "tests/conformance"))
 import live
 
-RIGS = Path(__file__).with_name("rigs")
+RIGS = ROOT / "tests/engines/rigs"
 HOME = Path(os.environ.get("ENGINES_DIR", ROOT / ".engines"))
 CASES = [json.loads(line) for line in (ROOT / "tests/conformance/cases.jsonl").read_bytes().splitlines()]
 LIVE = [case for case in CASES if case.get("live")]
@@ -68,3 +68,7 @@ def score(label, url):
     found = faults(url)
     print(f"\nSCORE {label}: {len(LIVE) - len(found)} of {len(LIVE)}")
     return found
+
+
+def expected(case):
+    return case["expect"].get("content", ""), live.comparable(case["expect"].get("tool_calls", []))

@@ -3,8 +3,7 @@
 import asyncio
 import gc
 import json
-import statistics
-import time
+import tracemalloc
 
 from harmony_sse.exchange.messages import local_scope, with_json_body
 
@@ -56,19 +55,26 @@ async def output(app, path, body):
     return b"".join(parts)
 
 
-async def interleaved(contenders, rounds):
-    """CPU seconds of each contender in each round. A contender is a function, async or not."""
-    times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            gc.collect(1)
-            began = time.process_time()
-            if asyncio.iscoroutine(result := work()):
-                await result
-            times[name].append(time.process_time() - began)
-    return times
+async def bytes_per_stream(stream, wrap, count=30):
+    """With `count` streams held open just before their ends."""
+    opened, waiting = asyncio.Event(), []
 
+    async def gate():
+        waiting.append(None)
+        await opened.wait()
 
-def spread(values):
-    low, middle, high = statistics.quantiles(values, n=4)
-    return {"median": middle, "low": low, "high": high}
+    app, body = wrap(engine(stream, gate)), json.dumps(REQUEST).encode()
+    opened.set()
+    await call(app, stream.path, body)  # fills the caches that all streams share
+    opened.clear()
+    gc.collect()
+    tracemalloc.start()
+    tasks = [asyncio.create_task(call(app, stream.path, body)) for _ in range(count)]
+    while len(waiting) <= count:
+        await asyncio.sleep(0.01)
+    gc.collect()
+    size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    opened.set()
+    await asyncio.gather(*tasks)
+    return size / count

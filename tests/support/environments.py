@@ -41,7 +41,7 @@ def javascript():
     folder = HOME / "javascript"
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("package.json", "loop.js"):
-        shutil.copy(Path(__file__).with_name(name), folder)
+        shutil.copy(ROOT / "tests/clients" / name, folder)
     if not (folder / "node_modules").exists():
         subprocess.run(["npm", "install", "--no-audit", "--no-fund", "--no-package-lock"], cwd=folder, check=True)
     return folder / "loop.js"
