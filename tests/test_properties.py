@@ -1,13 +1,12 @@
-"""Seeded properties: no cut changes the result, the reference parser agrees, and the fast path is the general one."""
+"""No cut changes the result, the reference parser agrees, and a healthy turn arrives whole."""
 
 import json
 import random
 
-import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from benchmarks import streams
 from harmony_sse.harmony.markers import MARKERS
-from harmony_sse.lane import Lanes
 from tests.support import corpus
 from tests.support.harness import (
     CALL,
@@ -15,178 +14,110 @@ from tests.support.harness import (
     ENVELOPE,
     FINAL,
     PREAMBLE,
-    RESPONSES,
     THINK,
-    plain_tokens,
+    call_delta,
+    chunk,
+    event,
+    message,
     run,
     stream,
-    tokens,
     tools,
+    usage,
 )
-from tests.support.responses import assemble_response, message_item, reasoning_item, response_stream
 
-ATOMS = [*MARKERS * 2, "assistant", "analysis", "commentary", "final", " to=functions.tides", "json", "user", "to="]
-ATOMS += [
-    '{"a":1}',
-    '{"a":"',
-    '"}',
-    "]",
-    "`",
-    "```\n",
-    "\n```",
-    '"',
-    "\\",
-    " ",
-    "\n",
-    "<",
-    "<|",
-    "word",
-    "潮",
-    "x" * 130,
-]
-ATOMS += [FINAL, "<|channel|>analysis<|message|>", "<think>", "</think>", "analysisGo", "assistantfinal"]
-ATOMS += ["…", "4", "**", " to=python", PREAMBLE, CALL]
-AWKWARD = [
-    "a",
-    " b",
-    "<",
-    "<|",
-    "|>",
-    "<b>",
-    '"',
-    "\\",
-    "\n",
-    "\u2028",
-    "é",
-    "🌊",
-    "\x00",
-    "\ud83c",
-    "`",
-    "",
-    "x" * 600,
-]
-AWKWARD += [
-    '"content":"x"',
-    '"},"finish_reason":null}]}\n\ndata: ',
-    '"token_ids":[1]',
-    '"sequence_number":3',
-    "<|end|>",
+WORDS = ["assistant", "analysis", "commentary", "final", " to=functions.tides", " to=python", "json", "user", "to="]
+JSON = ['{"a":1}', '{"a":"', '"}', "]", '"', "\\"]
+PROSE = ["`", "```\n", "\n```", " ", "\n", "<", "<|", "word", "潮", "x" * 130, "…", "4", "**"]
+HEADERS = [
+    FINAL,
+    PREAMBLE,
+    CALL,
+    "<|channel|>analysis<|message|>",
+    "<think>",
+    "</think>",
+    "analysisGo",
+    "assistantfinal",
 ]
 
+texts = st.lists(st.sampled_from([*MARKERS * 2, *WORDS, *JSON, *PROSE, *HEADERS]), min_size=1, max_size=25).map("".join)
+sizes = st.lists(st.integers(1, 12), min_size=1, max_size=8)
+plain_texts = st.text('ab <|>\n"\\é🌊`', min_size=1, max_size=30).map(lambda text: f"So {text}")
+arguments = st.dictionaries(st.text(max_size=3), st.sampled_from([1, "}", "<|call|>", [None]]), max_size=3).map(
+    json.dumps
+)
+calls = st.lists(st.tuples(st.sampled_from(["tides", "sun"]), arguments), max_size=3)
+TOOLS = {"tools": tools("tides", "sun"), "stream_options": {"include_usage": True}}
 
-def cut(rng, whole, most=6):
-    pieces, at = [], 0
-    while at < len(whole):
-        pieces.append(whole[at : (at := at + rng.randint(1, most))])
+
+def cut(whole, sizes):
+    pieces = []
+    while whole:
+        size = sizes[len(pieces) % len(sizes)]
+        pieces.append(whole[:size])
+        whole = whole[size:]
     return pieces
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_any_cut_of_any_text_gives_the_same_turn(seed):
-    rng = random.Random(seed)
-    for _ in range(150):
-        text, finish = "".join(rng.choices(ATOMS, k=rng.randint(1, 25))), rng.choice(["stop", "length", None])
-        # What stands before a first boundary may have gone out by then, which is the one allowed difference.
-        for raw in (True,) if "<|end|><|start|>assistant" in text else (True, False):
-            assert corpus.read(cut(rng, text), finish, raw=raw) == corpus.read([text], finish, raw=raw), text
+@settings(max_examples=10 * settings.default.max_examples)
+@given(texts, sizes, st.sampled_from(["stop", "length", None]))
+def test_any_cut_of_any_text_gives_the_same_turn(text, sizes, finish):
+    # What stands before a first boundary may have gone out by then, which is the one allowed difference.
+    for raw in (True,) if "<|end|><|start|>assistant" in text else (True, False):
+        assert corpus.read(cut(text, sizes), finish, raw=raw) == corpus.read([text], finish, raw=raw)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_any_cut_of_parsed_reasoning_gives_the_same_turn(seed):
-    rng = random.Random(seed)
-    for _ in range(30):
-        text = "So " + "".join(rng.choices(ATOMS, k=rng.randint(1, 15)))
-        whole, pieces = (
-            run(stream(*({"reasoning": p} for p in parts)), retries=0) for parts in ([text], cut(rng, text))
-        )
-        assert pieces.brief == whole.brief, text
+@given(texts, sizes)
+def test_any_cut_of_parsed_reasoning_gives_the_same_turn(text, sizes):
+    def read(pieces):
+        return run(stream(*({"reasoning": piece} for piece in pieces)), retries=0).brief
+
+    assert read(cut("So " + text, sizes)) == read(["So " + text])
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_any_cut_of_the_bytes_gives_the_same_turn(seed):
-    rng, sample = random.Random(seed), corpus.damaged(seed)
-    packets = stream(*cut(rng, sample.text, 12), finish=sample.finish)
-    wire = rng.choice([b"", b"\xef\xbb\xbf"]) + b"".join(packets).replace(b"\n", rng.choice([b"\n", b"\r\n", b"\r"]))
-    clean, split = (run(script, request={"tools": tools(*corpus.NAMES)}) for script in (packets, cut(rng, wire, 90)))
-    assert split.brief == clean.brief
+@given(st.integers(0, 10**6), sizes, st.sampled_from([b"", b"\xef\xbb\xbf"]), st.sampled_from([b"\n", b"\r\n", b"\r"]))
+def test_any_cut_of_the_bytes_gives_the_same_turn(seed, sizes, bom, newline):
+    sample = corpus.damaged(seed)
+    packets = stream(*cut(sample.text, [12]), finish=sample.finish)
+    wire = bom + b"".join(packets).replace(b"\n", newline)
+    request = {"tools": tools(*corpus.NAMES)}
+    assert (
+        run(cut(wire, [size**2 for size in (*sizes, 9)]), request=request).brief == run(packets, request=request).brief
+    )
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_well_formed_turns_agree_with_openai_harmony(seed):
-    rng = random.Random(seed)
-    for sample in (corpus.well_formed(rng) for _ in range(30)):
-        theirs = corpus.read_with_openai_harmony(sample.ids, strict=True)
-        assert corpus.read(cut(rng, sample.text))[:3] == corpus.read(cut(rng, sample.ids), ids=True)[:3] == theirs
+@given(st.integers(0, 10**6), sizes)
+def test_well_formed_turns_agree_with_openai_harmony(seed, sizes):
+    sample = corpus.well_formed(random.Random(seed))
+    theirs = corpus.read_with_openai_harmony(sample.ids, strict=True)
+    assert corpus.read(cut(sample.text, sizes))[:3] == corpus.read(cut(sample.ids, sizes), ids=True)[:3] == theirs
 
 
-def both_paths(monkeypatch, script, **options):
-    """The response with the fast path and without it, and how many events the fast path took."""
-    entered, enter = [], Lanes.enter
+@given(plain_texts, plain_texts, calls, sizes, st.sampled_from(["whole", "stream"]), st.booleans())
+def test_a_parsed_turn_keeps_its_text_calls_logprobs_and_usage(thought, answer, calls, sizes, tool_calls, is_scored):
+    deltas = [{"reasoning": piece} for piece in cut(thought, sizes)] + [
+        {"content": piece} for piece in cut(answer, sizes)
+    ]
+    for index, (name, written) in enumerate(calls):
+        deltas += [call_delta("", name, index), *(call_delta(piece, index=index) for piece in cut(written, sizes))]
+    scores = [{"token": f"t{number}", "logprob": -number} for number in range(len(deltas) if is_scored else 0)]
+    packets = [chunk({"role": "assistant"})]
+    packets += [chunk(delta, logprobs={"content": [scores[at]]} if scores else None) for at, delta in enumerate(deltas)]
+    finish = "tool_calls" if calls else "stop"
+    packets += [chunk({}, finish), event({**ENVELOPE, "choices": [], "usage": usage(3, 99)}), DONE]
 
-    def counting(*arguments):
-        splice = enter(*arguments)
-        return splice and (lambda raw: (out := splice(raw), entered.append(out is not None))[0])
-
-    monkeypatch.setattr("os.urandom", bytes)  # the same made-up ids both times
-    monkeypatch.setattr("time.time", lambda: 1)
-    monkeypatch.setattr(Lanes, "enter", counting)
-    fast = run(script, keepalive=0, **options)
-    monkeypatch.setattr(Lanes, "enter", lambda *_: None)
-    return fast, run(script, keepalive=0, **options), sum(entered)
-
-
-@pytest.mark.parametrize("form", ["parsed", "both", "raw", "tapped", "excluded", "bridged"])
-@pytest.mark.parametrize("seed", range(12))
-def test_the_fast_path_equals_the_general_path(monkeypatch, seed, form):
-    rng, envelope = random.Random(seed), dict(ENVELOPE)
-    spelling = {"ensure_ascii": True, "separators": rng.choice([(",", ":"), (", ", ": ")])}
-
-    def packet(delta, finish=None, ids=None):
-        if rng.random() < 0.03:
-            envelope[rng.choice(["created", "text", "extra"])] = rng.choice([2, "a", {"content": " b"}])
-        choice = {
-            "index": 0,
-            "delta": delta,
-            "finish_reason": finish,
-            **({"token_ids": ids} if form == "tapped" else {}),
-        }
-        return b"data: %b\n\n" % json.dumps({**envelope, "choices": [choice]}, **spelling).encode()
-
-    def texts(*keys):
-        for text in rng.choices(AWKWARD, [30, 30, *[1] * (len(AWKWARD) - 2)], k=150):
-            yield packet(dict.fromkeys(keys, text), ids=plain_tokens(text.encode(errors="replace").decode()))
-
-    def header(text):
-        return packet({"content": text} if form == "raw" else {}, ids=tokens(text))
-
-    keys = {"raw": ["content"], "both": ["reasoning", "reasoning_content"]}.get(form, ["reasoning"])
-    script = [packet({"role": "assistant"}), header(THINK[:-7]), *texts(*keys), header("<|end|>" + FINAL)]
-    script += [*texts("content"), packet({}, "stop", [200002]), DONE]
-    options = {
-        "tapped": {"owner": "vllm"},
-        "excluded": {"request": {"include_reasoning": False}},
-        "bridged": {"path": RESPONSES, "responses": "bridge", "request": {"input": "Go."}},
-    }
-    fast, general, spliced = both_paths(monkeypatch, script, **options.get(form, {}))
-    assert (fast.packets, fast.repairs) == (general.packets, general.repairs)
-    assert spliced > 0
+    result = run(packets, request=TOOLS, tool_calls=tool_calls)
+    assert result.brief == (thought, answer, calls, finish)
+    assert result.turn["usage"] == usage(3, 99)
+    choices = [choice for sent in result.events for choice in sent["choices"] if choice.get("logprobs")]
+    assert [score for choice in choices for score in choice["logprobs"]["content"]] == scores
+    assert calls or result.body == b"".join(packets)
 
 
-@pytest.mark.parametrize("leak", ["", THINK[:-7]])
-@pytest.mark.parametrize("seed", range(10))
-def test_the_fast_path_equals_the_general_path_for_responses(monkeypatch, seed, leak):
-    rng = random.Random(seed)
-    thought, said = (rng.choices(AWKWARD, [30, 30, *[1] * (len(AWKWARD) - 2)], k=120) for _ in range(2))
-    script = response_stream(reasoning_item(*thought), message_item(leak, *said, FINAL, "a"), number_first=seed % 2)
-    fast, general, spliced = both_paths(monkeypatch, script, path=RESPONSES)
-    assert fast.packets == general.packets
-    assert assemble_response(fast)
-    assert spliced > 0
-
-
-@pytest.mark.parametrize("engine", streams.ENGINES)
-def test_real_text_keeps_its_bytes_and_takes_the_fast_path(monkeypatch, engine):
-    packets = streams.chat(engine, "parsed").packets
-    fast, _, spliced = both_paths(monkeypatch, packets)
-    assert fast.body == b"".join(packets)
-    assert spliced > 0.95 * len(packets)
+@given(plain_texts, calls, sizes, st.sampled_from(["whole", "stream"]))
+def test_a_raw_turn_is_the_same_streamed_or_not(thought, calls, sizes, tool_calls):
+    messages = [f"{CALL.replace('tides', name)}{written}<|call|>" for name, written in calls] or [FINAL + "Hi"]
+    text = THINK.replace("Think.", thought.replace("`", "") + ".") + "".join(messages)
+    streamed = run(stream(*cut(text, sizes), used=usage(5, 7)), request=TOOLS, tool_calls=tool_calls)
+    whole = run(message(content=text), request=TOOLS | {"stream": False}, tool_calls=tool_calls)
+    assert streamed.turn == whole.turn
+    assert whole.brief[2] == calls

@@ -162,3 +162,44 @@ def test_a_misconfigured_engine_does_not_get_twice_the_load():
 
     anyio.run(many)
     assert len(upstream.requests) == 250
+
+
+def test_salvage_does_not_repeat_an_answer_that_has_gone_out():
+    script = [*stream("It is", finish=None), error_event("Failed to parse input at pos 0: It is 144.")]
+    assert run(script).brief[1:] == ("It is", [], "error")
+
+
+@pytest.mark.parametrize(("spent", "budgets"), [(19, [20, 1]), (20, [20]), (21, [20])])
+def test_a_retry_needs_some_of_the_budget_to_be_left(spent, budgets):
+    result = run(stream({"reasoning": "a"}, used=usage(5, spent)), stream("Hi"), request={"max_tokens": 20})
+    assert [request["max_tokens"] for request in result.upstream.requests] == budgets
+
+
+@pytest.mark.parametrize("ending", [[error_event(HEADER_ERROR), DONE], [chunk({}, "stop"), DONE], []])
+def test_no_turn_is_recovered_for_a_client_that_has_left(ending, backend):
+    script = [*THINKING, lambda: anyio.sleep(0.01), *ending]
+    result = run(script, stream("Hi"), leave_after=2, backend=backend)
+    assert len(result.upstream.requests) == 1
+
+
+def test_nor_for_one_that_leaves_between_the_failure_and_the_recovery():
+    upstream = Upstream([stream({"reasoning": "a"}), stream("Hi")])
+    has_failed = []
+
+    async def app(scope, receive, send):
+        await upstream(scope, receive, send)
+        has_failed.append(True)
+        await anyio.sleep(0.03)
+
+    async def server(scope, receive, send):
+        inbox = [await receive()]
+
+        async def leaving():
+            while not (inbox or has_failed):
+                await anyio.sleep(0.001)
+            return inbox.pop() if inbox else {"type": "http.disconnect"}
+
+        await HarmonyMiddleware(app, engine="generic")(scope, leaving, send)
+
+    anyio.run(post, server, request_with())
+    assert len(upstream.requests) == 1

@@ -265,3 +265,7 @@ def test_the_size_limit_holds_on_the_fast_path():
     assert assemble_response(result)[3] == "failed"
     assert "max_body_bytes" in result.events[-1]["response"]["error"]["message"]
     assert result.raised is None
+
+
+def test_a_background_response_is_not_retried(play):
+    assert len(play([THOUGHT], [GOOD], request={"background": True}).upstream.requests) == 1

@@ -224,3 +224,23 @@ def test_compressed_and_mislabelled_responses_are_read():
     assert (b"accept-encoding", b"gzip") in result.upstream.scopes[0]["headers"]
     healthy = gzip.compress(json.dumps(message(content="Hi").content).encode())
     assert run(Body(healthy, headers=GZIP)).body == healthy
+
+
+def test_unlabelled_text_in_a_reasoning_field_never_becomes_the_answer():
+    assert run(stream({"reasoning": THINK + "Still thinking."})).brief[:2] == ("Think.\nStill thinking.", "")
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        'Write "<|channel|>final<|message|>Hi" next.',
+        "Write '<|start|>assistant<|channel|>final<|message|>' next.",
+        "Like so:\n```\n<|channel|>final<|message|>Hi\n```\n",
+        "So <|channel|>analysis<|message|>more",
+        "So <|channel|>final to=functions.tides<|message|>{}",
+        "The <|channel|>final header comes last.",
+    ],
+)
+def test_only_an_unquoted_final_header_in_parsed_reasoning_starts_the_answer(thought):
+    for pieces in ([thought], thought):
+        assert run(stream(*({"reasoning": piece} for piece in pieces), "Yes.")).brief[:2] == (thought, "Yes.")
