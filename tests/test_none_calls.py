@@ -16,6 +16,7 @@ from tests.support.harness import (
     run,
     stream,
     tools,
+    usage,
 )
 from tests.support.tapped import START, completion, in_step, resumed_from, tapped
 
@@ -133,3 +134,35 @@ def test_the_answer_is_forced_only_where_no_tools_are_offered(owner, fields, pro
     first = tapped(wrote) if owner == "vllm" else stream(wrote)
     result = run(first, completion(rest, owner == "vllm"), request=fields, owner=owner)
     assert (resumed_from(result), result.brief) == (THINK + prompt, ("Think.", "Hi", [], "stop"))
+
+
+@pytest.mark.parametrize("tool_calls", ["whole", "stream"])
+def test_a_chunk_counts_as_lost_wherever_it_broke_off(tool_calls):
+    script = stream(call_delta('{"a":"1', "tides"), call_delta("2"), call_delta('3"}'), finish="tool_calls")
+    script[2] = script[2][:20] + b"\n\n"
+    assert b"cut off" in run(script, request=TOOLS, tool_calls=tool_calls).body
+
+
+def test_a_recovery_that_runs_out_of_tokens_has_not_recovered():
+    result = run(stream(LOST), stream(THINK, finish="length"), request=TOOLS)
+    assert (result.brief[1], result.reports[0].outcome) == (ARGUMENTS, "empty")
+    assert run(stream(LOST), stream(finish="content_filter"), request=TOOLS).brief[1:] == ("", [], "content_filter")
+
+
+def test_a_call_that_is_none_and_that_the_budget_cut_ends_in_length():
+    script = stream(call_delta("print(1", "python"), finish="tool_calls", used=usage(5, 20))
+    assert run(script, request=TOOLS | {"max_tokens": 20}).brief == ("print(1", "", [], "length")
+
+
+def test_a_call_of_another_type_passes_with_its_finish_reason():
+    custom = {"tool_calls": [{"index": 0, "id": "c", "type": "custom", "custom": {"name": "sh", "input": "ls"}}]}
+    script = stream(custom, finish="tool_calls")
+    assert run(script, request={"tools": [{"type": "custom", "custom": {"name": "sh"}}]}).body == b"".join(script)
+
+
+def test_a_lost_call_in_one_choice_does_not_cost_the_other():
+    whole = message(content="Hi")
+    lost = {"role": "assistant", "content": f"{THINK}{START} to=functions.tides<|call|>"}
+    whole.content["choices"].append({"index": 1, "message": lost, "finish_reason": "stop"})
+    result = run(whole, request=TOOLS | {"n": 2, "stream": False})
+    assert [choice["message"]["content"] for choice in result.json["choices"]] == ["Hi", None]

@@ -123,3 +123,32 @@ def test_a_real_engines_own_deltas_never_end_the_trust(name):
     result = run(captures.script_of(capture), request={"stream": False, **request}, owner=owner, retries=0)
     from_ids = run(tapped(ids), request={**request, "stream": True}, owner="vllm", retries=0)
     assert result.brief == from_ids.brief
+
+
+def test_a_mask_that_comes_after_a_whole_sentence_is_noticed_too():
+    steps = [FINAL, "key ", "hunter2", ({"content": "key ****** ok"}, " ok"), "<|return|>"]
+    assert ask(in_step(*THOUGHT, *steps)).brief[1] == "key ****** ok"
+
+
+def test_so_is_one_in_a_call_that_comes_after_its_last_id():
+    steps = [CALL, '{"k":"hunter2"}', "<|call|>", (call_delta('{"k":"******"}', "tides"), "")]
+    assert ask(in_step(*THOUGHT, *steps)).brief[2] == [("tides", '{"k":"******"}')]
+
+
+def test_what_a_content_filter_withheld_stays_withheld():
+    script = in_step(*THOUGHT, FINAL, *said("content", "key "), "hunter2", finish="content_filter")
+    assert ask(script).brief[1:] == ("key ", [], "content_filter")
+    for whole in (message("content_filter", content=""), message(refusal="No.")):
+        whole.content["choices"][0]["token_ids"] = tokens(f"{FINAL}hunter2<|return|>")
+        assert b"hunter2" not in ask(whole, request={"stream": False}).body
+
+
+def test_a_new_field_with_no_header_id_at_all_ends_the_trust():
+    steps = [ANALYSIS, *said("reasoning", "Think", "."), *said("content", "Hi", " you")]
+    assert ask(in_step(*steps)).brief == ("Think.", "Hi you", [], "stop")
+
+
+@pytest.mark.parametrize(("stop_tokens", "is_tapped"), [([13], False), ([200002], True)])
+def test_a_stop_token_of_the_clients_own_would_come_back_from_the_ids(stop_tokens, is_tapped):
+    result = ask(in_step(*THOUGHT), request={"stop_token_ids": stop_tokens})
+    assert ("return_token_ids" in result.upstream.requests[0]) == is_tapped

@@ -203,3 +203,8 @@ def test_nor_for_one_that_leaves_between_the_failure_and_the_recovery():
 
     anyio.run(post, server, request_with())
     assert len(upstream.requests) == 1
+
+
+def test_a_retry_asks_for_no_more_tokens_at_least_than_at_most():
+    result = run(stream(used=usage(5, 5)), stream("Hi"), request={"max_tokens": 20, "min_tokens": 18})
+    assert result.upstream.requests[1]["min_tokens"] == result.upstream.requests[1]["max_tokens"] == 15

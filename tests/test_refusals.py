@@ -92,6 +92,7 @@ def test_one_that_names_the_tap_is_for_that_model_and_for_a_while(caplog, monkey
         refusal("the request exceeds the available context size"),
         refusal("must be non-negative", param="temperature"),
         Body({"message": "Validation: Max tokens must not exceed 1048576"}, 400),
+        refusal("Invalid role: function"),
         refusal("out of memory", 500),
         refusal("return_token_ids", 429),
     ],
@@ -181,3 +182,11 @@ def test_an_effort_becomes_the_nearest_that_harmony_has(asked, sent):
     for script, way in ((response_stream(message_item("Hi")), "repair"), (HI, "bridge")):
         request = {"input": "Go.", "reasoning": {"effort": asked}}
         assert f'"{sent}"'.encode() in run(script, request=request, path=RESPONSES, responses=way).upstream.bodies[0]
+
+
+def test_a_field_that_is_refused_together_with_another_is_not_remembered():
+    server = Server()
+    server.ask(refusal("return_token_ids is not supported with best_of > 1"), HI, fields={"best_of": 2})
+    assert server.taps()
+    server.ask(refusal("unknown field `return_token_ids`, expected one of `best_of`"), HI, fields={"best_of": 2})
+    assert not server.taps()

@@ -47,7 +47,9 @@ BUDGET_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 def tools_of(request: Json) -> Tools:
     tools = [*as_objects(request.get("tools")), *as_objects(request.get("functions"))]
-    names = frozenset(as_text(as_object(tool.get("function") or tool).get("name")) for tool in tools)
+    nested = [inner for tool in tools for inner in as_objects(tool.get("tools"))]  # in a namespace
+    holders = (as_object(tool.get("function") or tool.get("custom") or tool) for tool in (*tools, *nested))
+    names = frozenset(as_text(holder.get("name")) for holder in holders)
     return Tools(
         names - {""},
         offered=bool(tools) and "none" not in (request.get("tool_choice"), request.get("function_call")),
@@ -62,7 +64,10 @@ def wants_json(request: Json) -> bool:
 
 
 def excludes_reasoning(request: Json) -> bool:
-    return request.get("include_reasoning") is False or as_object(request.get("reasoning")).get("exclude") is True
+    return (
+        request.get("include_reasoning") in (False, "false")
+        or as_object(request.get("reasoning")).get("exclude") is True
+    )
 
 
 def withhold_exclusion(request: Json) -> bool:
@@ -76,4 +81,7 @@ def withhold_exclusion(request: Json) -> bool:
 
 
 def with_budget(request: Json, tokens: int) -> Json:
-    return {**request, **{key: tokens for key in BUDGET_FIELDS if request.get(key)}}
+    budgets = {key: tokens for key in BUDGET_FIELDS if request.get(key)}
+    if (as_requested_count(request.get("min_tokens")) or 0) > tokens:
+        budgets["min_tokens"] = tokens
+    return {**request, **budgets}

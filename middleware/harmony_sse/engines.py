@@ -34,15 +34,26 @@ PARSE_ERROR_CODES = ("tool_use_failed", "output_parse_failed", "json_validate_fa
 UNPARSED_REST = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
 AT_STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while")
 
+# Fields of a message in which gateways repeat the reasoning.
+OTHER_REASONING_FIELDS = (
+    "reasoning_details",
+    "reasoning_text",
+    "thinking",
+    "thinking_blocks",
+    "provider_specific_fields",
+)
+
 # How they refuse a request. These are matched in lower case.
-TAP_FIELDS = re.compile(r"token_ids|nvext|extra_fields")
+TAP_FIELDS = re.compile(r"(?:return_|completion_|\b)token_ids|nvext|extra_fields")
 UNKNOWN_FIELD = re.compile(
-    r"unsupported|unknown|unrecogni[sz]ed|unexpected|extra|additional|no such"
+    r"unsupported|unknown|unrecogni[sz]ed|unexpected (?:field|key|prop|arg|param)|extra|additional|no such"
     r"|not (?:support|permit|allow|accept|recogni[sz]e|take)"
 )
 CONTEXT_TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|too long|too many tokens|(?:prompt|input|model) len|reduce the length"
 )
+LIST_OF_FIELDS = re.compile(r"expected one of.*", re.DOTALL)  # it names fields that are not at fault
+BAD_ROLE = re.compile(r"(?:unknown|invalid|unexpected)(?: message)? role")
 BAD_ARGUMENTS = re.compile(r"\barguments\b|expecting value")
 REASONING_BESIDE_CONTENT = re.compile(r"both content and thinking")  # gpt-oss's own chat template
 

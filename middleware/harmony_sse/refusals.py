@@ -67,7 +67,7 @@ class Complaint:
         failure = self.failure = failure_in(payload)
         param = as_text(failure.original.get("param")) if failure and failure.original else ""
         said = complaint_in(payload) or body[:_MAX_TEXT].decode(errors="replace")
-        self._text = f"{param} {said}"[:_MAX_TEXT].lower()
+        self._text = engines.LIST_OF_FIELDS.sub("", f"{param} {said}"[:_MAX_TEXT].lower())
 
     @property
     def may_be_a_refusal(self) -> bool:
@@ -76,15 +76,16 @@ class Complaint:
 
     def stand_ins(self, made: Changes, fields: Iterable[str]) -> Iterator[StandIn]:
         """Other requests to try, best first. `made` was done to the refused one, which has these `fields`."""
-        if Change.TAP in made and engines.TAP_FIELDS.search(self._text):
-            yield StandIn(frozenset(), Lesson.TAP)
-        field = self._reasoning_field()
-        lesson = field if engines.UNKNOWN_FIELD.search(self._text) else None
-        if field and made - _OUTSIDE_HISTORY:
-            yield StandIn(frozenset(), lesson)
-        if field:
-            yield StandIn(made | {_CURE_OF[field]}, lesson)
         names = self._names(fields)
+        # A field that is refused together with another is not refused for every client.
+        is_alone = not names - {*_HISTORY_FIELDS, "nvext", "reasoning"}
+        if Change.TAP in made and engines.TAP_FIELDS.search(self._text):
+            yield StandIn(frozenset(), Lesson.TAP if is_alone else None)
+        if field := self._reasoning_field():
+            lesson = field if is_alone and engines.UNKNOWN_FIELD.search(self._text) else None
+            if made - _OUTSIDE_HISTORY:
+                yield StandIn(frozenset(), lesson)
+            yield StandIn(made | {_CURE_OF[field]}, lesson)
         if self._may_be_about_arguments(names):
             yield StandIn(made | {Change.WRAP_ARGUMENTS})
         if self._may_be_about(made, names):
@@ -114,6 +115,8 @@ class Complaint:
         changed_history = bool(made - _OUTSIDE_HISTORY)
         if engines.CONTEXT_TOO_LONG.search(self._text):
             return Change.RENAME in made  # it brings reasoning into the prompt that the engine would have ignored
+        if engines.BAD_ROLE.search(self._text):
+            return False
         if Change.EFFORT in made and "effort" in self._text:
             return True
         if changed_history:

@@ -42,7 +42,8 @@ def is_about(failure: Failure, request: bytes) -> bool:
     """A refusal can sound like a parse error, when it quotes the request or names a role in its history."""
     if role := _UNKNOWN_ROLE.search(failure.message):
         return role[1] != "assistant" and f'"{role[1]}"'.encode() in request
-    return failure.parse_error is not None and failure.parse_error.wording.encode() in request
+    wording = engines.PARSE_ERROR.search(failure.message)
+    return wording is not None and wording[0].encode() in request
 
 
 def complaint_in(payload: Json) -> str:

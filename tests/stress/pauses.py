@@ -13,6 +13,9 @@ from tests.support.harness import FINAL, SSE, Body, Upstream, post, request_with
 
 MIB = 1 << 20
 PROSE = "".join(topics.values())[:450_000]
+GLUED = {"role": "tool", "name": "a" + " " * 120 + "json" * 33}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "default": [[]] * 30_000}}}
+DEFAULTS = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
 LISTING = Body({"data": [{"id": "gpt-oss", "owned_by": "sglang"}]})
 
 
@@ -34,6 +37,8 @@ REQUESTS = {
     "1.1 million spaces": lambda: saying(" " * 1_100_000),
     "500 runs of 3,000 =": lambda: saying(("=" * 3000 + " a") * 500),
     "100,000 = in a tool's description": lambda: describing("=" * 100_000),
+    "30,000 of [], as a tool's default": lambda: json.dumps(request_with({"tools": [DEFAULTS]})).encode(),
+    "900 tool names of header words": lambda: json.dumps(request_with({"messages": [GLUED] * 900})).encode(),
     "230 KB of tools": lambda: describing(PROSE[:900], 230),
     "a prompt of 100,000 tokens of prose": lambda: saying(PROSE),
     "20,000 one-word messages": lambda: saying("word", times=20_000),

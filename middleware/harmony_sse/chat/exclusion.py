@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .. import engines
 from ..codec import Json, as_object, as_objects, as_text
 from ..harmony.events import Answer, Event
 from ..harmony.markers import MARKER_OF, TERMINATORS
@@ -18,7 +19,8 @@ def hide_reasoning(piece: Piece, events: Sequence[Event], vocabulary: Vocabulary
     """Returns whether the piece has changed."""
     answer = "".join(event.text for event in events if isinstance(event, Answer))
     changes = [
-        bool(piece.delta.pop("reasoning_details", None) or piece.reasoning),
+        bool(piece.reasoning),
+        *(bool(piece.delta.pop(key, None)) for key in engines.OTHER_REASONING_FIELDS),
         hide_whole_output(piece.chunk),
         _hide_copies(piece, answer),
         _hide_logprobs(piece.choice, answer.encode(errors="replace")),

@@ -154,7 +154,7 @@ class ChatPlan(Plan[ChatReply]):
         return Prepared(leg, dumps(completion))
 
     def _tapped(self, leg: Leg, request: Json) -> tuple[Leg, Json]:
-        if not (self._library and self._may_tap(leg)):
+        if not (self._library and self._may_tap(leg)) or tap.has_own_stop_tokens(request):
             return leg, request
         leg = replace(leg, vocabulary=self._library.vocabulary)
         if tap.asks_for_ids(request):

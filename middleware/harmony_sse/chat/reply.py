@@ -10,7 +10,7 @@ from ..codec import Json, as_object, as_objects, load_object
 from ..engines import Served
 from ..errors import Failure, LimitExceeded
 from ..harmony.delta import Delta
-from ..harmony.ending import UNFINISHED, Ending, Stop, conclude, give_up, worse_reason
+from ..harmony.ending import LOST_CALL, UNFINISHED, Ending, Stop, conclude, give_up, worse_reason
 from ..harmony.events import Answer, Reasoning, Text
 from ..harmony.fields import Content
 from ..harmony.markers import TERMINATOR_IDS
@@ -199,6 +199,8 @@ class ChatReply(Reply):
         turn = reader.turn
         if piece.listed:
             self.repairs.add(Repair.CONTENT_LIST)
+        if piece.finish == "content_filter" or piece.delta.get("refusal"):
+            reader.distrust_ids()
         reader.read(Delta(piece.reasoning, piece.content, piece.calls, piece.ids))
         if piece.finish or not text or "message" in piece.choice:
             self._note_end(choice, piece)
@@ -240,7 +242,7 @@ class ChatReply(Reply):
         return self.sink.end_choice(index, choice.reader.turn.take(), ending)
 
     def _unread(self, raw: bytes) -> bytes:
-        if b'"choices"' in raw:
+        if (data_of(raw) or b"").startswith(b"{"):
             for choice in self._choices.values():
                 choice.reader.turn.lose_event()
             if self.asked.exclude_reasoning:
@@ -272,6 +274,11 @@ class ChatReply(Reply):
 
     def _conclude(self) -> Ending:
         endings = [self._judge(choice) for choice in self._choices.values() or [self._choice(0)]]
+        if self.asked.choices > 1:  # one choice that is of no use must not cost the client the others
+            for choice in self._choices.values():
+                if choice.ending and choice.ending.failure is LOST_CALL:
+                    choice.ending = Ending(recoverable=True)
+            endings = [self._judge(choice) for choice in self._choices.values()]
         if len(endings) < self.asked.choices and not self.done and self.streaming:
             endings.append(Ending(failure=UNFINISHED))
         return _worst(endings)

@@ -6,6 +6,7 @@ from array import array
 
 from ..codec import Json, as_object
 from ..engines import Engine
+from ..harmony.markers import TERMINATOR_IDS
 
 _NVEXT_IDS = "completion_token_ids"
 
@@ -13,6 +14,12 @@ _NVEXT_IDS = "completion_token_ids"
 def asks_for_ids(request: Json) -> bool:
     fields = as_object(request.get("nvext")).get("extra_fields")
     return bool(request.get("return_token_ids")) or (isinstance(fields, list) and _NVEXT_IDS in fields)
+
+
+def has_own_stop_tokens(request: Json) -> bool:
+    """An engine trims such a token from its text, and not from its ids."""
+    tokens = request.get("stop_token_ids")
+    return isinstance(tokens, list) and any(token not in TERMINATOR_IDS for token in tokens)
 
 
 def with_tap(request: Json, engine: Engine) -> Json:

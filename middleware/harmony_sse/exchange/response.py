@@ -181,5 +181,6 @@ class Response:
         if self.status < 400 or not self.is_buffered:
             return None
         failure = parse_failure_in(self.status, self.body)
-        is_about_the_request = failure and self.status < 500 and is_about(failure, self.leg.client_body)
-        return None if is_about_the_request else failure
+        if failure is None or self.status >= 500 or self._reply.asked.exclude_reasoning:
+            return failure  # in doubt, what may quote excluded reasoning is not passed on as it came
+        return None if is_about(failure, self.leg.client_body) else failure

@@ -63,6 +63,7 @@ class Ending:
     reason: str = "stop"
     failure: Failure | None = None
     recoverable: bool = False  # with no failure: the turn is empty
+    is_from_reserve: bool = False  # the turn failed, and what it held in reserve has gone out
 
     @property
     def good(self) -> bool:
@@ -89,8 +90,8 @@ def give_up(reader: TurnReader, ending: Ending) -> Ending:
     turn = reader.turn
     if not ending.good:
         reader.finish(natural=False, suspect=True)
-    if turn.use_reserve():
-        return Ending("tool_calls" if turn.names else "stop")
+    if ending.reason != "content_filter" and turn.use_reserve():
+        return Ending("tool_calls" if turn.names else "stop", is_from_reserve=True)
     return ending
 
 
@@ -126,7 +127,10 @@ def _natural_ending(turn: Turn, stop: Stop) -> Ending:
     if turn.names:
         return Ending("tool_calls")
     if turn.answered:
-        return Ending("function_call" if stop.reason == "function_call" else "stop")
+        is_other_call = stop.reason == "function_call" or (stop.reason == "tool_calls" and turn.has_other_answer)
+        return Ending(stop.reason if stop.reason and is_other_call else "stop")
+    if Fault.CUT_NONE in turn.faults and stop.out_of_tokens:
+        return Ending("length")
     if Fault.LOST in turn.faults and not turn.has_reserve:
         return Ending("length") if stop.out_of_tokens else Ending(failure=LOST_CALL, recoverable=True)
     if stop.stop_strings and not turn.has_reserve:

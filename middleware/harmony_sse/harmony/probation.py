@@ -38,7 +38,9 @@ class Spelling(Enum):
 
 
 class Probation:
-    __slots__ = ("_ids", "_name", "_unmatched", "_vocabulary", "deltas", "field", "is_in_step", "spelling")
+    __slots__ = (
+        "_has_fallen_silent", "_ids", "_name", "_unmatched", "_vocabulary", "deltas", "field", "is_in_step", "spelling",
+    )  # fmt: skip
 
     def __init__(self, vocabulary: Vocabulary, *, raw: bool) -> None:
         """`raw`: the engine's text is known to be Harmony that it has not parsed."""
@@ -47,6 +49,7 @@ class Probation:
         self.is_in_step = False  # the engine has written the present body so far
         self.deltas: list[Delta] = []  # those whose ids wait
         self._ids: list[int] = []
+        self._has_fallen_silent = False  # the engine's text was waited for in vain
         self._name = ""  # of the engine's latest call
         self._vocabulary = vocabulary
         self._unmatched = UnmatchedText(vocabulary)
@@ -56,20 +59,24 @@ class Probation:
         """Whether the ids so far have to wait for more of the engine's text."""
         if len(self.deltas) > PATIENCE:
             return False
-        lags = self.is_in_step and not self._unmatched.is_empty
-        return lags or self._unmatched.has_bare_message
+        unmatched = self._unmatched
+        if unmatched.has_bare_message or (self.is_in_step and not unmatched.is_empty):
+            return True
+        if self.field in (None, EngineField.CALL) or self._has_fallen_silent:
+            return False
+        return unmatched.is_in_plain_answer or unmatched.ends_in_call_marker
 
     def agrees(self, delta: Delta) -> bool:
         """Whether the delta is one step of plain text with just its own ids. If so, it needs no other check."""
         text = delta.content or delta.reasoning
-        if self.deltas or delta.calls or self.spelling is Spelling.UNKNOWN:
+        field = EngineField.CONTENT if delta.content else EngineField.REASONING
+        if field is not self.field or self.deltas or delta.calls:
             return False
-        if not text or (delta.content and delta.reasoning) or self._unmatched.is_mid_character:
+        if not text or (delta.content and delta.reasoning):
             return False
-        if self._vocabulary.decode(delta.ids) != text.encode(errors="replace"):
+        if self._unmatched.is_mid_character or self._vocabulary.decode(delta.ids) != text.encode(errors="replace"):
             return False
         self._unmatched.clear()
-        self.field = EngineField.CONTENT if delta.content else EngineField.REASONING
         self.is_in_step = True
         return True
 
@@ -94,7 +101,8 @@ class Probation:
         """The ids that have waited, and the deltas that they came with."""
         released = (self._ids, self.deltas)
         if len(self.deltas) > PATIENCE:
-            self.is_in_step = False  # the engine has fallen silent
+            self.is_in_step = False
+            self._has_fallen_silent = True
         self._ids = []
         self.deltas = []
         self._unmatched.forget_bare_message()
@@ -140,7 +148,8 @@ class Probation:
         has_hole = self.is_in_step and is_same_field and not match.is_at_start
         if has_hole and not may_skip and not self._unmatched.has_marker:
             return None
-        if match.follows_bare_message and not is_same_field:
+        lacks_a_header = match.follows_bare_message or (self.is_in_step and match.is_at_start and not may_skip)
+        if lacks_a_header and not is_same_field:
             return None
         self.field = field
         return match

@@ -62,9 +62,10 @@ def _system_and_tools(request: Json, encoding: Any, prompt: PromptText) -> tuple
     import openai_harmony as harmony
 
     tools = as_objects(request.get("tools"))
-    if any(tool.get("type") != "function" for tool in tools) or len(dumps(tools)) > _MAX_TOOLS_BYTES:
+    as_json = dumps(tools).decode()  # the library writes default values so
+    if any(tool.get("type") != "function" for tool in tools) or len(as_json.encode()) > _MAX_TOOLS_BYTES:
         raise Unrenderable("tools")
-    for text in _strings_in(tools):
+    for text in (as_json, *_strings_in(tools)):
         prompt.check(text)
     try:
         messages = [_system(harmony, request), *([_tools(harmony, tools)] if tools else [])]

@@ -64,6 +64,12 @@ class TurnReader:
         self.id_count += len(delta.ids)
         self._read(delta)
 
+    def distrust_ids(self) -> None:
+        """The engine says that it has withheld something, which the ids must not bring back."""
+        if self._tap:
+            self._tap.hand_over(self._text)
+            self._tap = None
+
     def flush(self) -> None:
         """Nothing more comes from this generation. Bodies stay open, as a resume may continue them."""
         if self._tap:

@@ -54,7 +54,7 @@ class Tap:
             self.tokens.feed(delta.ids)
             return True
         if not self._probation.check(delta):
-            self._hand_over(text)
+            self.hand_over(text)
             return False
         if self._probation.is_waiting and (self.tokens or not delta.has_text):
             return True
@@ -133,7 +133,8 @@ class Tap:
                 call.rename(name)
                 self._turn.reserve_call(call)
 
-    def _hand_over(self, text: EngineText) -> None:
+    def hand_over(self, text: EngineText) -> None:
+        """The ids are trusted no longer, and those that wait are dropped."""
         spelling = self._probation.spelling
         if self.tokens and spelling in (Spelling.RAW, Spelling.STRIPPED):
             text.continue_raw(self.tokens.router, stripped=spelling is Spelling.STRIPPED)

@@ -10,7 +10,7 @@ from .markers import HEADER_WORDS, MARKER, PATIENCE
 
 NAMESPACE = re.compile(r"(?:functions[./])+")
 _NOT_RECIPIENTS = ("", "assistant", "user", "all")
-_GLUED_WORD = re.compile(rf"\s*(?:to=\S*|user|{'|'.join(HEADER_WORDS)})\Z")
+_GLUED_WORDS = ("user", *HEADER_WORDS)
 _CLOSERS = re.compile(rf"[\s\]}}]*+(?:(?:{MARKER.pattern}).*)?", re.DOTALL)
 # Only the extent of a value matters here, so numbers are not converted.
 _read_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
@@ -36,10 +36,27 @@ class Tools:
             name = name[namespace.end() :]
         elif name in _NOT_RECIPIENTS and name not in self.names:
             return None
-        stem = name[:PATIENCE]
-        while stem not in self.names and (glued := _GLUED_WORD.search(stem)):
-            stem = stem[: glued.start()]
-        return (stem if stem in self.names else name) or None
+        return self._declared_stem(name[:PATIENCE]) or name or None
+
+    def _declared_stem(self, name: str) -> str | None:
+        """The declared name that is left once header words are taken off the end."""
+        while name not in self.names:
+            stem = _without_last_word(name)
+            if stem == name:
+                return None
+            name = stem.rstrip()
+        return name
+
+
+def _without_last_word(name: str) -> str:
+    word_start = max(name.rfind(" "), 0)
+    recipient_start = name.find("to=", word_start)
+    if recipient_start >= 0:
+        return name[:recipient_start]
+    for word in _GLUED_WORDS if name.endswith(_GLUED_WORDS) else ():
+        if name.endswith(word):
+            return name.removesuffix(word)
+    return name
 
 
 def is_complete(arguments: str) -> bool:

@@ -38,6 +38,7 @@ class _Answer(Enum):
     NONE = auto()
     PREAMBLE = auto()
     FINAL = auto()
+    OTHER = auto()  # no text and no function call, such as a refusal
 
 
 class Fault(Enum):
@@ -45,6 +46,7 @@ class Fault(Enum):
 
     CUT = auto()  # one was withheld
     GAP = auto()  # an event that may have been part of one could not be read
+    CUT_NONE = auto()  # one broke off that was no call anyway
     LOST = auto()  # a header began one, and nothing came of it
 
 
@@ -99,6 +101,10 @@ class Turn:
     @property
     def answered(self) -> bool:
         return self._answer is not _Answer.NONE or bool(self.names)
+
+    @property
+    def has_other_answer(self) -> bool:
+        return self._answer is _Answer.OTHER
 
     @property
     def committed(self) -> bool:
@@ -197,7 +203,7 @@ class Turn:
         self.answer_size += 1
         self._reserve.clear()
         if is_answer:
-            self._answer = _Answer.FINAL
+            self._answer = _Answer.OTHER
 
     def stop_keeping_text(self) -> None:
         self.transcript = None
@@ -263,6 +269,7 @@ class Turn:
         """The call broke off. Only what could have become a call counts as one that was cut."""
         is_none = not self.tools.offered or (call.is_prose and not self.tools.declares(call.name))
         if is_none:
+            self._note(Fault.CUT_NONE)
             self.reject_call(call)
             return
         self.forget_call(call)

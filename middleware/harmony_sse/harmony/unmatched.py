@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .markers import CHANNEL, FIRST_SPECIAL_ID, MARKER_OF, MESSAGE
+from .markers import CALL, CHANNEL, END, FIRST_SPECIAL_ID, MARKER_OF, MESSAGE, START
 from .tokens import Vocabulary
 
 _MAX_CHARS = 4 << 20  # more than a whole context; past it the text is forgotten
+_PLAIN_FINAL = (END, START, "assistant", CHANNEL, "final", MESSAGE)
 
 
 class _Kind(Enum):
@@ -60,6 +61,16 @@ class UnmatchedText:
     @property
     def is_empty(self) -> bool:
         return not self._closed and not self._open
+
+    @property
+    def is_in_plain_answer(self) -> bool:
+        """Whether the text follows a well-formed `final` header, which no engine's parser would drop."""
+        header = self._closed[-len(_PLAIN_FINAL) :]
+        return bool(self._open) and tuple(stretch.text for stretch in header) == _PLAIN_FINAL
+
+    @property
+    def ends_in_call_marker(self) -> bool:
+        return not self._open and bool(self._closed) and self._closed[-1].text == CALL
 
     @property
     def is_mid_character(self) -> bool:
