@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.harmony.prompt import render_prompt
+from harmony_sse.request.prompt import render_prompt
 from tests.support import corpus, histories
 from tests.support.harness import Body, Upstream, encoding, post, request_with, run, stream
 

@@ -146,7 +146,12 @@ def test_no_task_outlives_a_request_and_background_work_is_not_cancelled():
 
 @pytest.mark.parametrize(
     "place",
-    ["harmony.router.Router.text", "chat.reply.ChatReply.finish", "lane._Lane.single", "chat.plan.ChatPlan.first"],
+    [
+        "harmony.router.Router.text",
+        "wires.chat.reply.ChatReply.finish",
+        "pipeline.fast_path._Lane.single",
+        "wires.chat.plan.ChatPlan.first",
+    ],
 )
 def test_a_bug_of_our_own_is_an_error_and_logs_no_text(monkeypatch, caplog, place):
     def broken(*_):

@@ -9,7 +9,7 @@ import pytest
 
 from harmony_sse import HarmonyMiddleware
 from harmony_sse.harmony.turn import Turn
-from harmony_sse.reply import Reply
+from harmony_sse.pipeline.reply import Reply
 from tests.support import inprocess, streams
 from tests.support.harness import (
     CALL,

@@ -26,11 +26,10 @@ not_a_call lost_recipient reasoning_effort"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each layer imports only from itself and from the layers before it.
 LAYERS = [
-    "errors repairs codec engines settings sse keepalive usage upstream_errors refusals efforts",
+    "base repairs engines settings",
     "harmony",
-    "asked lane plan reply",
-    "chat",
-    "responses",
+    "request pipeline",
+    "wires",
     "exchange",
     "middleware",
     "grpc",

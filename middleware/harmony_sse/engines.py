@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .codec import Json, as_count, as_object, as_objects, as_text
+from .base.codec import Json, as_count, as_object, as_objects, as_text
 
 DEFAULT_CONTEXT = 131_072  # both gpt-oss models
 _RAW_OUTPUT = {"skip_special_tokens": False}

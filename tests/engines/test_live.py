@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from harmony_sse.grpc import stubs
-from harmony_sse.harmony.prompt import render_prompt
+from harmony_sse.request.prompt import render_prompt
 from tests.conformance import check
 from tests.support import corpus, histories
 from tests.support.harness import FINAL, THINK, tools

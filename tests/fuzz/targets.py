@@ -4,18 +4,18 @@ import json
 import logging
 
 from harmony_sse import Settings
-from harmony_sse.asked import Asked, tools_of
-from harmony_sse.chat import history
-from harmony_sse.chat.reply import ChatReply
-from harmony_sse.codec import dumps, load_object
+from harmony_sse.base.codec import dumps, load_object
+from harmony_sse.base.errors import Refusal
+from harmony_sse.base.sse import Framer, data_of, is_done
 from harmony_sse.engines import ENGINES, Served
-from harmony_sse.errors import Refusal
 from harmony_sse.harmony.markers import MARKERS
-from harmony_sse.plan import Leg
-from harmony_sse.responses.plan import ResponsesPlan
-from harmony_sse.responses.reply import ResponsesReply
-from harmony_sse.responses.to_chat import NeedsRoute, to_chat
-from harmony_sse.sse import Framer, data_of, is_done
+from harmony_sse.request.options import Asked, tools_of
+from harmony_sse.request.plan import Leg
+from harmony_sse.wires.chat import history
+from harmony_sse.wires.chat.reply import ChatReply
+from harmony_sse.wires.responses.plan import ResponsesPlan
+from harmony_sse.wires.responses.reply import ResponsesReply
+from harmony_sse.wires.responses.to_chat import NeedsRoute, to_chat
 from tests.support import corpus
 from tests.support.harness import CALL, FINAL, THINK, call_delta, request_with, stream, tools, usage
 from tests.support.responses import call_item, message_item, reasoning_item, response_stream

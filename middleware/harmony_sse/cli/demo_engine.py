@@ -15,12 +15,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
-from ..codec import Json, as_objects, as_text, load_object
+from ..base.codec import Json, as_objects, as_text, load_object
 from ..harmony.markers import ID_OF
-from ..harmony.prompt import Library
 from ..harmony.tokens import Vocabulary
 from ..middleware import HarmonyMiddleware
 from ..repairs import Report
+from ..request.prompt import Library
 from ..settings import Settings
 
 MODEL = "gpt-oss-20b"

@@ -8,18 +8,18 @@ from typing import Literal
 from rich.console import Console
 from rich.text import Text
 
-from ..chat import tap
-from ..chat.completions import completion_request
-from ..chat.pieces import Piece, read_choice
-from ..codec import Json, as_object, as_objects, as_text
+from ..base.codec import Json, as_object, as_objects, as_text
+from ..base.upstream_errors import complaint_in
 from ..engines import DEFAULT_CONTEXT, GENERIC, Engine, models_in
 from ..exchange.library import Loader
 from ..harmony.header import opens_with_header
 from ..harmony.markers import CALL, CHANNEL, ID_OF
-from ..harmony.prompt import Library, render_prompt
 from ..harmony.spellings import spelling_of
+from ..request.prompt import Library, render_prompt
 from ..settings import Settings
-from ..upstream_errors import complaint_in
+from ..wires.chat import tap
+from ..wires.chat.completions import completion_request
+from ..wires.chat.pieces import Piece, read_choice
 from .display import printable
 from .upstream import Upstream
 

@@ -8,10 +8,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..codec import Json, as_objects, as_text
+from ..base.codec import Json, as_objects, as_text
+from ..base.upstream_errors import failure_in
 from ..harmony.markers import MARKER
 from ..harmony.spellings import spelling_of
-from ..upstream_errors import failure_in
 
 _STATUS_LINE = re.compile(r"\s*HTTP/[\d.]+ (\d{3})")
 _SSE_LINE = re.compile(r"\s*(data|event|id|retry|):\s?(.*)", re.DOTALL)

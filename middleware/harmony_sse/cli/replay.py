@@ -11,13 +11,13 @@ from rich.console import Console
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..codec import Json, as_text, dumps
+from ..base.codec import Json, as_text, dumps
+from ..base.sse import DONE
 from ..exchange.library import is_local
 from ..exchange.messages import fetch, local_scope, with_json_body
 from ..middleware import HarmonyMiddleware
 from ..repairs import Report
 from ..settings import Settings
-from ..sse import DONE
 from .display import comparison
 from .pasted import Pasted, Unreadable, read_pasted
 from .seen import assemble

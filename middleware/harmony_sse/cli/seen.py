@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..chat.pieces import read_choice
-from ..codec import Json, as_object, as_objects, as_text, load_object
-from ..responses.writer import text_of
-from ..sse import Framer, data_of
-from ..upstream_errors import failure_in
+from ..base.codec import Json, as_object, as_objects, as_text, load_object
+from ..base.sse import Framer, data_of
+from ..base.upstream_errors import failure_in
+from ..wires.chat.pieces import read_choice
+from ..wires.responses.writer import text_of
 
 
 @dataclass

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from typing import Self
 
-from ..codec import Json, dumps, load_object
-from ..errors import Failure, Refusal
+from ..base.codec import Json, dumps, load_object
+from ..base.errors import Failure, Refusal
 from ..exchange.messages import fetch, local_scope, with_json_body
 from ..proxy.relay import Relay
 

@@ -15,11 +15,11 @@ import anyio
 import anyio.lowlevel
 from starlette.types import ASGIApp, Message, Scope
 
-from ..errors import Refusal
-from ..lane import Splice
-from ..plan import Leg
-from ..reply import Reply
-from ..upstream_errors import failure_of
+from ..base.errors import Refusal
+from ..base.upstream_errors import failure_of
+from ..pipeline.fast_path import Splice
+from ..pipeline.reply import Reply
+from ..request.plan import Leg
 from .client import Client
 from .response import Response
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from starlette.types import Message, Receive, Scope
 
-from ..codec import Json, load_object
-from ..errors import LimitExceeded
+from ..base.codec import Json, load_object
+from ..base.errors import LimitExceeded
 from .messages import header
 
 # Parsing holds the GIL, so these bound the pause. No context of gpt-oss could hold such a request.

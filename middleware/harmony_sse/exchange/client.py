@@ -6,8 +6,8 @@ from enum import Enum, auto
 
 from starlette.types import Message, Receive, Send
 
-from ..codec import dumps
-from ..errors import Failure
+from ..base.codec import dumps
+from ..base.errors import Failure
 from .messages import ABOUT_BODY, EVENT_STREAM, Headers, is_event_stream, with_json_body, without
 
 _MAX_STRAY_MESSAGES = 8  # the body has been read, so there should be none before a disconnect

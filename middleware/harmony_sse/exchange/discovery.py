@@ -9,9 +9,9 @@ from time import monotonic
 import anyio
 from starlette.types import ASGIApp, Scope
 
-from ..codec import load_object
+from ..base.codec import load_object
 from ..engines import ENGINES, GENERIC, Engine, Served, models_in
-from ..refusals import NO_SUCH_ROUTE
+from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
 from .background import Background
 from .messages import ABOUT_BODY, fetch, sibling, without

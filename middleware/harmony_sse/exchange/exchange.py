@@ -19,12 +19,12 @@ from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..errors import Failure, Refusal
+from ..base.errors import Failure, Refusal
 from ..harmony.ending import Ending
-from ..plan import Plan, Prepared
-from ..refusals import Complaint
+from ..pipeline.reply import Reply
 from ..repairs import Outcome
-from ..reply import Reply
+from ..request.plan import Plan, Prepared
+from ..request.refusals import Complaint
 from ..settings import Settings
 from .attempt import Attempt
 from .background import Background, in_thread

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..reply import Reply
+from ..pipeline.reply import Reply
 from .attempt import Attempt
 from .client import Client
 from .messages import header

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 
-from ..errors import Failure, LimitExceeded, Refusal
+from ..base.errors import Failure, LimitExceeded, Refusal
 
 READABLE = (b"gzip", b"x-gzip", b"deflate")
 _ANY_HEADER = zlib.MAX_WBITS | 32

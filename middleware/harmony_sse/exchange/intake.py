@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..asked import Asked
-from ..chat.plan import ChatPlan
-from ..chat.reply import ChatReply
-from ..codec import Json, as_text, dumps
+from ..base.codec import Json, as_text, dumps
+from ..base.errors import BadRequest, LimitExceeded, Refusal
 from ..engines import Served
-from ..errors import BadRequest, LimitExceeded, Refusal
-from ..plan import Plan, Prepared
-from ..refusals import Lesson
-from ..reply import Reply
-from ..responses.bridge import BridgedReply
-from ..responses.plan import ResponsesPlan
-from ..responses.reply import ResponsesReply
-from ..responses.to_chat import NeedsRoute, to_chat
+from ..pipeline.reply import Reply
+from ..request.options import Asked
+from ..request.plan import Plan, Prepared
+from ..request.refusals import Lesson
 from ..settings import REASONING_FIELDS, Settings
+from ..wires.chat.plan import ChatPlan
+from ..wires.chat.reply import ChatReply
+from ..wires.responses.bridge import BridgedReply
+from ..wires.responses.plan import ResponsesPlan
+from ..wires.responses.reply import ResponsesReply
+from ..wires.responses.to_chat import NeedsRoute, to_chat
 from .background import in_thread
 from .body import Body, TooCostly
 from .budget import RetryBudget

@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import NamedTuple
 
-from ..refusals import Lesson
+from ..request.refusals import Lesson
 from .reporter import Reporter
 
 _SECONDS = 600

@@ -16,8 +16,8 @@ import anyio
 
 from ..engines import ENGINES, Engine
 from ..harmony.markers import FIRST_SPECIAL_ID
-from ..harmony.prompt import Library
 from ..harmony.tokens import Vocabulary
+from ..request.prompt import Library
 from ..settings import Settings
 from .reporter import Reporter
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import anyio
 from starlette.types import ASGIApp, Message, Scope
 
-from ..errors import LimitExceeded
+from ..base.errors import LimitExceeded
 from .inflate import READABLE
 
 Headers = list[tuple[bytes, bytes]]

@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..errors import Refusal
-from ..plan import Leg
+from ..base.errors import Refusal
+from ..pipeline.reply import Reply
 from ..repairs import Outcome
-from ..reply import Reply
+from ..request.plan import Leg
 from .reporter import Reporter, describe, outcome_of
 from .response import Response
 from .sniffer import Sniffer, Verdict

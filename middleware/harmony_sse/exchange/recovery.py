@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..harmony.ending import Ending
-from ..plan import Leg, Plan, Prepared
-from ..plan import Recovery as RecoveryStep
+from ..pipeline.reply import Reply
 from ..repairs import Result, Step
-from ..reply import Reply
+from ..request.plan import Leg, Plan, Prepared
+from ..request.plan import Recovery as RecoveryStep
 from .background import in_thread
 from .budget import RetryBudget
 

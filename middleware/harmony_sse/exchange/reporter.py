@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Awaitable, Sequence
 
 from ..harmony.ending import Ending
+from ..pipeline.reply import Reply
 from ..repairs import Outcome, Repair, Report, Result, Step
-from ..reply import Reply
 from ..settings import Settings
 from .metrics import shared_metrics
 

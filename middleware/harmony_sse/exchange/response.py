@@ -10,11 +10,11 @@ from enum import Enum, auto
 
 from starlette.types import Message
 
-from ..errors import Failure, LimitExceeded, Refusal
+from ..base.errors import Failure, LimitExceeded, Refusal
+from ..base.upstream_errors import failure_of, is_about, parse_failure_in
 from ..harmony.ending import Ending
-from ..plan import Leg
-from ..reply import Reply
-from ..upstream_errors import failure_of, is_about, parse_failure_in
+from ..pipeline.reply import Reply
+from ..request.plan import Leg
 from .inflate import READABLE, Inflater
 from .messages import Headers, header, is_event_stream
 

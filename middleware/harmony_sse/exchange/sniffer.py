@@ -6,12 +6,12 @@ from enum import Enum, auto
 
 from starlette.types import Message
 
-from ..chat.pieces import read_choice
-from ..codec import Json, as_objects, as_text, load_object
-from ..errors import Refusal
+from ..base.codec import Json, as_objects, as_text, load_object
+from ..base.errors import Refusal
+from ..base.sse import Framer, data_of
 from ..harmony.markers import HEADER_MARKERS, PATIENCE
-from ..responses.writer import TEXT_DELTAS, text_of
-from ..sse import Framer, data_of
+from ..wires.chat.pieces import read_choice
+from ..wires.responses.writer import TEXT_DELTAS, text_of
 from .inflate import READABLE, Inflater
 from .messages import header, is_event_stream
 

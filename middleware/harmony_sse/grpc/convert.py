@@ -7,8 +7,8 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from ..codec import Json, as_object, as_objects, as_text, load_object
-from ..errors import BadRequest
+from ..base.codec import Json, as_object, as_objects, as_text, load_object
+from ..base.errors import BadRequest
 from . import stubs
 
 _FLOATS = ("temperature", "top_p", "presence_penalty", "frequency_penalty")

@@ -12,10 +12,10 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from starlette.types import ASGIApp
 
-from ..codec import Json, dumps, load_object
-from ..errors import Refusal
+from ..base.codec import Json, dumps, load_object
+from ..base.errors import Refusal
+from ..base.upstream_errors import complaint_in, failure_in
 from ..exchange.messages import fetch, local_scope, with_json_body
-from ..upstream_errors import complaint_in, failure_in
 from . import convert, stubs
 
 _Code = grpc.StatusCode

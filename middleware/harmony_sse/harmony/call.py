@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from ..codec import dumps, loads
-from ..errors import LimitExceeded
+from ..base.codec import dumps, loads
+from ..base.errors import LimitExceeded
 from .quotes import JsonScanner
 from .tools import is_complete, mend_arguments
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..codec import as_text, raw_members
-from ..errors import Failure, ParseError
+from ..base.codec import as_text, raw_members
+from ..base.errors import Failure, ParseError
 from ..repairs import Repair
 from .delta import CallDelta, Delta
 from .markers import HEADER_MARKERS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..errors import LimitExceeded
+from ..base.errors import LimitExceeded
 from ..repairs import Repair
 from .call import Call
 from .delta import CallDelta

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..errors import Failure, LimitExceeded
+from ..base.errors import Failure, LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
 from .delta import Delta

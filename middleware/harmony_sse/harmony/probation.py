@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from ..codec import loads
-from ..errors import LimitExceeded
+from ..base.codec import loads
+from ..base.errors import LimitExceeded
 from .delta import CallDelta, Delta
 from .markers import FIRST_SPECIAL_ID, MARKER, PATIENCE
 from .tokens import Vocabulary

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..errors import LimitExceeded
+from ..base.errors import LimitExceeded
 from ..repairs import Repair
 from .call import Call
 from .delta import CallDelta, Delta

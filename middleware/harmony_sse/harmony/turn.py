@@ -17,7 +17,7 @@ from __future__ import annotations
 import os
 from enum import Enum, auto
 
-from ..errors import LimitExceeded
+from ..base.errors import LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
 from .call import Call

@@ -9,10 +9,10 @@ import aiohttp
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from ..errors import CUT_CONNECTION, Failure, Refusal
+from ..base.errors import CUT_CONNECTION, Failure, Refusal
+from ..base.sse import DONE, event_of
 from ..exchange.client import Client
 from ..exchange.messages import Headers, header, is_event_stream, without
-from ..sse import DONE, event_of
 
 _HOP_BY_HOP = (
     b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection", b"te",

@@ -1,0 +1,1 @@
+"""JSON, server-sent events and errors: what every other package is built on."""

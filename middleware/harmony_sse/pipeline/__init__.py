@@ -1,0 +1,1 @@
+"""From the upstream's bytes to the client's."""

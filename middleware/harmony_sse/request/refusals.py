@@ -1,0 +1,124 @@
+"""What to send when the upstream refuses a request, and what the refusal teaches about every other."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from .. import engines
+from ..base.codec import as_text, load_object
+from ..base.upstream_errors import complaint_in, failure_in
+
+REFUSED = (400, 422)
+NO_SUCH_ROUTE = (404, 405, 501)
+_MAX_BODY = 1 << 20
+_MAX_TEXT = 8192  # characters of a refusal that are read
+_HISTORY_FIELDS = ("messages", "input")
+_ORDINARY_WORDS = ("model", "n", "stream", "user", "input", "text", "stop")  # they are fields too, but prove nothing
+
+
+class Change(Enum):
+    """Something that is done to a request, and that an upstream may refuse."""
+
+    TAP = auto()
+    HISTORY = auto()
+    RENAME = auto()
+    EFFORT = auto()
+    # These are cures, made only once the upstream has refused the client's own history.
+    WRAP_ARGUMENTS = auto()
+    AVOID_REASONING_CONTENT = auto()
+    AVOID_REASONING = auto()
+    DROP_REASONING_BESIDE_CONTENT = auto()
+
+
+class Lesson(Enum):
+    """What an upstream does not take from any client. The values are for the log."""
+
+    TAP = "the field that asks for token ids, so the tap is off"
+    COMPLETIONS = "requests to /v1/completions, so nothing is resumed or served from there"
+    REASONING_CONTENT = "`reasoning_content` in the history, so replayed reasoning is moved out of it"
+    REASONING = "`reasoning` in the history, so replayed reasoning is moved out of it"
+
+
+Changes = frozenset[Change]
+_USUAL = frozenset((Change.TAP, Change.HISTORY, Change.RENAME, Change.EFFORT))
+_OUTSIDE_HISTORY = frozenset((Change.TAP, Change.EFFORT))
+_CURE_OF = {Lesson.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Lesson.REASONING: Change.AVOID_REASONING}
+
+
+class StandIn(NamedTuple):
+    changes: Changes  # none: the request as the client sent it
+    lesson: Lesson | None = None  # it holds if this request succeeds
+
+
+def usual_changes(lessons: frozenset[Lesson]) -> Changes:
+    changes = _USUAL | {_CURE_OF[lesson] for lesson in lessons if lesson in _CURE_OF}
+    return changes - {Change.TAP} if Lesson.TAP in lessons else changes
+
+
+class Complaint:
+    """An error response to the first request of a turn."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        self.status = status
+        payload = (load_object(body) or {}) if len(body) <= _MAX_BODY else {}
+        failure = self.failure = failure_in(payload)
+        param = as_text(failure.original.get("param")) if failure and failure.original else ""
+        said = complaint_in(payload) or body[:_MAX_TEXT].decode(errors="replace")
+        self._text = engines.LIST_OF_FIELDS.sub("", f"{param} {said}"[:_MAX_TEXT].lower())
+
+    @property
+    def may_be_a_refusal(self) -> bool:
+        """A chat template that cannot take a history fails with a 500."""
+        return self.status in (*REFUSED, 500)
+
+    def stand_ins(self, made: Changes, fields: Iterable[str]) -> Iterator[StandIn]:
+        """Other requests to try, best first. `made` was done to the refused one, which has these `fields`."""
+        names = self._names(fields)
+        # A field that is refused together with another is not refused for every client.
+        is_alone = not names - {*_HISTORY_FIELDS, "nvext", "reasoning"}
+        if Change.TAP in made and engines.TAP_FIELDS.search(self._text):
+            yield StandIn(frozenset(), Lesson.TAP if is_alone else None)
+        if field := self._reasoning_field():
+            lesson = field if is_alone and engines.UNKNOWN_FIELD.search(self._text) else None
+            if made - _OUTSIDE_HISTORY:
+                yield StandIn(frozenset(), lesson)
+            yield StandIn(made | {_CURE_OF[field]}, lesson)
+        if self._may_be_about_arguments(names):
+            yield StandIn(made | {Change.WRAP_ARGUMENTS})
+        if self._may_be_about(made, names):
+            yield StandIn(frozenset())
+        if engines.REASONING_BESIDE_CONTENT.search(self._text):
+            yield StandIn(made | {Change.DROP_REASONING_BESIDE_CONTENT})
+
+    def _reasoning_field(self) -> Lesson | None:
+        if "reasoning_content" in self._text:
+            return Lesson.REASONING_CONTENT
+        return Lesson.REASONING if re.search(r"\breasoning\b(?!.effort)", self._text) else None
+
+    def _names(self, fields: Iterable[str]) -> set[str]:
+        """The request's fields that the complaint speaks of."""
+        words = " ".join(re.findall(r"[a-z0-9]+", self._text))
+        spoken = {field for field in fields if f" {field[:64].replace('_', ' ')} " in f" {words} "}
+        return spoken - set(_ORDINARY_WORDS)
+
+    def _may_be_about_arguments(self, names: set[str]) -> bool:
+        if engines.BAD_ARGUMENTS.search(self._text):
+            return True
+        is_vague = not names - set(_HISTORY_FIELDS) and not engines.CONTEXT_TOO_LONG.search(self._text)
+        return is_vague and self.status in REFUSED
+
+    def _may_be_about(self, made: Changes, names: set[str]) -> bool:
+        """Whether the request might have worked as the client sent it."""
+        changed_history = bool(made - _OUTSIDE_HISTORY)
+        if engines.CONTEXT_TOO_LONG.search(self._text):
+            return Change.RENAME in made  # it brings reasoning into the prompt that the engine would have ignored
+        if engines.BAD_ROLE.search(self._text):
+            return False
+        if Change.EFFORT in made and "effort" in self._text:
+            return True
+        if changed_history:
+            return not names - {*_HISTORY_FIELDS, "tools"}
+        return bool(made) and not names and self.status in REFUSED
