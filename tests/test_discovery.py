@@ -9,6 +9,7 @@ import pytest
 
 from harmony_sse import HarmonyMiddleware
 from harmony_sse.request.prompt import render_prompt
+from harmony_sse.wires.chat.request import ChatRequest
 from tests.support import corpus, histories
 from tests.support.harness import Body, Upstream, encoding, post, request_with, run, stream
 
@@ -68,7 +69,7 @@ def test_wrong_keys_do_not_cost_a_right_one_its_tap():
 
 
 def test_only_the_first_request_waits_for_a_look_up_that_hangs(monkeypatch):
-    monkeypatch.setattr("harmony_sse.exchange.intake.MAX_WAIT", 0.3)
+    monkeypatch.setattr("harmony_sse.exchange.assembly.MAX_WAIT", 0.3)
     assert ask_in_turn(Body([anyio.sleep_forever]), count=3) == ([False] * 3, [b"0"])
 
 
@@ -95,7 +96,7 @@ def test_without_the_library_there_is_one_warning_and_a_retry(monkeypatch, tmp_p
 
 @pytest.mark.parametrize("name", histories.REQUESTS)
 def test_prompts_equal_the_ids_that_vllm_reported(name):
-    ours = render_prompt(histories.REQUESTS[name], corpus.library(), 4096)
+    ours = render_prompt(ChatRequest().read(histories.REQUESTS[name]), corpus.library(), 4096)
     date = slice(20, 32)  # the only tokens that differ from day to day
     assert "Current date" in encoding().decode(PROMPTS[name][date])
     assert ours[: date.start] + ours[date.stop :] == PROMPTS[name][: date.start] + PROMPTS[name][date.stop :]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harmony_sse.pipeline.fast_path import Lanes as FastPath
+from harmony_sse.pipeline.fast_path import FastPath
 from tests.support import streams
 from tests.support.harness import (
     DONE,

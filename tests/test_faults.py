@@ -148,13 +148,13 @@ def test_no_task_outlives_a_request_and_background_work_is_not_cancelled():
     "place",
     [
         "harmony.router.Router.text",
-        "wires.chat.reply.ChatReply.finish",
-        "pipeline.fast_path._Lane.single",
-        "wires.chat.plan.ChatPlan.first",
+        "wires.chat.stream_sink.StreamSink.finish",
+        "pipeline.templates.Template.splice",
+        "request.plan.Plan.first",
     ],
 )
 def test_a_bug_of_our_own_is_an_error_and_logs_no_text(monkeypatch, caplog, place):
-    def broken(*_):
+    def broken(*_, **__):
         raise ZeroDivisionError("It is.".upper())
 
     monkeypatch.setattr(f"harmony_sse.{place}", broken)

@@ -28,7 +28,9 @@ EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Se
 LAYERS = [
     "base repairs engines settings",
     "harmony",
-    "request pipeline",
+    "request",
+    "pipeline",
+    "filters",
     "wires",
     "exchange",
     "middleware",

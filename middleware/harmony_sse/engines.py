@@ -42,6 +42,10 @@ OTHER_REASONING_FIELDS = (
     "thinking_blocks",
     "provider_specific_fields",
 )
+# Copies of the whole turn: SGLang's ids, on a choice or on a chunk, and llama.cpp's raw text.
+WHOLE_OUTPUT_FIELDS = ("response_token_ids", "__verbose")
+OUTPUT_ID_FIELD = ("sglext", "output_ids")
+PROMPT_ID_FIELD = ("sglext", "input_ids")
 
 # How they refuse a request. These are matched in lower case.
 TAP_FIELDS = re.compile(r"(?:return_|completion_|\b)token_ids|nvext|extra_fields")
@@ -53,6 +57,7 @@ CONTEXT_TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|too long|too many tokens|(?:prompt|input|model) len|reduce the length"
 )
 LIST_OF_FIELDS = re.compile(r"expected one of.*", re.DOTALL)  # it names fields that are not at fault
+NO_ROUTE = re.compile(r"route|^(?:file |page )?not (?:found|implemented|allowed)\.?$")
 BAD_ROLE = re.compile(r"(?:unknown|invalid|unexpected)(?: message)? role")
 BAD_ARGUMENTS = re.compile(r"\barguments\b|expecting value")
 REASONING_BESIDE_CONTENT = re.compile(r"both content and thinking")  # gpt-oss's own chat template
@@ -114,7 +119,7 @@ ENGINES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class Model:
     """What is known about one model of the upstream."""
 
     engine: Engine = GENERIC
@@ -126,12 +131,12 @@ def engine_signed(owned_by: object) -> Engine:
     return next((engine for engine in ENGINES.values() if engine.owned_by == owned_by), GENERIC)
 
 
-def models_in(listing: Json, named: Engine | None = None) -> dict[str, Served]:
+def models_in(listing: Json, named: Engine | None = None) -> dict[str, Model]:
     """The models in an answer from /v1/models, by name."""
     models = {}
     for model in as_objects(listing.get("data")):
         sizes = (model.get("max_model_len"), model.get("context_window"), as_object(model.get("meta")).get("n_ctx"))
         context = next(filter(None, map(as_count, sizes)), DEFAULT_CONTEXT)
         engine = named or engine_signed(model.get("owned_by"))
-        models[as_text(model.get("id"))] = Served(engine, as_text(model.get("root")), context)
+        models[as_text(model.get("id"))] = Model(engine, as_text(model.get("root")), context)
     return models

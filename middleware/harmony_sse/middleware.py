@@ -8,8 +8,9 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .exchange.intake import PATHS, Intake
+from .exchange.intake import Intake
 from .settings import Settings
+from .wires import wire_for
 
 
 class HarmonyMiddleware:
@@ -27,17 +28,20 @@ class HarmonyMiddleware:
         except ValueError as problem:
             if not _built_by_starlette():
                 raise
-            self._problem, self.settings = problem, Settings()
+            self._problem = problem
+            self.settings = Settings()
         self._intake = Intake(app, self.settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_post = scope["type"] == "http" and scope["method"] == "POST"
+        wire = wire_for(scope["path"]) if is_post else None
         if self._problem:
             await self._refuse_to_start(self._problem, scope, receive, send)
-        elif scope["type"] == "http" and scope["method"] == "POST" and scope["path"].endswith(PATHS):
-            await self._intake.serve(scope, receive, send)
+        elif wire:
+            await self._intake.serve(wire, scope, receive, send)
         else:
             if scope["type"] == "lifespan":
-                self._intake.libraries.warm_up()
+                self._intake.assembly.libraries.warm_up()
             await self.app(scope, receive, send)
 
     @staticmethod

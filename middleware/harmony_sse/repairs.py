@@ -48,7 +48,7 @@ class Report:
     """What happened to one response. It holds none of the response's text."""
 
     id: str
-    api: Literal["chat", "responses"]
+    api: str  # "chat" or "responses"
     outcome: Outcome
     repairs: tuple[Repair, ...]
     recoveries: tuple[tuple[Step, Result], ...] = ()

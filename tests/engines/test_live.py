@@ -9,6 +9,7 @@ import pytest
 
 from harmony_sse.grpc import stubs
 from harmony_sse.request.prompt import render_prompt
+from harmony_sse.wires.chat.request import ChatRequest
 from tests.conformance import check
 from tests.support import corpus, histories
 from tests.support.harness import FINAL, THINK, tools
@@ -143,7 +144,7 @@ class TestBehindTheProxy:
             pytest.skip("only vLLM reports its prompt, and 0.33.0 spells past calls its own way")
         request = {"model": "gpt-oss", **histories.REQUESTS[name], "return_token_ids": True}
         theirs = httpx.post(f"{rig.url}/v1/chat/completions", json=request).json()["prompt_token_ids"]
-        assert render_prompt(request, corpus.library(), 4096) == theirs
+        assert render_prompt(ChatRequest().read(request), corpus.library(), 4096) == theirs
         print("\nPROMPT", json.dumps({name: theirs}))
 
 

@@ -7,22 +7,25 @@ from harmony_sse import Settings
 from harmony_sse.base.codec import dumps, load_object
 from harmony_sse.base.errors import Refusal
 from harmony_sse.base.sse import Framer, data_of, is_done
-from harmony_sse.engines import ENGINES, Served
+from harmony_sse.engines import ENGINES, Model
+from harmony_sse.filters import FILTERS
+from harmony_sse.harmony.ending import OnEmpty
 from harmony_sse.harmony.markers import MARKERS
-from harmony_sse.request.options import Asked, tools_of
-from harmony_sse.request.plan import Leg
-from harmony_sse.wires.chat import history
-from harmony_sse.wires.chat.reply import ChatReply
-from harmony_sse.wires.responses.plan import ResponsesPlan
-from harmony_sse.wires.responses.reply import ResponsesReply
-from harmony_sse.wires.responses.to_chat import NeedsRoute, to_chat
+from harmony_sse.pipeline.parts import Parts
+from harmony_sse.pipeline.reply import Reply
+from harmony_sse.request.options import Options
+from harmony_sse.request.plan import Plan
+from harmony_sse.request.upstream_request import UpstreamRequest
+from harmony_sse.wires import WIRES
+from harmony_sse.wires.responses.to_chat import to_chat
+from harmony_sse.wires.wire import NeedsRoute
 from tests.support import corpus
 from tests.support.harness import CALL, FINAL, THINK, call_delta, request_with, stream, tools, usage
 from tests.support.responses import call_item, message_item, reasoning_item, response_stream
 
 logging.getLogger("harmony_sse").setLevel(logging.ERROR)
 SETTINGS = Settings(keepalive=0)
-ASKED = Asked(stream=True, tools=corpus.TOOLS)
+OPTIONS = Options(stream=True, tools=corpus.TOOLS)
 # One byte stands for a whole word, so that the fuzzer finds the grammar quickly.
 WORDS = [*MARKERS, "assistant", "analysis", "commentary", "final", " to=functions.tides", "json", "```", FINAL, CALL]
 WORDS += ["<think>", "</think>", "user", "x" * 100, "潮"]
@@ -50,13 +53,14 @@ def sse(data):
     whole, framer, size = Framer(1 << 20).feed(data), Framer(1 << 20), len(data) % 13 + 1
     cut = [event for at in range(0, len(data), size) for event in framer.feed(data[at : at + size])]
     assert [d for d in map(data_of, cut) if d] == [d for d in map(data_of, whole) if d]
-    for reply in (ChatReply(ASKED, SETTINGS, Served()), ResponsesReply(ASKED, SETTINGS)):
-        reply.begin(Leg("chat/completions", b""))
+    for wire in WIRES:
+        parts = Parts(wire.api, wire.native.sources, FILTERS, wire.native.sink, OnEmpty.ERROR, is_bridged=False)
+        reply = Reply(parts, OPTIONS._replace(excludes_reasoning=len(data) % 5 == 0), SETTINGS, Model())
+        reply.begin(UpstreamRequest(wire.route))
         reply.feed(data)
         reply.end()
-        last = [
-            d for d in map(data_of, Framer(1 << 30).feed(reply.finish(reply.settle(reply.conclude())) + b"\n")) if d
-        ][-1]
+        ending, _ = reply.finish(reply.conclude()[1])
+        last = [d for d in map(data_of, Framer(1 << 30).feed(ending + b"\n")) if d][-1]
         assert is_done(last) or load_object(last)["type"].startswith("response.")
 
 
@@ -72,7 +76,7 @@ def parser(data):
 
 
 def request(data):
-    """Cleaning raises nothing but a refusal, and never touches the text of another role."""
+    """Cleaning raises nothing but a refusal, never touches the text of another role, and changes only a copy."""
 
     def others(asked):
         messages = asked["messages"] if isinstance(asked.get("messages"), list) else []
@@ -80,11 +84,11 @@ def request(data):
 
     try:
         if asked := load_object(data):
-            before = others(asked)
-            history.clean(asked, tools_of(asked), SETTINGS, ENGINES["sglang"])
-            history.rename_reasoning(asked, ENGINES["sglang"])
-            assert others(asked) == before
-            ResponsesPlan(data, ResponsesReply(Asked.of(asked), SETTINGS), frozenset()).first(asked)
+            before = dumps(asked)
+            for format in (wire.native.request for wire in WIRES):
+                plan = Plan(data, format, format.options(asked), SETTINGS, Model(ENGINES["sglang"]), frozenset(), None)
+                assert others(load_object(plan.first(plan.read(asked)).take_body())) == others(asked)
+            assert dumps(asked) == before
             dumps(to_chat(asked))
     except (Refusal, NeedsRoute):
         pass

@@ -42,7 +42,7 @@ async def call(app, path, body, send=_discard):
     async def receive():
         return inbox.pop() if inbox else await asyncio.Future()
 
-    await app(local_scope("POST", path, with_json_body([], body)), receive, send)
+    await app(local_scope("POST", path, with_json_body([], len(body))), receive, send)
 
 
 async def output(app, path, body):

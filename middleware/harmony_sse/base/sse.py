@@ -49,9 +49,9 @@ class Framer:
         del buffer[:start]
         return events
 
-    def check(self, event: bytes = b"") -> None:
+    def check(self, event: bytes | bytearray) -> None:
         """Refuse an event, or the unfinished one, that is over the limit."""
-        if len(event or self.buffer) > self._limit:
+        if len(event) > self._limit:
             raise LimitExceeded("an SSE event", f"max_event_bytes={self._limit}")
 
     def finish(self) -> bytes:
@@ -84,7 +84,7 @@ def error_in(event: bytes) -> bytes | None:
 
 
 def is_done(data: bytes) -> bool:
-    return data.strip() == b"[DONE]"
+    return len(data) < 16 and data.strip() == b"[DONE]"
 
 
 def event_of(payload: Json) -> bytes:

@@ -17,9 +17,10 @@ from ..harmony.markers import CALL, CHANNEL, ID_OF
 from ..harmony.spellings import spelling_of
 from ..request.prompt import Library, render_prompt
 from ..settings import Settings
-from ..wires.chat import tap
+from ..wires.chat import ids
+from ..wires.chat.chunk import Chunk, read_choice
 from ..wires.chat.completions import completion_request
-from ..wires.chat.pieces import Piece, read_choice
+from ..wires.chat.request import ChatRequest
 from .display import printable
 from .upstream import Upstream
 
@@ -95,26 +96,24 @@ class _Doctor:
     def _request(self, question: str) -> Json:
         return {"model": self._model, "messages": [{"role": "user", "content": question}], "max_tokens": _BUDGET}
 
-    async def _chat(self, topic: str, question: str, tapped: bool = False, **fields: object) -> Piece | None:
+    async def _chat(self, topic: str, question: str, tapped: bool = False, **fields: object) -> Chunk | None:
         request = self._request(question) | fields
-        status, reply = await self._upstream.ask(
-            "chat/completions", tap.with_tap(request, self._engine) if tapped else request
-        )
+        if tapped:
+            request = ids.asking_for_ids(request, self._engine) or request
+        status, reply = await self._upstream.ask("chat/completions", request)
         choices = as_objects(reply.get("choices"))
         if status != 200 or not choices:
             self._say("problem", topic, _complaint(status, reply))
             return None
-        piece = read_choice(b"", reply, choices[0], intact=True, whole=True)
-        piece.ids = tap.take_ids(reply, choices[0], hide=False)
-        return piece
+        return read_choice(b"", reply, choices[0], whole=True, ids=ids.take_ids(reply, choices[0], hide=False))
 
-    def _check_parsers(self, answer: Piece) -> None:
-        if opens_with_header(answer.content):
+    def _check_parsers(self, answer: Chunk) -> None:
+        if opens_with_header(answer.delta.content):
             self._say("problem", "parsers", "off: raw Harmony arrives as content (the middleware routes it)")
-        elif not answer.reasoning and spelling_of(answer.content) == "stripped":
+        elif not answer.delta.reasoning and spelling_of(answer.delta.content) == "stripped":
             self._say("problem", "parsers", "off, with the markers stripped: headers can only be guessed")
             self._wants_completions = True
-        elif not answer.content and answer.finish != "length":
+        elif not answer.delta.content and answer.finish != "length":
             self._say("problem", "parsers", "the answer was lost: the reply has no content")
             self._wants_completions = True
         else:
@@ -135,7 +134,7 @@ class _Doctor:
             self._wants_completions |= self._engine.prefers_completions
             return False
         answer = await self._chat("tap", "Say hello.", tapped=True)
-        if answer and ID_OF[CHANNEL] in answer.ids:
+        if answer and ID_OF[CHANNEL] in answer.delta.ids:
             self._say("ok" if library else "note", "tap", "works" if library else "would work, with the vocabulary")
             self._wants_completions = False
             return True
@@ -146,9 +145,9 @@ class _Doctor:
 
     async def _check_calls(self, tapped: bool) -> None:
         answer = await self._chat("tool calls", "What time is it? Use the tool.", tapped, tools=[_TOOL])
-        if answer and answer.calls:
+        if answer and answer.delta.calls:
             self._say("ok", "tool calls", "parsed by the engine")
-        elif answer and (ID_OF[CALL] in answer.ids or "to=functions" in answer.content):
+        elif answer and (ID_OF[CALL] in answer.delta.ids or "to=functions" in answer.delta.content):
             self._say(
                 "problem", "tool calls", "the tool parser is off: the model made a call, and the engine gave none"
             )
@@ -160,7 +159,9 @@ class _Doctor:
             self._say("note", "resume", "not checked: it needs the vocabulary")
             return self._engine.completions
         request = self._request("Say hello.")
-        request = completion_request(request, self._engine, render_prompt(request, library, DEFAULT_CONTEXT), 16, 0)
+        request = completion_request(
+            request, self._engine, render_prompt(ChatRequest().read(request), library, DEFAULT_CONTEXT), 16, 0
+        )
         status, reply = await self._upstream.ask("completions", request)
         text = "".join(as_text(choice.get("text")) for choice in as_objects(reply.get("choices")))
         if status == 200 and opens_with_header(text):

@@ -70,5 +70,5 @@ async def _repair(pasted: Pasted, body: bytes, tools: list[str] | None, reports:
     engine = "dynamo" if b'"completion_token_ids": [' in body else "vllm" if b'"token_ids": [' in body else None
     settings = replace(_SETTINGS, engine=engine if engine and is_local() else "generic", on_repair=reports.append)
     path, payload = "/v1/responses" if responses else "/v1/chat/completions", dumps(request)
-    scope = local_scope("POST", path, with_json_body([], payload))
+    scope = local_scope("POST", path, with_json_body([], len(payload)))
     return (await fetch(HarmonyMiddleware(upstream, settings), scope, payload, 1 << 32))[1]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from ..base.codec import Json, as_object, as_objects, as_text, load_object
 from ..base.sse import Framer, data_of
 from ..base.upstream_errors import failure_in
-from ..wires.chat.pieces import read_choice
-from ..wires.responses.writer import text_of
+from ..wires.chat.chunk import read_choice
+from ..wires.responses.items import text_of
 
 
 @dataclass
@@ -32,12 +32,12 @@ def assemble(body: bytes) -> Seen:
             seen.error = failure.message
         _add_response(seen, calls, payload)
         for choice in as_objects(payload.get("choices")):
-            piece = read_choice(b"", payload, choice, intact=True, whole="message" in choice)
-            if piece.index == 0:
-                seen.reasoning += piece.reasoning
-                seen.content += piece.content
-                seen.finish_reason = piece.finish or seen.finish_reason
-                for call in piece.calls:
+            chunk = read_choice(b"", payload, choice, whole="message" in choice)
+            if chunk.choice == 0:
+                seen.reasoning += chunk.delta.reasoning
+                seen.content += chunk.delta.content
+                seen.finish_reason = chunk.finish or seen.finish_reason
+                for call in chunk.delta.calls:
                     _add_call(calls, call.index, call.name, call.arguments)
     seen.tool_calls = list(calls.values())
     return seen

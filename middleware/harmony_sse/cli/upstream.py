@@ -28,7 +28,7 @@ class Upstream:
     async def ask(self, route: str, request: Json | None = None) -> tuple[int, Json]:
         """The status and the JSON answer. With no request it is a GET."""
         body = dumps(request) if request else b""
-        headers = with_json_body(self._headers, body) if request else self._headers
+        headers = with_json_body(self._headers, len(body)) if request else self._headers
         scope = local_scope("POST" if request else "GET", f"/v1/{route}", headers)
         try:
             async with asyncio.timeout(self._timeout):

@@ -17,9 +17,9 @@ from starlette.types import ASGIApp, Message, Scope
 
 from ..base.errors import Refusal
 from ..base.upstream_errors import failure_of
-from ..pipeline.fast_path import Splice
 from ..pipeline.reply import Reply
-from ..request.plan import Leg
+from ..pipeline.templates import Splice
+from ..request.upstream_request import Prepared, UpstreamRequest
 from .client import Client
 from .response import Response
 
@@ -41,15 +41,15 @@ class Attempt:
     )  # fmt: skip
 
     def __init__(
-        self, client: Client, reply: Reply, leg: Leg, body: bytes, on_news: Callable[[Attempt], Awaitable[None]]
+        self, client: Client, reply: Reply, request: UpstreamRequest, on_news: Callable[[Attempt], Awaitable[None]]
     ) -> None:
         """`on_news` is told, while the app still runs, when the turn has an ending or the response has ended."""
-        self.response = Response(reply, leg)
+        self.response = Response(reply, request)
         self.exception: Exception | None = None  # what the app raised
         self.bug: Exception | None = None  # what we raised
         self._client = client
         self._reply = reply
-        self._body: bytes | None = body
+        self._body: bytes | None = None
         self._on_news = on_news
         self._phase = _Phase.READING
         self._has_returned = False
@@ -73,7 +73,8 @@ class Attempt:
         """Whether no more of the response will be read."""
         return self._has_returned or self.response.has_ended or self._phase is _Phase.STOPPED
 
-    async def run(self, app: ASGIApp, scope: Scope) -> None:
+    async def run(self, app: ASGIApp, scope: Scope, prepared: Prepared) -> None:
+        self._body = prepared.take_body()
         with self._scope:
             try:
                 await app(scope, self.receive, self.send)
@@ -104,7 +105,7 @@ class Attempt:
     async def receive(self) -> Message:
         body = self._body
         if body is not None:
-            self._body = None  # it may be a second copy of a large request
+            self._body = None
             return {"type": "http.request", "body": body, "more_body": False}
         await self._disconnect.wait()
         return {"type": "http.disconnect"}
@@ -147,7 +148,7 @@ class Attempt:
         client = self._client
         response = self.response
         if not client.started:
-            if response.status == 200 or not response.leg.step:
+            if response.status == 200 or not response.request.step:
                 client.use_headers(response.headers)
             if response.is_stream and self._reply.streaming:
                 await client.open_stream()

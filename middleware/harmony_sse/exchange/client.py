@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum, auto
 
 from starlette.types import Message, Receive, Send
 
-from ..base.codec import dumps
+from ..base.codec import Json, dumps
 from ..base.errors import Failure
 from .messages import ABOUT_BODY, EVENT_STREAM, Headers, is_event_stream, with_json_body, without
 
@@ -20,10 +21,11 @@ class _Phase(Enum):
 
 
 class Client:
-    __slots__ = ("_phase", "gone", "headers", "send")
+    __slots__ = ("_error_body", "_phase", "gone", "headers", "send")
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, error_body: Callable[[Failure], Json] = Failure.body) -> None:
         self.send = send
+        self._error_body = error_body
         self.headers: Headers = []  # the upstream's, for whatever response is made here
         self.gone = False
         self._phase = _Phase.WAITING
@@ -81,7 +83,7 @@ class Client:
         await self.forward({"type": "http.response.body", "body": body})
 
     async def respond_json(self, status: int, body: bytes) -> None:
-        await self.respond(status, with_json_body(self.headers, body), body)
+        await self.respond(status, with_json_body(self.headers, len(body)), body)
 
     async def refuse(self, failure: Failure) -> None:
-        await self.respond_json(failure.status, dumps(failure.body()))
+        await self.respond_json(failure.status, dumps(self._error_body(failure)))

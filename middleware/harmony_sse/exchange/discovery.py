@@ -10,7 +10,7 @@ import anyio
 from starlette.types import ASGIApp, Scope
 
 from ..base.codec import load_object
-from ..engines import ENGINES, GENERIC, Engine, Served, models_in
+from ..engines import ENGINES, GENERIC, Engine, Model, models_in
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
 from .background import Background
@@ -33,13 +33,13 @@ class Discovery:
         self._named = ENGINES.get(settings.engine)
         self._listings: dict[str, _Listing] = {}
 
-    async def served(self, model: str, scope: Scope, route: str, deadline: float) -> Served:
+    async def model(self, name: str, scope: Scope, route: str, deadline: float) -> Model:
         if self._named is GENERIC:
-            return Served()
+            return Model()
         listing = self._listing(scope["path"].removesuffix(route))
         if listing.is_stale:
             await listing.refresh(self._app, _models_scope(scope, route), deadline)
-        return listing.served(model)
+        return listing.model(name)
 
     def _listing(self, prefix: str) -> _Listing:
         if prefix not in self._listings:
@@ -57,8 +57,8 @@ class _Listing:
         self._prefix = prefix
         self._named = named
         self._reporter = reporter
-        self._models: dict[str, Served] = {}
-        self._unlisted = Served(named or GENERIC)
+        self._models: dict[str, Model] = {}
+        self._unlisted = Model(named or GENERIC)
         self._stale_at = 0.0  # it stays 0 until there is an answer
         self._looking: anyio.Event | None = None
         self._is_worth_waiting_for = True
@@ -71,8 +71,8 @@ class _Listing:
     def is_stale(self) -> bool:
         return monotonic() >= self._stale_at
 
-    def served(self, model: str) -> Served:
-        return self._models.get(model, self._unlisted)
+    def model(self, name: str) -> Model:
+        return self._models.get(name, self._unlisted)
 
     async def refresh(self, app: ASGIApp, scope: Scope, deadline: float) -> None:
         """Only the first requests wait for it."""
@@ -122,22 +122,22 @@ class _Listing:
         if models:
             self._add(models)
 
-    def _add(self, models: dict[str, Served]) -> None:
+    def _add(self, models: dict[str, Model]) -> None:
         """A gateway lists only what one key may use, so the models of earlier answers stay."""
         before = self._engines()
         self._models = (self._models | models) if len(self._models) < _MAX_MODELS else models
-        engines = {served.engine.name for served in models.values()}
+        engines = {model.engine.name for model in models.values()}
         if len(engines) == 1:  # llama.cpp serves its one model under any name
             self._unlisted = replace(next(iter(models.values())), root="")
         else:
-            self._unlisted = Served(self._named or GENERIC)
+            self._unlisted = Model(self._named or GENERIC)
         if not before:
             self._reporter.note("the engine at %s is %s", self._prefix, self._engines())
         elif before != self._engines():
             self._reporter.change("the engine at %s is now %s", self._prefix, self._engines())
 
     def _engines(self) -> str:
-        return "/".join(sorted({served.engine.name for served in self._models.values()}))
+        return "/".join(sorted({model.engine.name for model in self._models.values()}))
 
 
 def _models_scope(scope: Scope, route: str) -> Scope:

@@ -21,24 +21,28 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..base.errors import Failure, Refusal
 from ..harmony.ending import Ending
-from ..pipeline.reply import Reply
 from ..repairs import Outcome
-from ..request.plan import Plan, Prepared
 from ..request.refusals import Complaint
+from ..request.upstream_request import COMPLETIONS, Prepared
 from ..settings import Settings
+from .assembly import Job
 from .attempt import Attempt
 from .background import Background, in_thread
 from .budget import RetryBudget
 from .client import Client
 from .gate import Gate
 from .handover import Handover
-from .lessons import Lessons, Target
+from .lessons import Lessons
 from .messages import Scopes
 from .recovery import Recovery
 from .reporter import Reporter, describe, outcome_of
 from .response import Response
 
 BUG = Failure("harmony-sse failed while repairing this response; the server's log has the cause", "internal_error", 500)
+_NO_IDS = (
+    "{engine} returned no token ids, so text that its parser drops is lost: "
+    "set source=completions (--source completions, or HARMONY_SSE_SOURCE=completions)"
+)
 _UNREADABLE = Failure("the upstream gave no response that could be read", "upstream_error")
 
 
@@ -60,13 +64,11 @@ class _Phase(Enum):
 
 
 class Exchange:
-    def __init__(self, shared: Shared, plan: Plan[Reply], target: Target, scope: Scope, send: Send) -> None:
+    def __init__(self, shared: Shared, job: Job, scope: Scope, send: Send) -> None:
         self._shared = shared
-        self._plan = plan
-        self._reply = plan.reply
-        self._target = target
-        self._client = Client(send)
-        self._scopes = Scopes(scope, scope["path"].removeprefix(target.prefix))
+        self._job = job
+        self._client = Client(send, job.wire.error_body)
+        self._scopes = Scopes(scope, job.wire.route)
         self._phase = _Phase.OPENING
         self._attempt: Attempt | None = None
         self._handover: Handover | None = None
@@ -75,10 +77,10 @@ class Exchange:
         self._unhandled: Exception | None = None
         self._callback: Awaitable[object] | None = None
 
-    async def run(self, first: Prepared, receive: Receive) -> None:
+    async def run(self, receive: Receive) -> None:
         watcher = Background(partial(self._watch, receive))
         try:
-            await self._try(first)
+            await self._try(self._job.first)
         finally:
             # A cycle would keep the request until a full collection.
             self._attempt = None
@@ -94,14 +96,18 @@ class Exchange:
             self._attempt.stop()
 
     async def _try(self, prepared: Prepared) -> None:
-        leg = prepared.leg
-        is_sniffed = not self._reply.asked.matched and not leg.step
-        scope = self._scopes.original() if is_sniffed else self._scopes.for_request(leg.route, prepared.body)
-        attempt = self._attempt = Attempt(self._client, self._reply, leg, prepared.body, self._on_news)
+        reply = self._job.reply
+        request = prepared.request
+        attempt = self._attempt = Attempt(self._client, reply, request, self._on_news)
         handover = self._handover = Handover(partial(self._decide_safely, attempt))
-        app = Gate(self._shared.app, attempt, self._client, self._reply) if is_sniffed else self._shared.app
+        app = self._shared.app
+        if self._job.sniffer and not request.step:
+            app = Gate(app, attempt, self._client, reply, self._job.sniffer)
+            scope = self._scopes.original()
+        else:
+            scope = self._scopes.for_request(request.route, prepared.size)
         try:
-            await attempt.run(app, scope)
+            await attempt.run(app, scope, prepared)
             await handover.app_has_returned()
         finally:
             await handover.close()
@@ -136,8 +142,8 @@ class Exchange:
         if attempt.is_passing:
             return
         response = attempt.response
-        if response.leg.route == "completions" and not self._client.gone:
-            self._shared.lessons.note_completions(self._target, response.status)
+        if response.request.route == COMPLETIONS and not self._client.gone:
+            self._shared.lessons.note_completions(self._job.target, response.status)
         if self._phase is not _Phase.FINISHED and not self._client.gone:
             await attempt.conclude()
             if self._recovery:
@@ -156,14 +162,16 @@ class Exchange:
             return
         self._accept(response)
         self._phase = _Phase.RECOVERING
-        self._recovery = Recovery(self._plan, response.leg, response.ending, self._shared.budget)
+        self._recovery = Recovery(
+            self._job.plan, self._job.reply, response.request, response.ending, self._shared.budget
+        )
         await self._recover(self._recovery)
 
     async def _after_refusal(self, attempt: Attempt) -> None:
         """The response is no turn. Unless the plan has something else to send, it goes out as it came."""
         response = attempt.response
         complaint = Complaint(response.status or 500, response.body)
-        stand_in = await in_thread(self._plan.instead, response.leg, complaint)
+        stand_in = await in_thread(self._job.plan.instead, response.request, complaint)
         if self._client.gone:
             return
         if stand_in:
@@ -172,7 +180,7 @@ class Exchange:
         self._shared.budget.note_request()
         if response.status >= 500 or attempt.exception:
             self._report("error")
-        is_in_another_format = response.status == 200 and self._reply.translates
+        is_in_another_format = response.status == 200 and self._job.reply.parts.is_bridged
         if response.is_buffered and not is_in_another_format:
             await self._client.respond(response.status, response.headers, response.original)
         elif not attempt.exception:
@@ -183,10 +191,10 @@ class Exchange:
         shared = self._shared
         self._first = response
         shared.budget.note_request()
-        if response.leg.lesson:
-            shared.lessons.learn(self._target, response.leg.lesson)
-        if advice := self._plan.advice:
-            shared.reporter.warn_once(advice)
+        if response.request.lesson:
+            shared.lessons.learn(self._job.target, response.request.lesson)
+        if self._job.reply.lacks_ids and shared.settings.source == "chat":
+            shared.reporter.warn_once(_NO_IDS.format(engine=self._job.target.engine))
 
     async def _recover(self, recovery: Recovery) -> None:
         prepared = await recovery.next_request()
@@ -198,15 +206,13 @@ class Exchange:
             await self._finish(recovery.ending)
 
     async def _finish(self, ending: Ending) -> None:
-        reply = self._reply
+        reply = self._job.reply
         client = self._client
-        final = reply.settle(ending)
-        if final.failure and not client.started:
-            reply.answer_with_a_status()
-        body = reply.finish(final)
+        body, final = reply.finish(ending)
         self._report(outcome_of(ending, final))
         first = self._first
-        if reply.streaming:
+        can_use_a_status = final.failure is not None and not client.started
+        if reply.streaming and not can_use_a_status:
             await client.write(body)
         elif first and first.says_the_same(body, final):
             await client.respond(first.status, first.headers, first.original)
@@ -222,7 +228,7 @@ class Exchange:
     async def _abort(self, failure: Failure) -> None:
         client = self._client
         if self._phase is not _Phase.FINISHED and client.started:
-            await client.write(self._reply.abort(failure))
+            await client.write(self._job.reply.abort(failure))
         self._report("error")
         await (self._end_stream() if client.started else client.refuse(failure))
 
@@ -233,4 +239,4 @@ class Exchange:
         recovery = self._recovery
         taken = recovery.steps_taken(recovered=outcome == "healthy") if recovery else []
         extra_tokens = recovery.extra_tokens if recovery else 0
-        self._callback = self._shared.reporter.report(describe(self._reply, outcome, taken, extra_tokens))
+        self._callback = self._shared.reporter.report(describe(self._job.reply, outcome, taken, extra_tokens))

@@ -18,12 +18,12 @@ _MAX_REMEMBERED = 1 << 16
 class Gate:
     """Wraps the app for one attempt, which hears nothing unless the response is claimed."""
 
-    def __init__(self, app: ASGIApp, attempt: Attempt, client: Client, reply: Reply) -> None:
+    def __init__(self, app: ASGIApp, attempt: Attempt, client: Client, reply: Reply, sniffer: Sniffer) -> None:
         self._app = app
         self._attempt = attempt
         self._client = client
         self._reply = reply
-        self._sniffer = Sniffer(reply.settings.max_body_bytes)
+        self._sniffer = sniffer
         self._onward: Send | None = None  # once it is decided
         self._passed = b""  # the first events, which went out before anything was decided
         attempt.let_pass()
@@ -65,9 +65,8 @@ class Gate:
         """Pass what would need no mending if the response were claimed, and can be remembered."""
         held = self._sniffer.held
         seen = self._passed + held
-        has_the_role = b'"role"' in seen or b'"choices"' not in seen
         is_ping = held.startswith(b":") and b"data:" not in held  # it need not be remembered
-        if has_the_role and len(seen) <= _MAX_REMEMBERED:
+        if self._sniffer.may_pass and len(seen) <= _MAX_REMEMBERED:
             self._passed = seen
         elif not (is_ping and self._passed):
             return

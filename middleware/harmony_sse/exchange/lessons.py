@@ -18,6 +18,7 @@ class Target(NamedTuple):
     """One model of one engine. Nothing that is learnt of one is applied to another."""
 
     prefix: str
+    route: str  # that its requests are written for
     engine: str
     model: str
 

@@ -37,19 +37,20 @@ def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
     return [(key, value) for key, value in headers if key.lower() not in names]
 
 
-def with_json_body(headers: Iterable[tuple[bytes, bytes]], body: bytes) -> Headers:
+def with_json_body(headers: Iterable[tuple[bytes, bytes]], size: int) -> Headers:
     kept = without(headers, b"content-type", *ABOUT_BODY)
-    return [*kept, (b"content-type", JSON), (b"content-length", b"%d" % len(body))]
+    return [*kept, (b"content-type", JSON), (b"content-length", b"%d" % size)]
 
 
-def request_headers(headers: Headers, body: bytes) -> Headers:
-    """The client's, made true of `body`, and accepting only the encodings that can be read here."""
-    if header(headers, b"content-length") != b"%d" % len(body):
-        headers = with_json_body(headers, body)
+def _request_headers(headers: Headers, size: int) -> Headers:
+    """The client's, made true of a body of that size, and accepting only the encodings that can be read here."""
+    if header(headers, b"content-length") != b"%d" % size:
+        headers = with_json_body(headers, size)
     offered = [part.partition(b";")[0].strip() for part in header(headers, b"accept-encoding").split(b",")]
     if all(name in (b"", b"identity", *READABLE) for name in offered):
         return headers
-    return [*without(headers, b"accept-encoding"), (b"accept-encoding", b"gzip" if b"gzip" in offered else b"identity")]
+    accepted = b"gzip" if b"gzip" in offered else b"identity"
+    return [*without(headers, b"accept-encoding"), (b"accept-encoding", accepted)]
 
 
 def sibling(scope: Scope, own_route: str, route: str) -> Scope:
@@ -81,9 +82,9 @@ class Scopes:
         self._own = None
         return scope
 
-    def for_request(self, route: str, body: bytes) -> Scope:
+    def for_request(self, route: str, size: int) -> Scope:
         scope = self.original() if route == self._route else sibling(self._pristine, self._route, route)
-        scope["headers"] = request_headers(scope["headers"], body)
+        scope["headers"] = _request_headers(scope["headers"], size)
         return scope
 
 

@@ -10,20 +10,23 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..base.errors import Refusal
-from ..pipeline.reply import Reply
 from ..repairs import Outcome
-from ..request.plan import Leg
+from ..request.upstream_request import UpstreamRequest
+from .assembly import Job
 from .reporter import Reporter, describe, outcome_of
 from .response import Response
-from .sniffer import Sniffer, Verdict
+from .sniffer import Verdict
 
 
 class Observer:
-    def __init__(self, reply: Reply, leg: Leg, reporter: Reporter) -> None:
-        self._reply = reply
+    def __init__(self, job: Job, reporter: Reporter) -> None:
+        self._reply = job.reply
         self._reporter = reporter
-        self._response: Response | None = Response(reply, leg)  # None once there is no more to learn
-        self._sniffer = None if reply.asked.matched else Sniffer(reply.settings.max_body_bytes)
+        # The request goes as it came. What would have been changed in it still counts as a repair.
+        planned = job.first.request
+        sent = UpstreamRequest(planned.route, planned.client_body, planned.budget, made=planned.made)
+        self._response: Response | None = Response(job.reply, sent)  # None once there is no more to learn
+        self._sniffer = job.sniffer
         self._is_ending = False  # a disconnect from here on only says that the response is complete
         self._callback: Awaitable[object] | None = None
 
@@ -92,8 +95,7 @@ class Observer:
             if response.status >= 500 or exception:
                 self._report("error")
         elif not ending.failure or ending.failure.code != "limit_exceeded":
-            final = self._reply.settle(ending)
-            self._reply.finish(final)  # some repairs show only in writing the end
+            _, final = self._reply.finish(ending)  # some repairs show only in writing the end
             self._report(outcome_of(ending, final))
         self._response = None
 

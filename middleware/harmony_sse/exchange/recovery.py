@@ -7,20 +7,21 @@ from dataclasses import replace
 from ..harmony.ending import Ending
 from ..pipeline.reply import Reply
 from ..repairs import Result, Step
-from ..request.plan import Leg, Plan, Prepared
-from ..request.plan import Recovery as RecoveryStep
+from ..request.plan import Plan
+from ..request.upstream_request import Prepared, RecoveryStep, UpstreamRequest
 from .background import in_thread
 from .budget import RetryBudget
 
 
 class Recovery:
-    def __init__(self, plan: Plan[Reply], first: Leg, ending: Ending, budget: RetryBudget) -> None:
+    def __init__(self, plan: Plan, reply: Reply, first: UpstreamRequest, ending: Ending, budget: RetryBudget) -> None:
         self.ending = ending  # of the latest generation
         self._plan = plan
+        self._reply = reply
         self._first = first
         self._budget = budget
-        self._generations_left = plan.reply.settings.retries
-        self._first_tokens = plan.reply.generated
+        self._generations_left = reply.setup.settings.retries
+        self._first_tokens = reply.generated
         self._taken: list[tuple[Step, Result]] = []
         self._under_way: RecoveryStep | None = None
         self._turned_away: list[RecoveryStep] = []
@@ -28,7 +29,7 @@ class Recovery:
 
     @property
     def extra_tokens(self) -> int:
-        return max(self._plan.reply.spent - self._first_tokens, 0)
+        return max(self._reply.spent - self._first_tokens, 0)
 
     def steps_taken(self, *, recovered: bool) -> list[tuple[Step, Result]]:
         if self._under_way is None:
@@ -38,11 +39,12 @@ class Recovery:
     async def next_request(self) -> Prepared | None:
         if not self.ending.recoverable or not self._generations_left:
             return None
-        steps = [step for step in self._plan.steps(self._first) if step not in self._turned_away]
+        progress = self._reply.progress()
+        steps = [step for step in self._plan.steps(self._first, progress) if step not in self._turned_away]
         if not steps or not self._pay_for(steps[0]):
             return None
         for step in steps:
-            if prepared := await in_thread(self._plan.recover, step, self._first):  # it may render a prompt
+            if prepared := await in_thread(self._plan.recover, step, self._first, progress):  # it may render a prompt
                 self._under_way = step
                 return prepared
         return None
@@ -66,7 +68,7 @@ class Recovery:
 
     def _generated_nothing(self, ending: Ending) -> bool:
         failure = ending.failure
-        return failure is not None and not failure.parse_error and not self._plan.reply.generated
+        return failure is not None and not failure.parse_error and not self._reply.generated
 
     def _pay_for(self, step: RecoveryStep) -> bool:
         self._is_paid_for = self._is_paid_for or self._budget.spend()

@@ -35,17 +35,17 @@ def describe(
     reply: Reply, outcome: Outcome, taken: Sequence[tuple[Step, Result]] = (), extra_tokens: int = 0
 ) -> Report:
     """`outcome` is "healthy" for any good ending. `taken` are the resumes and retries."""
-    repairs = reply.repairs | {_REPAIR_OF[step] for step, result in taken if result in ("recovered", "failed")}
+    repairs = reply.setup.repairs | {_REPAIR_OF[step] for step, result in taken if result in ("recovered", "failed")}
     result: Result = "recovered" if outcome == "healthy" else "failed"
-    free = [(step, result) for step, repair in _REPAIR_OF.items() if repair in reply.repairs]
+    free = [(step, result) for step, repair in _REPAIR_OF.items() if repair in reply.setup.repairs]
     return Report(
         id=reply.id,
-        api=reply.api,
+        api=reply.parts.api,
         outcome="repaired" if outcome == "healthy" and repairs else outcome,
         repairs=tuple(repair for repair in Repair if repair in repairs) if repairs else (),
         recoveries=(*free, *taken),
         extra_tokens=extra_tokens,
-        observed=reply.settings.mode == "observe",
+        observed=reply.setup.settings.mode == "observe",
     )
 
 

@@ -14,7 +14,7 @@ from ..base.errors import Failure, LimitExceeded, Refusal
 from ..base.upstream_errors import failure_of, is_about, parse_failure_in
 from ..harmony.ending import Ending
 from ..pipeline.reply import Reply
-from ..request.plan import Leg
+from ..request.upstream_request import UpstreamRequest
 from .inflate import READABLE, Inflater
 from .messages import Headers, header, is_event_stream
 
@@ -29,12 +29,12 @@ class _Form(Enum):
 
 class Response:
     __slots__ = (
-        "_buffer", "_form", "_inflater", "_is_begun", "_reply", "body", "ending", "has_ended", "headers", "leg",
+        "_buffer", "_form", "_inflater", "_is_begun", "_reply", "body", "ending", "has_ended", "headers", "request",
         "status",
     )  # fmt: skip
 
-    def __init__(self, reply: Reply, leg: Leg) -> None:
-        self.leg = leg
+    def __init__(self, reply: Reply, request: UpstreamRequest) -> None:
+        self.request = request
         self.status = 0
         self.headers: Headers = []
         self.body = b""  # where it was buffered; decompressed
@@ -66,15 +66,15 @@ class Response:
     @property
     def has_said_all(self) -> bool:
         """Whether the turn can be judged. A response that just stops may be followed by the exception behind it."""
-        if self._is_begun and self._reply.over:
+        if self._is_begun and self._reply.is_over:
             return True
         if self.is_stream:
-            return self.has_ended and self._reply.has_finished
+            return self.has_ended and self._reply.has_finish_reasons
         return self.is_buffered and self.status == 200
 
     @property
     def is_unwanted(self) -> bool:
-        return self._is_begun and self._reply.unwanted
+        return self._is_begun and self._reply.is_unwanted
 
     def says_the_same(self, body: bytes, ending: Ending) -> bool:
         """Whether this response, as it came, has that body or already reports that ending's error."""
@@ -115,15 +115,15 @@ class Response:
             out = self._begin() + reply.end(failure)
         else:
             return b""
-        self.ending = reply.conclude()
-        return out
+        last, self.ending = reply.conclude()
+        return out + last
 
     def _begin(self) -> bytes:
         if self._is_begun:
             return b""
         self._is_begun = True
         streamed = None if self.status != 200 or self._form is _Form.UNKNOWN else self.is_stream
-        return self._reply.begin(self.leg, streamed)
+        return self._reply.begin(self.request, streamed=streamed)
 
     def _start(self, message: Message) -> bytes:
         self.status = message["status"]
@@ -152,15 +152,15 @@ class Response:
     def _form_of(self, first: bytes) -> _Form:
         """A content type can be wrong or missing, so the first bytes say what this is."""
         looks_like_events = first.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"d", b"e", b":"))
-        return _Form.STREAM if self._reply.asked.stream and looks_like_events else _Form.WHOLE
+        return _Form.STREAM if self._reply.setup.options.stream and looks_like_events else _Form.WHOLE
 
     def _inflated_event(self, data: bytes) -> bytes:
         if not self._inflater:
             return data
-        return self._inflater.feed(data, self._reply.settings.max_event_bytes, "max_event_bytes")
+        return self._inflater.feed(data, self._reply.setup.settings.max_event_bytes, "max_event_bytes")
 
     def _keep(self, data: bytes, more: bool) -> None:
-        limit = self._reply.settings.max_body_bytes
+        limit = self._reply.setup.settings.max_body_bytes
         self._buffer += data
         if len(self._buffer) > limit:
             raise LimitExceeded("the response", f"max_body_bytes={limit}")
@@ -181,6 +181,6 @@ class Response:
         if self.status < 400 or not self.is_buffered:
             return None
         failure = parse_failure_in(self.status, self.body)
-        if failure is None or self.status >= 500 or self._reply.asked.exclude_reasoning:
+        if failure is None or self.status >= 500 or self._reply.setup.options.excludes_reasoning:
             return failure  # in doubt, what may quote excluded reasoning is not passed on as it came
-        return None if is_about(failure, self.leg.client_body) else failure
+        return None if is_about(failure, self.request.client_body) else failure

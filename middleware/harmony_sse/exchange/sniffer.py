@@ -6,12 +6,11 @@ from enum import Enum, auto
 
 from starlette.types import Message
 
-from ..base.codec import Json, as_objects, as_text, load_object
+from ..base.codec import load_object
 from ..base.errors import Refusal
 from ..base.sse import Framer, data_of
 from ..harmony.markers import HEADER_MARKERS, PATIENCE
-from ..wires.chat.pieces import read_choice
-from ..wires.responses.writer import TEXT_DELTAS, text_of
+from ..wires.wire import Peeker
 from .inflate import READABLE, Inflater
 from .messages import header, is_event_stream
 
@@ -27,18 +26,23 @@ class Verdict(Enum):
 class Sniffer:
     """Holds the response until it is known whose it is."""
 
-    def __init__(self, max_body_bytes: int) -> None:
+    def __init__(self, peeker: Peeker, max_body_bytes: int) -> None:
         self.start: Message = {}
         self.is_stream = False
         self.held = bytearray()
         self._max_body_bytes = max_body_bytes
         self._framer = Framer(_MAX_HELD)
         self._text = ""
-        self._in_item = False
+        self._peeker = peeker
 
     @property
     def holds_only_textless_events(self) -> bool:
-        return self.is_stream and not (self._text or self._in_item or self._framer.buffer)
+        return self.is_stream and not self._text and not self._framer.buffer
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether those would need no mending if the response were claimed."""
+        return self._peeker.may_pass
 
     def read(self, message: Message) -> Verdict:
         if message["type"] == "http.response.start":
@@ -85,9 +89,7 @@ class Sniffer:
         return self._read_payload(body, whole=True)
 
     def _read_payload(self, data: bytes, *, whole: bool) -> Verdict:
-        payload = load_object(data) or {}
-        self._in_item |= payload.get("type") == "response.output_item.added"
-        text = _first_text(payload, whole)
+        text = self._peeker.first_text(load_object(data) or {}, whole=whole)
         self._text += (text or "")[:PATIENCE]
         opening = self._text.lstrip()
         if opening.startswith(HEADER_MARKERS):
@@ -96,17 +98,3 @@ class Sniffer:
             return Verdict.NOT_OURS
         may_become_a_marker = any(marker.startswith(opening) for marker in HEADER_MARKERS)
         return Verdict.UNKNOWN if may_become_a_marker else Verdict.NOT_OURS
-
-
-def _first_text(payload: Json, whole: bool) -> str | None:
-    """The payload's text. None where it shows that the response is about something else."""
-    if payload.get("type") in TEXT_DELTAS:
-        return as_text(payload.get("delta"))
-    if as_text(payload.get("type")).endswith((".delta", ".done")):
-        return None
-    for item in as_objects(payload.get("output")):
-        return text_of(item)
-    for choice in as_objects(payload.get("choices")):
-        piece = read_choice(b"", payload, choice, intact=True, whole=whole)
-        return piece.reasoning or piece.content or (None if piece.calls or piece.finish else "")
-    return ""

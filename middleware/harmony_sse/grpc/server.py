@@ -73,7 +73,9 @@ def _method(
         headers = [(key.encode(), value.encode()) for key, value in metadata if key in _PASSED_ON]
         try:
             body = dumps(to_json(kind.FromString(data)))
-            status, answer = await fetch(app, local_scope("POST", path, with_json_body(headers, body)), body, limit)
+            status, answer = await fetch(
+                app, local_scope("POST", path, with_json_body(headers, len(body))), body, limit
+            )
             reply = load_object(answer) or {}
         except DecodeError:
             await context.abort(_Code.INVALID_ARGUMENT, "the request is not a valid protobuf message for this method")

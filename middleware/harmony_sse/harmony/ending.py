@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from ..base.codec import as_text, raw_members
-from ..base.errors import Failure, ParseError
+from ..base.errors import CUT_CONNECTION, Failure, ParseError
 from ..repairs import Repair
 from .delta import CallDelta, Delta
 from .markers import HEADER_MARKERS
@@ -22,6 +23,14 @@ LOST_CALL = Failure("the model began a tool call, and no call came of it", "lost
 EMPTY = Failure("the model ended its turn with no answer and no tool call", "empty_turn")
 
 
+class OnEmpty(Enum):
+    """What becomes of a turn that has no answer and no call, and that nothing recovers."""
+
+    PASS = auto()
+    ERROR = auto()
+    NEVER_COMPLETE = auto()  # `length` where the budget is spent, and otherwise an error
+
+
 @dataclass(frozen=True, slots=True)
 class Stop:
     """What is known about why a generation stopped."""
@@ -32,6 +41,9 @@ class Stop:
     out_of_tokens: bool = False
     odd_stop: bool = False  # it named a stop token that is no terminator
     stop_strings: bool = False  # the request has some
+    is_recovery: bool = False
+    has_other_choices: bool = False
+    cut_may_be_parse_error: bool = False  # the upstream may have no other way to report one
 
     @property
     def failure(self) -> Failure | None:
@@ -70,29 +82,63 @@ class Ending:
         return not self.failure and not self.recoverable
 
 
-def conclude(reader: TurnReader, stop: Stop) -> Ending:
+def conclude(reader: TurnReader, stop: Stop, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
     """Judge a generation. Where a resume could go on in mid-message the reader stays open: see `give_up`."""
+    if stop.done and _distrusts_done(reader, stop):
+        stop = replace(stop, done=False)
     reader.flush()
-    turn = reader.turn
-    if stop.error and stop.error.parse_error:
-        ending = _salvage(reader, stop, stop.error.parse_error) or Ending(failure=stop.error, recoverable=True)
-    elif _broke_off(reader, stop) and not turn.answered and not turn.has_call:
-        turn.repairs.add(Repair.UNFINISHED_STREAM)
-        ending = Ending(failure=UNFINISHED, recoverable=True)
-    else:
-        return _judge(reader, stop)
-    turn.discard_reserve()
+    ending = _unfinished_ending(reader, stop)
+    if ending:
+        reader.turn.discard_reserve()
+        return ending
+    ending = _judge(reader, stop)
+    if ending.failure:
+        return _reconsidered(ending, ending.failure, stop)
+    is_empty = ending.recoverable and not reader.turn.has_reserve
+    if is_empty and stop.out_of_tokens and on_empty is OnEmpty.NEVER_COMPLETE:
+        return Ending("length")
     return ending
 
 
-def give_up(reader: TurnReader, ending: Ending) -> Ending:
+def give_up(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
     """No recovery follows, so what was held goes out. Returns how the turn ends for the client."""
     turn = reader.turn
     if not ending.good:
         reader.finish(natural=False, suspect=True)
     if ending.reason != "content_filter" and turn.use_reserve():
         return Ending("tool_calls" if turn.names else "stop", is_from_reserve=True)
-    return ending
+    is_empty = ending.recoverable and not ending.failure
+    return Ending(failure=EMPTY) if is_empty and on_empty is not OnEmpty.PASS else ending
+
+
+def of_all_choices(endings: list[Ending], *, are_missing: bool = False) -> Ending:
+    """A response ends as its worst choice does. `are_missing`: it broke off before some had begun."""
+    if are_missing:
+        endings = [*endings, Ending(failure=UNFINISHED)]
+    return max(endings, key=lambda ending: (ending.failure is not None, ending.recoverable))
+
+
+def _distrusts_done(reader: TurnReader, stop: Stop) -> bool:
+    """vLLM ends a generation that it has failed with a bare [DONE], so that proves little."""
+    return reader.tokens is not None or (stop.is_recovery and not reader.deltas)
+
+
+def _unfinished_ending(reader: TurnReader, stop: Stop) -> Ending | None:
+    """For a generation that may have stopped in mid-message, and that can be salvaged or recovered."""
+    turn = reader.turn
+    if stop.error and stop.error.parse_error:
+        return _salvage(reader, stop, stop.error.parse_error) or Ending(failure=stop.error, recoverable=True)
+    if _broke_off(reader, stop) and not turn.answered and not turn.has_call:
+        turn.repairs.add(Repair.UNFINISHED_STREAM)
+        return Ending(failure=UNFINISHED, recoverable=True)
+    return None
+
+
+def _reconsidered(ending: Ending, failure: Failure, stop: Stop) -> Ending:
+    if failure is LOST_CALL and stop.has_other_choices:
+        return Ending(recoverable=True)  # one choice that is of no use must not cost the client the others
+    is_cut = failure is UNFINISHED or failure.code == CUT_CONNECTION
+    return replace(ending, recoverable=True) if is_cut and stop.cut_may_be_parse_error else ending
 
 
 def _broke_off(reader: TurnReader, stop: Stop) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .markers import HEADER_WORDS, MARKER, PATIENCE
 
@@ -16,11 +16,11 @@ _CLOSERS = re.compile(rf"[\s\]}}]*+(?:(?:{MARKER.pattern}).*)?", re.DOTALL)
 _read_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
 
 
-@dataclass(frozen=True, slots=True)
-class Tools:
+class Tools(NamedTuple):
     names: frozenset[str] = frozenset()
     offered: bool = False
     parallel: bool = True
+    streams: bool = False  # arguments go out as they come
     json_answer: bool = False  # the request wants JSON for an answer, so JSON need not be a call's arguments
 
     def declares(self, name: str | None) -> bool:

@@ -315,7 +315,7 @@ class Turn:
 
     def _streams(self, call: Call) -> bool:
         """An undeclared call waits, as it may prove to be none."""
-        if self.settings.tool_calls != "stream" or Fault.GAP in self.faults:
+        if not self.tools.streams or Fault.GAP in self.faults:
             return False
         return self.tools.declares(call.name)
 

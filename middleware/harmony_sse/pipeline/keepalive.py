@@ -1,4 +1,4 @@
-"""When a silent stream needs an empty delta. It rides on upstream events, so there is no timer."""
+"""When a silent stream needs a sign of life. It rides on upstream events, so there is no timer."""
 
 from __future__ import annotations
 
@@ -6,21 +6,26 @@ from time import monotonic
 
 
 class KeepAlive:
-    __slots__ = ("_interval", "quiet_since")
+    __slots__ = ("_interval", "_quiet_since")
 
     def __init__(self, interval: float) -> None:
         self._interval = interval
-        self.quiet_since: float | None = None  # None whenever something has gone out
+        self._quiet_since: float | None = None
 
-    def due(self, sent: bytes) -> bool:
+    @property
+    def is_quiet(self) -> bool:
+        """Whether nothing went out for the last event."""
+        return self._quiet_since is not None
+
+    def is_due(self, sent: bytes) -> bool:
         """Call for each upstream event, with what went out for it."""
         if sent:
-            self.quiet_since = None
+            self._quiet_since = None
             return False
         now = monotonic()
-        if self.quiet_since is None:
-            self.quiet_since = now
-        elif self._interval and now - self.quiet_since >= self._interval:
-            self.quiet_since = now
+        if self._quiet_since is None:
+            self._quiet_since = now
+        elif self._interval and now - self._quiet_since >= self._interval:
+            self._quiet_since = now
             return True
         return False

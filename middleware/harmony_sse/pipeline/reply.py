@@ -1,218 +1,316 @@
-"""One client response in the making: upstream bytes in, client bytes out, across every generation."""
+"""One client response in the making: upstream bytes in, client bytes out, across every generation.
+
+For each generation call `begin`, `feed` (or `feed_whole`), `end` and `conclude`. Then call `finish` once.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Sequence
 
-from ..base.codec import Json, load_object
-from ..base.errors import Failure, Refusal
-from ..base.sse import Framer, data_of, error_in, is_done
-from ..base.upstream_errors import failure_in
-from ..harmony.ending import EMPTY, Ending
+from ..base.errors import Failure, LimitExceeded, Refusal
+from ..engines import Model
+from ..harmony.ending import Ending, Stop, of_all_choices
 from ..repairs import Repair
-from ..request.options import Asked
-from ..request.plan import Leg
+from ..request.options import Options
+from ..request.upstream_request import Progress, UpstreamRequest
 from ..settings import Settings
-from .fast_path import Lanes, Splice
-from .usage import Ledger
+from . import facts
+from .choice import Choice
+from .facts import Fact, Output
+from .fast_path import FastPath
+from .filter_chain import FilterChain
+from .generation import Generation, Phase
+from .parts import Parts, Setup, Sink
+from .templates import Splice
+from .usage import Counts, Usage
 
 
-class Reply(ABC):
-    """Call `begin`, `feed` (or `feed_whole`), `end` and `conclude` for each generation, then `settle` and `finish`."""
-
-    api: Literal["chat", "responses"] = "chat"
-    translates = False  # the client's wire format is not the upstream's
-
-    def __init__(self, asked: Asked, settings: Settings, ledger: Ledger) -> None:
-        self.asked = asked
-        self.settings = settings
-        self.ledger = ledger
-        self.repairs: set[Repair] = set()
-        self.streaming = asked.stream
-        self.error: Failure | None = None
-        self.done = False  # the upstream has marked the end of this generation
-        self.unwanted = False  # the rest of this generation is of no use, so it should be stopped
+class Reply:
+    def __init__(self, parts: Parts, options: Options, settings: Settings, model: Model) -> None:
+        self.parts = parts
+        self.setup = Setup(options, settings, model, set(), Usage())
+        self.streaming = options.stream
+        self._choices: dict[int, Choice] = {}
+        self._finishing: int | None = None  # the choice whose finish reason came last
+        self._prompt: Sequence[int] | None = None  # the ids that come before the turn's
+        self._made_sink: Sink | None = None
+        self._aside_filters = FilterChain.of(parts.filters, self.setup)
+        self._fast_path = FastPath(settings.max_event_bytes)
         self._splice: Splice | None = None
-        self._lanes = Lanes()
-        self._framer = Framer(settings.max_event_bytes)
+        self._generation: Generation
 
     @property
-    def over(self) -> bool:
-        return self.done or self.unwanted or self.error is not None
+    def id(self) -> str:
+        return self._made_sink.id if self._made_sink else ""
 
     @property
     def splice(self) -> Splice | None:
         """The fast path, while the next packet may be one plain event. It gives None for any other."""
-        return self._splice if self._splice and not self._framer.buffer else None
+        return self._splice if self._splice and not self._generation.framer.buffer else None
+
+    @property
+    def is_over(self) -> bool:
+        return self._generation.phase is not Phase.RUNNING
+
+    @property
+    def is_unwanted(self) -> bool:
+        return self._generation.phase is Phase.UNWANTED
+
+    @property
+    def has_finish_reasons(self) -> bool:
+        choices = self._choices.values()
+        return len(choices) >= self.setup.options.choices and all(choice.finish for choice in choices)
+
+    @property
+    def lacks_ids(self) -> bool:
+        """Whether token ids were asked for, and text came without them."""
+        readers = [choice.reader for choice in self._choices.values()]
+        has_only_text = any(reader.deltas and not reader.id_count for reader in readers)
+        return has_only_text and self._generation.request.vocabulary is not None
+
+    @property
+    def generated(self) -> int:
+        """Tokens in this generation, or the fewest that it can have had."""
+        return self.setup.usage.reported or sum(choice.generated for choice in self._choices.values())
 
     @property
     def spent(self) -> int:
         """Tokens in all generations so far."""
-        return self.ledger.earlier + self.generated
+        return self.setup.usage.earlier + self.generated
 
-    def begin(self, leg: Leg, streamed: bool | None = None) -> bytes:
-        """A generation begins. `streamed` is its form, where it has one. Returns what was left of the one before."""
-        if streamed is not None and not leg.step and not self.translates:
-            self.streaming = streamed
+    def progress(self) -> Progress:
+        choice = self._choice(0)
+        tokens = choice.reader.tokens
+        return Progress(
+            spent=self.spent,
+            spent_earlier=self.setup.usage.earlier,
+            is_committed=choice.turn.committed,
+            prompt=self._prompt,
+            ids=tokens.resume_ids() if tokens else None,
+            text=choice.sent_text,
+            must_answer_next=choice.turn.must_answer_next(choice.reader.held),
+        )
+
+    def begin(self, request: UpstreamRequest, *, streamed: bool | None = None) -> bytes:
+        """`streamed` is the response's form, where it has one. Returns what the last generation had held."""
+        setup = self.setup
+        source = self.parts.sources[request.route](setup, request)
         out = b""
-        if leg.step:
-            generated = max(self.generated, leg.replaces)
-            out = self._make_way_for(leg)
-            self.ledger.next_generation(generated)
-        self.ledger.note_prompt(leg.prompt_size)
-        self.repairs |= leg.repairs
-        self.error, self.done, self.unwanted, self._lanes = None, False, False, Lanes()
-        self._framer = Framer(self.settings.max_event_bytes)
-        self._begin(leg)
+        if request.step:
+            setup.usage.next_generation(max(self.generated, request.failed_tokens))
+            out = self._sink.pause(self._choice(0).go_on(request, source.content))
+        elif streamed is not None and not self.parts.is_bridged:
+            self.streaming = streamed
+        setup.usage.note_prompt(request.prompt_size)
+        setup.repairs.update(request.repairs)
+        self._generation = Generation(request, source, setup.settings.max_event_bytes)
+        self._fast_path = FastPath(setup.settings.max_event_bytes)
+        self._prompt = request.prompt
+        self._finishing = None
         return out
 
     def feed(self, data: bytes) -> bytes:
         """What the client gets for some bytes of an event stream."""
-        out, framer, limit = [], self._framer, self.settings.max_event_bytes
+        generation = self._generation
+        out = []
         try:
-            for raw in framer.feed(data):
-                if len(raw) > limit:
-                    framer.check(raw)
+            for raw in generation.framer.feed(data):
+                generation.framer.check(raw)
                 spliced = self._splice(raw) if self._splice else None
-                out.append(self._event(raw) if spliced is None else spliced)
-            if framer.buffer:
-                framer.check()
+                if spliced is None:
+                    if self._splice:
+                        self._leave_fast_path()
+                    spliced = self._apply(generation.facts_in(raw))
+                out.append(spliced)
+            if generation.framer.buffer:
+                generation.framer.check(generation.framer.buffer)
         except Refusal as refusal:
             self.fail(refusal.failure)
         return b"".join(out)
 
     def feed_whole(self, body: bytes) -> bytes | None:
-        """The same for an unstreamed response. None where it is none that can be read."""
+        """The same for an unstreamed response. None where it is no turn."""
         try:
-            payload = load_object(body)
-            if payload and (failure := failure_in(payload)):
-                self.error = failure
-                return b""
-            out = self._whole(body, payload) if payload else None
+            found = self._generation.facts_in_whole(body)
+            return None if found is None else self._apply(found)
         except Refusal as refusal:
             self.fail(refusal.failure)
             return b""
-        self.done = out is not None
-        return out
 
     def end(self, failure: Failure | None = None) -> bytes:
-        """The upstream has ended, or failed. A last event counts without its blank line, if it is whole."""
-        rest = self._framer.finish().rstrip(b"\r\n")
-        data = data_of(rest + b"\n\n")
-        try:
-            whole = data is not None and (is_done(data) or load_object(data) is not None)
-        except Refusal:
-            whole = False
-        out = self.feed(rest + b"\n\n") if whole else b""
+        """The upstream has sent its last byte, or has failed."""
+        last_event = self._generation.last_event()
+        out = self.feed(last_event) if last_event else b""
         self._leave_fast_path()
-        if not self.over:
-            self.error = failure
+        if failure:
+            self._generation.end(facts.End(failure))
         return out
 
     def fail(self, failure: Failure) -> None:
+        """For a failure of our own, such as a limit."""
         self._leave_fast_path()
-        self.error, self.unwanted = self.error or failure, True
-        self._framer.finish()
+        self._generation.cancel(failure)
+        self._generation.framer.finish()
 
-    def conclude(self) -> Ending:
+    def conclude(self) -> tuple[bytes, Ending]:
+        """Judge the generation."""
         self._leave_fast_path()
+        out = b""
         try:
-            return self._conclude()
+            out = self._apply(self._generation.source.finish())
+            endings = [self._judge(choice) for choice in list(self._choices.values()) or [self._choice(0)]]
         except Refusal as refusal:
-            return Ending(failure=refusal.failure)
+            return out, Ending(failure=refusal.failure)
+        is_cut_off = self.streaming and self._generation.phase is not Phase.COMPLETE
+        return out, of_all_choices(endings, are_missing=is_cut_off and len(endings) < self.setup.options.choices)
 
-    def settle(self, ending: Ending) -> Ending:
-        """No other generation follows. Returns how the turn ends for the client."""
-        final = self._give_up(ending)
-        if final.recoverable and not final.failure and self.empty_is_error:
-            return Ending(failure=EMPTY)
-        if final.failure and self.asked.exclude_reasoning:
-            return replace(final, failure=final.failure.without_output())
-        return final
+    def finish(self, ending: Ending) -> tuple[bytes, Ending]:
+        """No other generation follows. Returns the rest of the response, and how it ends for the client."""
+        has_one_ending = ending.failure is not None or len(self._choices) == 1
+        choices = {index: choice for index, choice in self._choices.items() if not choice.is_closed}
+        lasts = {
+            index: choice.close(ending if has_one_ending else choice.ending or ending)
+            for index, choice in (choices or {0: self._choice(0)}).items()
+        }
+        final = of_all_choices([own for _, own in lasts.values()])
+        out = [
+            self._sink.end_choice(index, events, final if final.failure else own)
+            for index, (events, own) in lasts.items()
+        ]
+        return b"".join(out) + self._sink.finish(final, self._counts()), final
 
-    def answer_with_a_status(self) -> None:
-        """Nothing has gone out, so an error need not be an event."""
-        self.streaming = False
+    def abort(self, failure: Failure) -> bytes:
+        return self._sink.abort(failure)
 
-    def _event(self, raw: bytes) -> bytes:
-        if self._splice:
-            self._leave_fast_path()
-        data = data_of(raw)
-        if data is not None and len(data) < 16 and is_done(data):
-            return self._done(raw)
-        if self.done or self.unwanted or self.error:
+    @property
+    def _sink(self) -> Sink:
+        """It is made late, as the upstream's first response decides whether it streams."""
+        if self._made_sink is None:
+            self._made_sink = self.parts.sink(self.setup, self.streaming)
+        return self._made_sink
+
+    def _choice(self, index: int) -> Choice:
+        if index not in self._choices:
+            limit = self.setup.settings.max_choices
+            if len(self._choices) >= limit:
+                raise LimitExceeded("the number of choices", f"max_choices={limit}")
+            generation = self._generation
+            self._choices[index] = Choice(self.setup, self.parts, generation.request, generation.source.content)
+        return self._choices[index]
+
+    def _apply(self, found: Sequence[Fact]) -> bytes:
+        out = b""
+        for fact in found:
+            out += self._write(fact) if isinstance(fact, Output) else self._note(fact)
+        return out
+
+    def _write(self, output: Output) -> bytes:
+        """The general path of one event."""
+        choice = self._choices.get(output.choice) or self._choice(output.choice)
+        if choice.is_closed:
             return b""
-        payload = None if data is None else load_object(data)
-        if payload is None or "error" in payload or "message" in payload or "detail" in payload:
-            self.error = _failure_in(raw, payload)
-        if self.error:
-            return self._read(raw, payload) if payload and payload.pop("error", None) and "choices" in payload else b""
-        return self._unread(raw) if payload is None else self._read(raw, payload)
+        out = b"" if self._finishing is None else self._close_finished(unless=output.choice)
+        events = choice.read(output)
+        sink = self._made_sink or self._sink
+        out += sink.feed(events, output, is_undecided=choice.reader.is_undecided)
+        if choice.turn.has_run_on:
+            self._cancel_if_only_invented_text_is_left()
+        elif output.may_repeat and not choice.finish and self.setup.options.choices == 1:
+            self._splice = self._fast_path.enter(output, events, self._generation.source, choice, sink)
+        return out
+
+    def _note(self, fact: Fact) -> bytes:
+        match fact:
+            case facts.Aside():
+                if self._aside_filters:
+                    self._aside_filters.feed([], fact)
+                return self._sink.aside(fact)
+            case facts.Finish():
+                return self._note_finish(fact)
+            case facts.Split():
+                out = self._apply(fact.facts)
+                return fact.raw if out == fact.as_parts else out
+            case facts.Leftovers():
+                turn = self._choice(0).turn
+                return b"" if turn.answered or turn.has_call else self._apply(fact.facts)
+            case facts.End():
+                self._generation.end(fact)
+            case facts.PromptIds():
+                self._prompt = fact.ids
+                self.setup.usage.note_prompt(len(fact.ids))
+            case facts.OtherOutput():
+                self._choice(fact.choice).turn.note_other_output(is_answer=fact.is_answer)
+            case facts.Withheld():
+                self._choice(fact.choice).reader.distrust_ids()
+            case facts.Gap():
+                self._note_gap(fact)
+        return b""
+
+    def _note_finish(self, finish: facts.Finish) -> bytes:
+        choice = self._choice(finish.choice)
+        if choice.is_closed:
+            return b""
+        out = self._close_finished(unless=finish.choice)
+        choice.note_finish(finish)
+        self._finishing = finish.choice
+        return out
+
+    def _note_gap(self, gap: facts.Gap) -> None:
+        for choice in self._choices.values():
+            choice.turn.lose_event(in_call=gap.in_call)
+
+    def _close_finished(self, *, unless: int) -> bytes:
+        """With n > 1, a choice that has its answer need not wait for the others."""
+        index = self._finishing
+        if index is None or index == unless:
+            return b""
+        self._finishing = None
+        choice = self._choices[index]
+        if not choice.turn.answered:
+            return b""
+        ending = self._judge(choice)
+        return b"" if ending.failure else self._sink.end_choice(index, *choice.close(ending))
+
+    def _cancel_if_only_invented_text_is_left(self) -> None:
+        options = self.setup.options
+        if options.wants_run_on or self._generation.is_whole or self.has_finish_reasons:
+            return
+        choices = self._choices.values()
+        if len(choices) >= options.choices and all(choice.finish or choice.turn.has_run_on for choice in choices):
+            self._generation.cancel()
+
+    def _judge(self, choice: Choice) -> Ending:
+        if choice.ending:
+            return choice.ending
+        setup = self.setup
+        generation = self._generation
+        ending = choice.conclude(
+            Stop(
+                done=generation.phase is Phase.COMPLETE,
+                error=generation.failure,
+                out_of_tokens=self.generated >= self._budget(choice) * setup.options.choices,
+                stop_strings=setup.options.has_stop_strings,
+                is_recovery=generation.request.step is not None,
+                has_other_choices=setup.options.choices > 1,
+                cut_may_be_parse_error=generation.source.may_cut_a_failed_turn,
+            )
+        )
+        has_another_reason = ending.good and ending.reason != (choice.finish.reason if choice.finish else None)
+        # Finding a call in raw text changes the reason too, but that has a name already.
+        if has_another_reason and generation.source.names_finish_reason and not setup.repairs:
+            setup.repairs.add(Repair.FINISH_REASON)
+        return ending
+
+    def _budget(self, choice: Choice) -> int:
+        allowed = self._generation.request.budget or (choice.finish.budget if choice.finish else None)
+        return allowed or self.setup.model.context - (self.setup.usage.prompt or 0)
+
+    def _counts(self) -> Counts | None:
+        """Usage is made up here only where something that we did has kept the upstream's from being true."""
+        usage = self.setup.usage
+        is_cut_short = self.is_unwanted or Repair.SALVAGED in self.setup.repairs
+        return usage.total(self.generated) if usage.latest or usage.earlier or is_cut_short else None
 
     def _leave_fast_path(self) -> None:
         self._splice = None
-        self._lanes.leave()
-
-    @property
-    @abstractmethod
-    def id(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def generated(self) -> int:
-        """Tokens in this generation, or the fewest that it can have had."""
-
-    @property
-    @abstractmethod
-    def has_finished(self) -> bool:
-        """Whether the upstream has given a finish reason."""
-
-    @abstractmethod
-    def _read(self, raw: bytes, payload: Json) -> bytes: ...
-
-    @abstractmethod
-    def _whole(self, body: bytes, payload: Json) -> bytes | None: ...
-
-    @abstractmethod
-    def _unread(self, raw: bytes) -> bytes:
-        """A comment, or an event that cannot be read."""
-
-    @abstractmethod
-    def _done(self, raw: bytes) -> bytes: ...
-
-    @abstractmethod
-    def _conclude(self) -> Ending: ...
-
-    @abstractmethod
-    def _make_way_for(self, leg: Leg) -> bytes:
-        """A recovery has been accepted: what can go out before it begins."""
-
-    @abstractmethod
-    def _begin(self, leg: Leg) -> None: ...
-
-    @abstractmethod
-    def _give_up(self, ending: Ending) -> Ending: ...
-
-    @abstractmethod
-    def finish(self, ending: Ending) -> bytes:
-        """The rest of the stream, or the whole unstreamed body."""
-
-    @abstractmethod
-    def abort(self, failure: Failure) -> bytes:
-        """An error ending that trusts none of the state, for use after a bug."""
-
-    @property
-    def empty_is_error(self) -> bool:
-        """In the Responses API, an empty `completed` would hide the failure."""
-        return self.api == "responses" or self.settings.on_empty == "error"
-
-
-def _failure_in(raw: bytes, payload: Json | None) -> Failure | None:
-    if payload and (failure := failure_in(payload)):
-        return failure
-    if (marked := error_in(raw)) is None:
-        return None
-    said = load_object(marked) or {"message": marked.decode(errors="replace")}
-    return failure_in(said) or failure_in({"error": said})
+        self._fast_path.leave()

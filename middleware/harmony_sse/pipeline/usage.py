@@ -2,61 +2,66 @@
 
 from __future__ import annotations
 
-from ..base.codec import Json, as_count, as_object
+from typing import NamedTuple
 
 
-class Ledger:
-    __slots__ = ("_earlier_reasoning", "_first", "_input", "_output", "_several", "earlier", "latest", "prompt")
+class Counts(NamedTuple):
+    """Tokens."""
 
-    def __init__(self, input: str, output: str) -> None:
-        """The arguments name the two counts, which the APIs spell differently."""
-        self._input, self._output = input, output
+    prompt: int | None = None
+    generated: int | None = None
+    cached: int = 0  # of the prompt
+    reasoning: int = 0  # of those generated
+    # The upstream's own usage objects, for a sink of the same format: this generation's, and the first's.
+    origin: object = None
+    first_origin: object = None
+    is_sum: bool = False  # it differs from `origin`, or there is none
+
+
+class Usage:
+    __slots__ = ("_earlier_reasoning", "_first", "_generations", "earlier", "latest", "prompt")
+
+    def __init__(self) -> None:
         self.prompt: int | None = None
         self.earlier = 0  # tokens from the generations before this one
-        self.latest: Json | None = None  # this generation's own usage
-        self._first: Json = {}
+        self.latest: Counts | None = None  # as the upstream has reported this generation
+        self._first = Counts()
         self._earlier_reasoning = 0
-        self._several = False
+        self._generations = 1
 
     @property
     def reported(self) -> int | None:
         """What the upstream says this generation has made."""
-        return as_count(self.latest.get(self._output)) if self.latest else None
+        return self.latest.generated if self.latest else None
 
-    def note(self, usage: Json) -> Json:
-        """Returns the usage to show: `usage` itself while there has been only one generation."""
-        self.latest = usage
-        return self._total(usage) if self._several else usage
+    def note(self, counts: Counts) -> Counts:
+        """Returns the usage to show."""
+        self.latest = counts
+        return counts if self._generations == 1 else self._sum(counts)
 
     def note_prompt(self, size: int) -> None:
         self.prompt = self.prompt or size or None
 
     def next_generation(self, generated: int) -> None:
-        if self.latest and not self._several:
+        if self.latest and self._generations == 1:
             self._first = self.latest
-            self.prompt = as_count(self.latest.get(self._input))
-        self._earlier_reasoning += self._reasoning(self.latest or {})
+            self.prompt = self.latest.prompt
+        self._earlier_reasoning += self.latest.reasoning if self.latest else 0
         self.earlier += generated
-        self.latest, self._several = None, True
+        self.latest = None
+        self._generations += 1
 
-    def total(self, generated: int) -> Json:
+    def total(self, generated: int) -> Counts:
         """The usage of the whole response. Where the upstream gave none, `generated` stands in."""
-        return self.note(self.latest) if self.latest else self._total({self._output: generated})
+        return self.note(self.latest) if self.latest else self._sum(Counts(generated=generated))
 
-    def _reasoning(self, usage: Json) -> int:
-        return as_count(as_object(usage.get(f"{self._output}_details")).get("reasoning_tokens")) or 0
-
-    def _total(self, usage: Json) -> Json:
-        prompt = self.prompt or as_count(usage.get(self._input)) or 0
-        generated = self.earlier + (as_count(usage.get(self._output)) or 0)
-        total = {**usage, self._input: prompt, self._output: generated, "total_tokens": prompt + generated}
-        # A later generation finds the prompt in the cache, which says nothing about the request.
-        cache = f"{self._input}_details"
-        if details := self._first.get(cache):
-            total[cache] = details
-        elif as_object(total.get(cache)).get("cached_tokens"):
-            total[cache] = {**total[cache], "cached_tokens": 0}
-        if reasoning := self._earlier_reasoning + self._reasoning(usage):
-            key = f"{self._output}_details"
-            total[key] = {**as_object(usage.get(key)), "reasoning_tokens": reasoning}
-        return total
+    def _sum(self, latest: Counts) -> Counts:
+        return Counts(
+            prompt=self.prompt or latest.prompt or 0,
+            generated=self.earlier + (latest.generated or 0),
+            cached=self._first.cached,  # a later generation finds the prompt in the cache, which says nothing
+            reasoning=self._earlier_reasoning + latest.reasoning,
+            origin=latest.origin,
+            first_origin=self._first.origin,
+            is_sum=True,
+        )

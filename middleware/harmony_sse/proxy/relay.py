@@ -13,6 +13,7 @@ from ..base.errors import CUT_CONNECTION, Failure, Refusal
 from ..base.sse import DONE, event_of
 from ..exchange.client import Client
 from ..exchange.messages import Headers, header, is_event_stream, without
+from ..wires import wire_for
 
 _HOP_BY_HOP = (
     b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection", b"te",
@@ -46,7 +47,8 @@ class Relay:
         elif self._closing or not scope["raw_path"].startswith(b"/"):
             await Client(send).refuse(_SHUTTING_DOWN if self._closing else _BAD_TARGET)
         else:
-            done = b"" if scope["path"].endswith("/responses") else DONE
+            wire = wire_for(scope["path"])
+            done = wire.last_event if wire else DONE
             call = _Call(receive, send, done, self._transparent)
             pump = asyncio.create_task(call.pump(self._connect(), self._target(scope), scope))
             self._open.add(pump)

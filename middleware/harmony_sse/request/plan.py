@@ -1,127 +1,217 @@
-"""Which requests go upstream for one client request: the first, a stand-in for a refused one, a recovery."""
+"""Which requests go upstream for one client request: the first, a stand-in for a refused one, a recovery.
+
+A plan decides, and changes nothing: neither itself, nor the request, nor the turn. So it can run in a
+thread, and a request that the upstream turns away leaves no trace.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass
 
-from ..base.codec import Json, loads
-from ..harmony.tokens import Vocabulary
-from ..repairs import Repair
-from .refusals import Change, Changes, Complaint, Lesson, usual_changes
+from ..base.codec import Json, dumps, loads
+from ..base.errors import BadRequest
+from ..engines import Model
+from ..settings import Settings
+from . import history
+from .conversation import Conversation
+from .format import RequestFormat
+from .options import Options
+from .prompt import Library, render_prompt, render_turn
+from .prompt_text import Unrenderable
+from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint, Lesson, usual_changes
+from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, UpstreamRequest
 
-if TYPE_CHECKING:
-    from ..pipeline.reply import Reply
-
-ReplyT = TypeVar("ReplyT", bound="Reply", covariant=True)
-Route = Literal["chat/completions", "completions", "responses"]
-Recovery = Literal["resume", "retry"]
-
-_REPAIR_OF = {
-    Change.HISTORY: Repair.HISTORY,
-    Change.WRAP_ARGUMENTS: Repair.HISTORY,
-    Change.DROP_REASONING_BESIDE_CONTENT: Repair.HISTORY,
-    Change.EFFORT: Repair.REASONING_EFFORT,
+_CURES_OF_HISTORY = {
+    Change.DROP_REASONING_BESIDE_CONTENT: history.drop_reasoning_beside_content,
+    Change.WRAP_ARGUMENTS: history.wrap_arguments,
 }
+# In this order, as each may undo part of the one before.
+_CHANGES_OF_SPELLING = (
+    Change.RENAME,
+    Change.AVOID_REASONING_CONTENT,
+    Change.AVOID_REASONING,
+    Change.EFFORT,
+    Change.WITHHOLD_EXCLUSION,
+)
 
 
 @dataclass(frozen=True, slots=True)
-class Leg:
-    """One request to the upstream."""
+class Plan:
+    body: bytes  # only the request's bytes are kept while the response streams
+    format: RequestFormat
+    options: Options
+    settings: Settings
+    model: Model
+    lessons: frozenset[Lesson]
+    library: Library | None
+    needs_route_for: str | None = None  # the field that kept the request off the bridge
 
-    route: Route
-    client_body: bytes = b""
-    budget: int | None = None
-    step: Recovery | None = None
-    allowed: Changes = frozenset()  # none: it is the request as the client sent it
-    made: Changes = frozenset()  # those of them that changed anything
-    refused: tuple[Changes, ...] = ()  # what was made of the requests that this one stands in for
-    lesson: Lesson | None = None  # it holds if this stand-in succeeds
-    vocabulary: Vocabulary | None = None  # set where token ids were asked for
-    prompt: array[int] | None = None  # for /v1/completions: all that comes before this generation's ids
-    prompt_size: int = 0  # of the client's own prompt, in tokens
-    continues: bool = False  # it carries on from the ids that the reader holds
-    header: Sequence[int] = ()  # of the answer, where a resume without ids forces one
-    replaces: int = 0  # tokens that the failed generation's text is known to take
+    def read(self, request: Json) -> Conversation:
+        """A request for another model goes as it came, so its history is of no interest."""
+        return self.format.read(request) if self.options.is_claimed_by_name else Conversation(request)
 
-    @property
-    def hide_ids(self) -> bool:
-        """Whether token ids come that the client did not ask for."""
-        return Change.TAP in self.made
-
-    @property
-    def repairs(self) -> set[Repair]:
-        return {_REPAIR_OF[change] for change in self.made if change in _REPAIR_OF}
-
-
-class Prepared(NamedTuple):
-    """The body is kept apart, as it may be large and is needed only once."""
-
-    leg: Leg
-    body: bytes
-
-
-class Plan(ABC, Generic[ReplyT]):
-    def __init__(self, body: bytes, reply: ReplyT, lessons: frozenset[Lesson]) -> None:
-        self.reply = reply
-        self._body = body
-        self._lessons = lessons
-        self._asked = reply.asked
-        self._settings = reply.settings
-
-    def first(self, request: Json) -> Prepared:
-        """May change `request`. One that is claimed only by its response goes as it came."""
-        allowed = usual_changes(self._lessons) if self._asked.matched else frozenset()
-        return self._first(request, allowed)
-
-    def instead(self, leg: Leg, complaint: Complaint) -> Prepared | None:
-        """What to send when the upstream has refused the first request, or a stand-in for it."""
-        if not complaint.may_be_a_refusal:
-            return None
-        refused = (*leg.refused, leg.made)
-        for stand_in in complaint.stand_ins(leg.made, self._request()):
-            own, body = self._own_route(self._request(), stand_in.changes)
-            if own.made not in refused:
-                return Prepared(replace(own, refused=refused, lesson=stand_in.lesson), body)
-        return None
-
-    @abstractmethod
-    def is_slow(self, request: Json) -> bool:
+    def is_slow(self, conversation: Conversation) -> bool:
         """Whether `first` would take too long for the event loop."""
+        return self._begins_with_completions or history.is_slow_to_clean(conversation)
 
-    @abstractmethod
-    def steps(self, first: Leg) -> list[Recovery]:
+    def first(self, conversation: Conversation) -> Prepared:
+        allowed = usual_changes(self.lessons) if self.options.is_claimed_by_name else frozenset()
+        request = UpstreamRequest(self.format.route, self.body, may_resume=self._may_resume, allowed=allowed)
+        if not self._begins_with_completions:
+            return self._for_own_route(conversation, request)
+        try:
+            changed, made = self._changed(conversation, allowed)
+            prompt = self._render(changed)
+            return self._for_completions(changed, request._replace(made=made, prompt_size=len(prompt)), prompt)
+        except Unrenderable:
+            return self._for_own_route(conversation, request)
+
+    def instead(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
+        """What to send when the upstream has refused the first request, or a stand-in for it."""
+        if self.needs_route_for and complaint.lacks_the_route:
+            problem = f"needs a /{self.format.route} route of the upstream's own, and it has none"
+            raise BadRequest(self.needs_route_for, problem)
+        if refused.route != COMPLETIONS:
+            return self._stand_in(refused, complaint) if complaint.may_be_a_refusal else None
+        if complaint.status not in (*REFUSED, *NO_SUCH_ROUTE):
+            return None
+        request = UpstreamRequest(self.format.route, self.body, allowed=refused.allowed)
+        return self._for_own_route(self._conversation(), request)
+
+    def steps(self, first: UpstreamRequest, progress: Progress) -> list[RecoveryStep]:
         """The recoveries that apply, best first. `first` is the request that the upstream accepted."""
+        options = self.options
+        is_out_of_budget = options.budget is not None and progress.spent >= options.budget
+        if options.choices > 1 or is_out_of_budget:
+            return []
+        steps: list[RecoveryStep] = []
+        if first.may_resume and (progress.ids is not None or progress.text):
+            steps.append("resume")
+        if options.may_be_retried and not progress.is_committed:
+            steps.append("retry")
+        return steps
 
-    @abstractmethod
-    def recover(self, step: Recovery, first: Leg) -> Prepared | None:
+    def recover(self, step: RecoveryStep, first: UpstreamRequest, progress: Progress) -> Prepared | None:
         """The request for a step, or None where it proves impossible."""
+        request = UpstreamRequest(self.format.route, self.body, step=step, allowed=first.allowed)
+        if step == "retry":
+            return self._for_own_route(self._conversation(), request, progress.spent)
+        try:
+            return self._resume(request, progress)
+        except Unrenderable:
+            return None
 
     @property
-    def advice(self) -> str | None:
-        """What the operator should hear about, given how the first request went."""
+    def _may_use_completions(self) -> bool:
+        options = self.options
+        engine = self.model.engine
+        has_the_route = engine.completions or self.settings.source == "completions"
+        if not has_the_route or self.library is None or Lesson.COMPLETIONS in self.lessons:
+            return False
+        needs_a_grammar = options.has_strict_tools and engine.strict_tools
+        return options.fits_completions and options.choices == 1 and not needs_a_grammar
+
+    @property
+    def _begins_with_completions(self) -> bool:
+        return self.settings.source == "completions" and self._may_use_completions
+
+    @property
+    def _may_resume(self) -> bool:
+        return self.settings.resume and self.settings.retries > 0 and self._may_use_completions
+
+    @property
+    def _may_tap(self) -> bool:
+        options = self.options
+        engine = self.model.engine
+        if not (self.settings.tap and engine.tap):
+            return False
+        # Without a Harmony grammar, an engine may make a forced call out of output that is no call in Harmony.
+        may_invent_the_call = options.forces_call and not engine.strict_tools
+        return options.may_be_tapped and options.choices == 1 and not may_invent_the_call
+
+    def _conversation(self) -> Conversation:
+        return self.read(loads(self.body))
+
+    def _stand_in(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
+        conversation = self._conversation()
+        tried = (*refused.refused, refused.made)
+        for stand_in in complaint.stand_ins(refused.made, conversation.request):
+            request = refused._replace(allowed=stand_in.changes, refused=tried, lesson=stand_in.lesson, vocabulary=None)
+            prepared = self._for_own_route(conversation, request)
+            if prepared.request.made not in tried:
+                return prepared
         return None
 
-    def _first(self, request: Json, allowed: Changes) -> Prepared:
-        return self._own_route(request, allowed)
+    def _changed(self, conversation: Conversation, allowed: Changes) -> tuple[Json, Changes]:
+        """The request with the allowed changes, and those of them that it needed."""
+        engine = self.model.engine
+        messages, made = self._changed_history(conversation, allowed)
+        fields = self.format.with_history(conversation, messages, engine) if made else conversation.request
+        for change in _CHANGES_OF_SPELLING:
+            changed = self.format.with_change(fields, change, allowed, engine) if change in allowed else None
+            if changed is not None:
+                fields = changed
+                made.add(change)
+        return fields, frozenset(made)
 
-    @abstractmethod
-    def _own_route(self, request: Json, allowed: Changes, budget: int | None = None) -> Prepared:
-        """The request for the route that it is written for. `budget` replaces its own."""
+    def _changed_history(self, conversation: Conversation, allowed: Changes) -> tuple[history.Messages, set[Change]]:
+        messages = conversation.messages
+        if Change.HISTORY in allowed:
+            messages = history.clean(conversation, self.options.tools, self.settings)
+        made = set() if messages == conversation.messages else {Change.HISTORY}
+        for change, cure in _CURES_OF_HISTORY.items():
+            if change in allowed and (cured := cure(messages)) != messages:
+                messages = cured
+                made.add(change)
+        return messages, made
 
-    def _request(self) -> Json:
-        """The request again: only its bytes are kept while the response streams."""
-        request: Json = loads(self._body)
-        return request
+    def _for_own_route(self, conversation: Conversation, request: UpstreamRequest, spent: int = 0) -> Prepared:
+        fields, made = self._changed(conversation, request.allowed)
+        budget = self.options.budget
+        if budget and spent:
+            budget -= spent
+            fields = self.format.with_budget(fields, budget)
+        return self._prepared(fields, request._replace(made=made, budget=budget), conversation.request)
 
-    def _retry(self, first: Leg) -> Prepared:
-        budget = self._asked.budget
-        spent = self.reply.spent
-        leg, body = self._own_route(self._request(), first.allowed, budget - spent if budget and spent else None)
-        return Prepared(replace(leg, step="retry"), body)
+    def _resume(self, request: UpstreamRequest, progress: Progress) -> Prepared:
+        fields, _ = self._changed(self._conversation(), request.allowed)
+        prompt = progress.prompt or self._render(fields)
+        request = request._replace(prompt_size=len(prompt))
+        if progress.ids is not None:
+            request = request._replace(continues_ids=True)
+            return self._for_completions(fields, request, prompt, progress.ids, progress.spent)
+        if progress.text is None or self.library is None:
+            raise Unrenderable("turn")
+        vocabulary = self.library.vocabulary
+        turn = render_turn(progress.text, vocabulary, room=self.model.context - len(prompt))
+        header = vocabulary.header("final") if progress.must_answer_next else []
+        spent = max(progress.spent, progress.spent_earlier + len(turn))
+        request = request._replace(answer_header=header, failed_tokens=len(turn))
+        return self._for_completions(fields, request, [*prompt, *turn], header, spent)
 
-    def _is_out_of_budget(self) -> bool:
-        return bool(self._asked.budget and self.reply.spent >= self._asked.budget)
+    def _for_completions(
+        self, fields: Json, request: UpstreamRequest, prompt: Sequence[int], turn: Sequence[int] = (), spent: int = 0
+    ) -> Prepared:
+        budget = self.model.context - len(prompt) - len(turn)
+        if self.options.budget:
+            budget = min(budget, self.options.budget - spent)
+        completion = self.format.as_completion(fields, self.model.engine, [*prompt, *turn], budget, spent)
+        if completion is None or budget < 1:
+            raise Unrenderable("context")
+        return self._prepared(completion, request._replace(route=COMPLETIONS, budget=budget, prompt=array("I", prompt)))
+
+    def _prepared(self, fields: Json, request: UpstreamRequest, original: Json | None = None) -> Prepared:
+        """Adds the tap, where there can be one. A request that is still the `original` keeps its bytes."""
+        if self.library and Change.TAP in request.allowed and self._may_tap:
+            tapped = self.format.with_change(fields, Change.TAP, request.allowed, self.model.engine)
+            made = request.made if tapped is None else request.made | {Change.TAP}
+            request = request._replace(vocabulary=self.library.vocabulary, made=made)
+            fields = tapped or fields
+        return Prepared(request, self.body if fields is original else dumps(fields))
+
+    def _render(self, fields: Json) -> list[int]:
+        if self.library is None:
+            raise Unrenderable("library")
+        return render_prompt(self.format.read(fields), self.library, self.model.context)

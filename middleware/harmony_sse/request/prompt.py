@@ -1,4 +1,4 @@
-"""Renders a chat request as the token ids of a Harmony prompt, as vLLM does.
+"""Renders a conversation as the token ids of a Harmony prompt, as vLLM does.
 
 The Harmony library writes the system message and describes the tools. The other messages are framed here,
 so that their text can be encoded in short steps.
@@ -11,11 +11,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..base.codec import Json, as_object, as_objects, as_text, dumps
+from ..base.codec import dumps
 from ..harmony.markers import CALL, CHANNEL, END, ID_OF, MESSAGE, START
 from ..harmony.tokens import NEXT_MESSAGE, Vocabulary
+from .conversation import Conversation, Message, Tool
 from .prompt_text import PromptText, Unrenderable
+from .upstream_request import SentText
 
+_INSTRUCTING_ROLES = ("system", "developer")
 _MAX_TOOLS_BYTES = 256 << 10  # the library describes them in one step, which takes about 70 ms at this size
 
 
@@ -27,17 +30,17 @@ class Library:
     vocabulary: Vocabulary
 
 
-def render_prompt(request: Json, library: Library, context: int) -> list[int]:
+def render_prompt(conversation: Conversation, library: Library, context: int) -> list[int]:
     """The prompt, up to and including `<|start|>assistant`."""
-    history = as_objects(request.get("messages"))
-    if not history or len(history) != len(request["messages"]):
+    history = conversation.messages
+    if not history or not all(message.is_plain for message in history):
         raise Unrenderable("messages")
     prompt = PromptText(library.vocabulary, context)
     instructions = ""
-    if history[0].get("role") in ("system", "developer"):
-        instructions = _text(history[0].get("content"))
+    if history[0].role in _INSTRUCTING_ROLES:
+        instructions = history[0].text
         history = history[1:]
-    system, tools = _system_and_tools(request, library.encoding, prompt)
+    system, tools = _system_and_tools(conversation, library.encoding, prompt)
     prompt.add_ids(system)
     if instructions or tools:
         _developer(prompt, instructions, tools)
@@ -46,10 +49,10 @@ def render_prompt(request: Json, library: Library, context: int) -> list[int]:
     return prompt.ids
 
 
-def render_turn(reasoning: str, preamble: str, vocabulary: Vocabulary, room: int) -> list[int]:
+def render_turn(sent: SentText, vocabulary: Vocabulary, room: int) -> list[int]:
     """The messages that a failed turn has sent, closed, and the start of the next one."""
     turn = PromptText(vocabulary, room)
-    for channel, text in (("analysis", reasoning), ("commentary", preamble)):
+    for channel, text in (("analysis", sent.reasoning), ("commentary", sent.preamble)):
         if text:
             turn.add_ids(vocabulary.header(channel))
             turn.add_text(text)
@@ -57,24 +60,32 @@ def render_turn(reasoning: str, preamble: str, vocabulary: Vocabulary, room: int
     return turn.ids
 
 
-def _system_and_tools(request: Json, encoding: Any, prompt: PromptText) -> tuple[list[int], list[int]]:
+def _system_and_tools(conversation: Conversation, encoding: Any, prompt: PromptText) -> tuple[list[int], list[int]]:
     """The whole system message, and the part of the developer message that describes the tools."""
     import openai_harmony as harmony
 
-    tools = as_objects(request.get("tools"))
-    as_json = dumps(tools).decode()  # the library writes default values so
-    if any(tool.get("type") != "function" for tool in tools) or len(as_json.encode()) > _MAX_TOOLS_BYTES:
-        raise Unrenderable("tools")
-    for text in (as_json, *_strings_in(tools)):
-        prompt.check(text)
+    tools = conversation.tools
+    _check_tools(tools, prompt)
     try:
-        messages = [_system(harmony, request), *([_tools(harmony, tools)] if tools else [])]
+        messages = [_system(harmony, conversation.effort)]
+        if tools:
+            messages.append(_tools(harmony, tools))
         ids = list(encoding.render_conversation(harmony.Conversation.from_messages(messages)))
     except (ValueError, TypeError, RuntimeError) as error:
         raise Unrenderable(type(error).__name__) from None  # the library's own message may quote the prompt
     system_end = ids.index(ID_OF[END]) + 1
     tools_start = ids.index(ID_OF[MESSAGE], system_end) + 1 if tools else system_end
     return ids[:system_end], ids[tools_start:-1]
+
+
+def _check_tools(tools: Sequence[Tool], prompt: PromptText) -> None:
+    fields = [[tool.name, tool.description, tool.parameters] for tool in tools]
+    as_json = dumps(fields)  # the library writes default values so
+    are_functions = all(tool.kind == "function" and tool.name for tool in tools)
+    if not are_functions or len(as_json) > _MAX_TOOLS_BYTES:
+        raise Unrenderable("tools")
+    for text in (as_json.decode(), *_strings_in(fields)):
+        prompt.check(text)
 
 
 def _strings_in(value: object) -> Iterator[str]:
@@ -89,22 +100,15 @@ def _strings_in(value: object) -> Iterator[str]:
             pending += item
 
 
-def _system(harmony: Any, request: Json) -> Any:
+def _system(harmony: Any, effort: str) -> Any:
     content = harmony.SystemContent.new().with_conversation_start_date(datetime.date.today().isoformat())
-    effort = (
-        request.get("reasoning_effort")
-        or as_object(request.get("reasoning")).get("effort")
-        or as_object(request.get("chat_template_kwargs")).get("reasoning_effort")
-    )
     if effort:
-        content = content.with_reasoning_effort(harmony.ReasoningEffort(as_text(effort).capitalize()))
+        content = content.with_reasoning_effort(harmony.ReasoningEffort(effort.capitalize()))
     return harmony.Message.from_role_and_content(harmony.Role.SYSTEM, content)
 
 
-def _tools(harmony: Any, tools: list[Json]) -> Any:
-    functions = [as_object(tool.get("function")) for tool in tools]
-    describe = harmony.ToolDescription.new
-    described = [describe(f.get("name"), f.get("description") or "", f.get("parameters")) for f in functions]
+def _tools(harmony: Any, tools: Sequence[Tool]) -> Any:
+    described = [harmony.ToolDescription.new(tool.name, tool.description or "", tool.parameters) for tool in tools]
     content = harmony.DeveloperContent.new().with_function_tools(described)
     return harmony.Message.from_role_and_content(harmony.Role.DEVELOPER, content)
 
@@ -117,43 +121,34 @@ def _developer(prompt: PromptText, instructions: str, tools: Sequence[int] = ())
     prompt.add_ids([*tools, ID_OF[END]])
 
 
-def _history(prompt: PromptText, history: list[Json]) -> None:
+def _history(prompt: PromptText, history: Sequence[Message]) -> None:
     # The model is trained to see its reasoning across tool calls, and never after an answer.
-    answered = max((at for at, message in enumerate(history) if _is_answer(message)), default=-1)
+    last_answer = max((at for at, message in enumerate(history) if _is_answer(message)), default=-1)
     names: dict[str, str] = {}
     for at, message in enumerate(history):
-        role = message.get("role")
-        if role == "assistant":
-            _assistant(prompt, message, names, keep_reasoning=at > answered)
-        elif role == "tool":
-            name = names.get(as_text(message.get("tool_call_id"))) or as_text(message.get("name"))
-            _message(prompt, f"functions.{name} to=assistant", "commentary", _text(message.get("content")))
-        elif role in ("system", "developer"):
-            _developer(prompt, _text(message.get("content")))
-        elif role == "user":
-            _message(prompt, "user", "", _text(message.get("content")))
+        if message.role == "assistant":
+            names |= {call.id: call.name for call in message.calls}
+            _assistant(prompt, message, keep_reasoning=at > last_answer)
+        elif message.role == "tool":
+            name = names.get(message.call_id) or message.name
+            _message(prompt, f"functions.{name} to=assistant", "commentary", message.text)
+        elif message.role in _INSTRUCTING_ROLES:
+            _developer(prompt, message.text)
+        elif message.role == "user":
+            _message(prompt, "user", "", message.text)
         else:
             raise Unrenderable("role")
 
 
-def _assistant(prompt: PromptText, message: Json, names: dict[str, str], keep_reasoning: bool) -> None:
-    content = _text(message.get("content"))
-    calls = as_objects(message.get("tool_calls"))
-    reasoning = as_text(message.get("reasoning") or message.get("reasoning_content"))
-    if message.get("function_call"):
-        raise Unrenderable("function_call")
-    if content and calls:
-        _message(prompt, "assistant", "commentary", content)
-    if reasoning and keep_reasoning:
-        _message(prompt, "assistant", "analysis", reasoning)
-    if content and not calls:
-        _message(prompt, "assistant", "final", content)
-    for call in calls:
-        function = as_object(call.get("function"))
-        name = names[as_text(call.get("id"))] = as_text(function.get("name"))
-        arguments = function.get("arguments") or ""
-        text = arguments if isinstance(arguments, str) else dumps(arguments).decode()
-        _message(prompt, f"assistant to=functions.{name}", "commentary json", text, CALL)
+def _assistant(prompt: PromptText, message: Message, *, keep_reasoning: bool) -> None:
+    if message.text and message.calls:
+        _message(prompt, "assistant", "commentary", message.text)
+    if message.reasoning and keep_reasoning:
+        _message(prompt, "assistant", "analysis", message.reasoning)
+    if _is_answer(message):
+        _message(prompt, "assistant", "final", message.text)
+    for call in message.calls:
+        _message(prompt, f"assistant to=functions.{call.name}", "commentary json", call.arguments, CALL)
 
 
 def _message(prompt: PromptText, role: str, channel: str, text: str, terminator: str = END) -> None:
@@ -171,14 +166,5 @@ def _header(prompt: PromptText, role: str, channel: str = "") -> None:
     prompt.add_ids([ID_OF[MESSAGE]])
 
 
-def _is_answer(message: Json) -> bool:
-    return message.get("role") == "assistant" and bool(message.get("content")) and not message.get("tool_calls")
-
-
-def _text(content: object) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    parts = as_objects(content)
-    if parts != content or any(part.get("type") != "text" for part in parts):
-        raise Unrenderable("content")
-    return "".join(as_text(part.get("text")) for part in parts)
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and bool(message.text) and not message.calls

@@ -26,6 +26,7 @@ class Change(Enum):
     HISTORY = auto()
     RENAME = auto()
     EFFORT = auto()
+    WITHHOLD_EXCLUSION = auto()
     # These are cures, made only once the upstream has refused the client's own history.
     WRAP_ARGUMENTS = auto()
     AVOID_REASONING_CONTENT = auto()
@@ -43,8 +44,8 @@ class Lesson(Enum):
 
 
 Changes = frozenset[Change]
-_USUAL = frozenset((Change.TAP, Change.HISTORY, Change.RENAME, Change.EFFORT))
-_OUTSIDE_HISTORY = frozenset((Change.TAP, Change.EFFORT))
+_USUAL = frozenset((Change.TAP, Change.HISTORY, Change.RENAME, Change.EFFORT, Change.WITHHOLD_EXCLUSION))
+_OUTSIDE_HISTORY = frozenset((Change.TAP, Change.EFFORT, Change.WITHHOLD_EXCLUSION))
 _CURE_OF = {Lesson.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Lesson.REASONING: Change.AVOID_REASONING}
 
 
@@ -64,7 +65,7 @@ class Complaint:
     def __init__(self, status: int, body: bytes) -> None:
         self.status = status
         payload = (load_object(body) or {}) if len(body) <= _MAX_BODY else {}
-        failure = self.failure = failure_in(payload)
+        failure = self._failure = failure_in(payload)
         param = as_text(failure.original.get("param")) if failure and failure.original else ""
         said = complaint_in(payload) or body[:_MAX_TEXT].decode(errors="replace")
         self._text = engines.LIST_OF_FIELDS.sub("", f"{param} {said}"[:_MAX_TEXT].lower())
@@ -73,6 +74,13 @@ class Complaint:
     def may_be_a_refusal(self) -> bool:
         """A chat template that cannot take a history fails with a 500."""
         return self.status in (*REFUSED, 500)
+
+    @property
+    def lacks_the_route(self) -> bool:
+        """A 404 may also be the route's own answer about a model or an earlier response."""
+        if self.status != 404 or self._failure is None:
+            return self.status in NO_SUCH_ROUTE
+        return bool(engines.NO_ROUTE.search(self._failure.message.lower()))
 
     def stand_ins(self, made: Changes, fields: Iterable[str]) -> Iterator[StandIn]:
         """Other requests to try, best first. `made` was done to the refused one, which has these `fields`."""
@@ -121,4 +129,5 @@ class Complaint:
             return True
         if changed_history:
             return not names - {*_HISTORY_FIELDS, "tools"}
-        return bool(made) and not names and self.status in REFUSED
+        has_added_something = bool(made - {Change.WITHHOLD_EXCLUSION})
+        return has_added_something and not names and self.status in REFUSED

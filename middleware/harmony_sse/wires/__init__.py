@@ -1,1 +1,16 @@
-"""The wire formats."""
+"""The wire formats that clients speak. Each is a folder, and a row below."""
+
+from . import chat, responses
+from .wire import Wire
+
+WIRES: list[Wire] = [
+    chat.WIRE,
+    responses.WIRE,
+]
+
+
+def wire_for(path: str) -> Wire | None:
+    for wire in WIRES:
+        if path.endswith(f"/{wire.route}"):
+            return wire
+    return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...base.codec import Json, as_object, as_objects, as_requested_count, as_text
 from ...engines import Engine
-from ...request.options import BUDGET_FIELDS, wants_json
+from ..openai_fields import BUDGET_FIELDS
 
 # Rendered into the prompt, or of no meaning there. Every other field is passed on.
 _CHAT_ONLY = frozenset((
@@ -21,46 +21,28 @@ _GRAMMARS = ("structured_outputs", "structural_tag", "grammar", "json_schema", "
 _PROMPT_CHANGES = ("chat_template", "documents", "functions", "truncate_prompt_tokens", "prompt_logprobs", "audio")
 
 
-def reshapes_prompt(request: Json) -> bool:
-    """Whether the output does not begin where a turn does."""
-    return (
-        bool(request.get("echo") or request.get("continue_final_message"))
-        or request.get("add_generation_prompt") is False
-    )
-
-
-def forces_call(request: Json) -> bool:
-    return request.get("tool_choice") not in (None, "auto", "none")
-
-
-def can_honour(request: Json, engine: Engine) -> bool:
-    """Whether /v1/completions would give all that the request relies on."""
+def can_honour(request: Json) -> bool:
+    """Whether the request has no grammar, and nothing that only the engine can put into the prompt."""
     fields = {**as_object(request.get("nvext")), **request}
-    strict = any(as_object(tool.get("function")).get("strict") for tool in as_objects(request.get("tools")))
-    return not (
-        wants_json(request)
-        or forces_call(request)
-        or (strict and engine.strict_tools)
-        or any(value and (key in _GRAMMARS or key.startswith("guided_")) for key, value in fields.items())
-        or any(map(request.get, _PROMPT_CHANGES))
-        or set(as_object(request.get("chat_template_kwargs"))) - {"reasoning_effort"}
-        or reshapes_prompt(request)
-    )
+    has_grammar = any(value and (key in _GRAMMARS or key.startswith("guided_")) for key, value in fields.items())
+    template_options = set(as_object(request.get("chat_template_kwargs"))) - {"reasoning_effort"}
+    return not (has_grammar or template_options or any(map(request.get, _PROMPT_CHANGES)))
 
 
 def completion_request(request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
     fields = {key: value for key, value in request.items() if key not in _CHAT_ONLY and value is not None}
-    made = {**fields, **engine.raw_fields, "prompt": list(prompt), "max_tokens": budget}
-    if "stop_token_ids" in engine.raw_fields and isinstance(own := fields.get("stop_token_ids"), list):
-        made["stop_token_ids"] = [*own, *engine.raw_fields["stop_token_ids"]]
+    completion = {**fields, **engine.raw_fields, "prompt": list(prompt), "max_tokens": budget}
+    own_stop_tokens = fields.get("stop_token_ids")
+    if "stop_token_ids" in engine.raw_fields and isinstance(own_stop_tokens, list):
+        completion["stop_token_ids"] = [*own_stop_tokens, *engine.raw_fields["stop_token_ids"]]
     if request.get("logprobs"):
-        made["logprobs"] = as_requested_count(request.get("top_logprobs")) or 0
+        completion["logprobs"] = as_requested_count(request.get("top_logprobs")) or 0
     if least := as_requested_count(request.get("min_tokens")):
-        made["min_tokens"] = min(max(least - spent, 0), budget)
-    return made
+        completion["min_tokens"] = min(max(least - spent, 0), budget)
+    return completion
 
 
-def as_chat(chunk: Json, whole: bool) -> None:
+def respell_as_chat(chunk: Json, *, whole: bool) -> None:
     """Respell a completion, or a chunk of one, in place."""
     chunk["object"] = "chat.completion" if whole else "chat.completion.chunk"
     if as_text(chunk.get("id")).startswith("cmpl-"):
@@ -79,7 +61,9 @@ def _chat_logprobs(logprobs: Json) -> list[Json]:
         return {"token": token, "logprob": logprob, "bytes": list(as_text(token).encode(errors="replace"))}
 
     tokens = logprobs["tokens"]
-    scores, tops = (logprobs.get(key) or [None] * len(tokens) for key in ("token_logprobs", "top_logprobs"))
+    unknown = [None] * len(tokens)
+    scores = logprobs.get("token_logprobs") or unknown
+    tops = logprobs.get("top_logprobs") or unknown
     return [
         entry(token, score) | {"top_logprobs": [entry(*pair) for pair in as_object(top).items()]}
         for token, score, top in zip(tokens, scores, tops, strict=False)

@@ -2,52 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ... import engines
 from ...base.codec import Json, as_object, as_objects, as_text
-from ...harmony.events import Answer, Event
+from ...harmony.delta import Delta
 from ...harmony.markers import MARKER_OF, TERMINATORS
 from ...harmony.tokens import Vocabulary
-from .pieces import Piece
-from .tap import ids_home
+from .ids import place_of_ids
 
 _TERMINATORS = tuple(marker.encode() for marker in TERMINATORS)
 
 
-def hide_reasoning(piece: Piece, events: Sequence[Event], vocabulary: Vocabulary | None) -> bool:
-    """Returns whether the piece has changed."""
-    answer = "".join(event.text for event in events if isinstance(event, Answer))
+def hide_in_choice(
+    payload: Json, choice: Json, message: Json, delta: Delta, answer: str, vocabulary: Vocabulary | None
+) -> bool:
+    """Returns whether the chunk has to be written again."""
+    spelled = answer.encode(errors="replace")
     changes = [
-        bool(piece.reasoning),
-        *(bool(piece.delta.pop(key, None)) for key in engines.OTHER_REASONING_FIELDS),
-        hide_whole_output(piece.chunk),
-        _hide_copies(piece, answer),
-        _hide_logprobs(piece.choice, answer.encode(errors="replace")),
-        _hide_ids(piece, answer.encode(errors="replace"), vocabulary),
+        bool(delta.reasoning),
+        _remove(message, engines.OTHER_REASONING_FIELDS),
+        _remove(choice, engines.WHOLE_OUTPUT_FIELDS),
+        hide_whole_output(payload),
+        _hide_copied_token(choice, message, delta, answer),
+        _hide_logprobs(choice, spelled),
+        _hide_ids(*place_of_ids(payload, choice), delta, spelled, vocabulary),
     ]
     return any(changes)
 
 
-def hide_whole_output(chunk: Json) -> bool:
-    """SGLang's ids of the whole turn, and llama.cpp's raw text. Returns whether the chunk had either."""
-    removed = [as_object(chunk.get("sglext")).pop("output_ids", None), chunk.pop("__verbose", None)]
-    if not chunk.get("choices"):
-        home, key = ids_home(chunk, {})
-        removed.append(home.pop(key, None))
+def hide_whole_output(payload: Json) -> bool:
+    """Returns whether the chunk had a copy of the whole turn."""
+    holder, key = engines.OUTPUT_ID_FIELD
+    changes = [_remove(payload, engines.WHOLE_OUTPUT_FIELDS), _remove(as_object(payload.get(holder)), (key,))]
+    if not payload.get("choices"):
+        ids_holder, key = place_of_ids(payload, {})
+        changes.append(_remove(ids_holder, (key,)))
+    return any(changes)
+
+
+def _remove(holder: Json, keys: tuple[str, ...]) -> bool:
+    removed = [holder.pop(key, None) for key in keys]
     return any(removed)
 
 
-def _hide_copies(piece: Piece, answer: str) -> bool:
-    """Together repeats each token in `text` and `token_id`. SGLang has all ids in `response_token_ids`."""
-    choice = piece.choice
-    changed = bool(choice.pop("response_token_ids", None))
+def _hide_copied_token(choice: Json, message: Json, delta: Delta, answer: str) -> bool:
+    """Together repeats each token in `text` and `token_id`."""
+    changed = False
     if choice.get("text") and choice["text"] != answer:
         choice["text"] = answer
         changed = True
-    is_all_answer = bool(answer) and answer == piece.content
-    if not is_all_answer and piece.delta.get("token_id") is not None:
-        del piece.delta["token_id"]
+    is_all_answer = bool(answer) and answer == delta.content
+    if not is_all_answer and message.get("token_id") is not None:
+        del message["token_id"]
         changed = True
     return changed
 
@@ -64,17 +69,16 @@ def _hide_logprobs(choice: Json, answer: bytes) -> bool:
     return bool(choice["logprobs"] != logprobs)
 
 
-def _hide_ids(piece: Piece, answer: bytes, vocabulary: Vocabulary | None) -> bool:
-    home, key = ids_home(piece.chunk, piece.choice)
-    ids = home.get(key)
+def _hide_ids(holder: Json, key: str, delta: Delta, answer: bytes, vocabulary: Vocabulary | None) -> bool:
+    ids = holder.get(key)
     if not ids or not isinstance(ids, list):
         return False
-    if vocabulary and piece.ids:
-        tokens = [MARKER_OF[t].encode() if t in MARKER_OF else vocabulary.bytes_of[t] for t in piece.ids]
+    if vocabulary and delta.ids:
+        tokens = [MARKER_OF[id].encode() if id in MARKER_OF else vocabulary.bytes_of[id] for id in delta.ids]
     else:
-        tokens = [piece.content.encode(errors="replace")] if len(ids) == 1 else []
-    home[key] = ids[_span(tokens, answer)] or None
-    return bool(home[key] != ids)
+        tokens = [delta.content.encode(errors="replace")] if len(ids) == 1 else []
+    holder[key] = ids[_span(tokens, answer)] or None
+    return bool(holder[key] != ids)
 
 
 def _bytes_of(entry: Json) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...base.codec import Json
 from ...base.errors import BadRequest
+from ..wire import NeedsRoute
 
 # They say nothing about the generation, and the bridge stores nothing.
 _IGNORED = (
@@ -36,13 +37,6 @@ _TYPES: dict[str, tuple[Any, str]] = {
 }
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _ROLES = ("user", "assistant", "system", "developer")
-
-
-class NeedsRoute(Exception):
-    """The request needs what only the upstream's own /responses can give."""
-
-    def __init__(self, field: str) -> None:
-        self.field = field
 
 
 def to_chat(request: Json) -> Json:

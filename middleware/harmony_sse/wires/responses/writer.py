@@ -11,74 +11,53 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...base.codec import Json, as_object, as_objects, as_text, dumps
+from ...base.codec import Json, as_object, as_text, dumps
 from ...base.errors import Failure, LimitExceeded
 from ...harmony.ending import Ending
-from ...harmony.events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
+from ...harmony.events import Answer, Event, MoreArguments, Text, ToolCall
+from .items import ADDED, DELTA_OF, DONE, PART_OF, TEXT_DELTAS, OutputItem
 
-TEXT_OF: dict[str, Text] = {"reasoning": Reasoning, "message": Answer}
-TEXT_DELTAS = ("response.output_text.delta", "response.reasoning_text.delta")
+KEEP_ALIVE = b": keep-alive\n\n"
 _NO_DETAILS = {
     "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
     "output_tokens_details": {"reasoning_tokens": 0},
 }
 _ITEM_BYTES = 256  # what an item or part counts as, besides its text
-_PART = {Reasoning: "reasoning_text", Answer: "output_text"}
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{os.urandom(12).hex()}"
 
 
 def blank_response(model: str) -> Json:
     return {
-        "id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model,
+        "id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model,
         "status": "in_progress", "output": [], "error": None, "incomplete_details": None,
         "parallel_tool_calls": True, "tool_choice": "auto", "tools": [],
     }  # fmt: skip
 
 
-def text_of(item: Json) -> str:
-    """All that the deltas of an item should add up to."""
-    if item.get("type") == "function_call":
-        return as_text(item.get("arguments"))
-    return "".join(as_text(part.get("text")) for part in as_objects(item.get("content")))
-
-
-class OutputItem:
-    """An item as the client knows it."""
-
-    __slots__ = ("annotations", "done", "fields", "index", "kind", "parts", "template")
-
-    def __init__(self, fields: Json) -> None:
-        self.fields = fields
-        self.kind = TEXT_OF.get(as_text(fields.get("type")))
-        self.index: int | None = None  # None until it has been announced
-        self.done: Json | None = None
-        self.parts = [bytearray()]
-        self.annotations: list[Json] = []
-        self.template = b""  # a delta event, less its text and number
-
-    @property
-    def texts(self) -> list[str]:
-        return [part.decode(errors="surrogatepass") for part in self.parts]
-
-    @property
-    def place(self) -> Json:
-        place = {"item_id": self.fields.get("id"), "output_index": self.index}
-        return place | {"content_index": len(self.parts) - 1} if self.kind else place
+def status_of(ending: Ending) -> str:
+    if ending.failure:
+        return "failed"
+    return "completed" if ending.reason in ("stop", "tool_calls", "function_call") else "incomplete"
 
 
 class ResponseWriter:
-    def __init__(self, model: str, limit: int, exclude_reasoning: bool) -> None:
-        self.response: Json = {}  # as it was announced
-        self.sequence = 0
+    def __init__(self, model: str, limit: int) -> None:
+        self._model = model
+        self._limit = limit
+        self._room = limit  # the last event repeats the whole output, so all of it is kept
+        self._response: Json = {}  # as it was announced
+        self._sequence = 0
         self._items: list[OutputItem] = []
         self._ids: set[str] = set()
-        self._own: OutputItem | None = None  # the one that is being written here
-        self._model = model
-        self._room = self._limit = limit
-        self._exclude_reasoning = exclude_reasoning
+        self._own: OutputItem | None = None  # the item that is being written here
+        self._delta_front = b""  # a delta event of that item, up to its text
+
+    @property
+    def id(self) -> str:
+        return as_text(self._response.get("id"))
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._response)
 
     @property
     def output(self) -> list[Json]:
@@ -87,82 +66,67 @@ class ResponseWriter:
     def has_used(self, fields: Json) -> bool:
         return as_text(fields.get("id")) in self._ids
 
+    def check(self) -> None:
+        """Call between upstream events, so that the limit never leaves an item half written."""
+        if self._room < 0:
+            raise LimitExceeded("the response", f"max_body_bytes={self._limit}")
+
     def start(self, response: Json | None = None) -> bytes:
-        if self.response:
+        if self._response:
             return b""
-        self.response = response or blank_response(self._model)
-        return b"".join(self._event(kind, response=self.response) for kind in ("created", "in_progress"))
+        self._response = response or blank_response(self._model)
+        return b"".join(self._event(kind, response=self._response) for kind in ("created", "in_progress"))
+
+    def adopt(self, response: Json) -> None:
+        """The upstream's own events announce it."""
+        self._response = self._response or response
+
+    def rename(self, id: str) -> None:
+        self._response = {**self._response, "id": id}
 
     def forward(self, raw: bytes, event: Json, item: OutputItem | None = None) -> bytes:
         """An upstream event, renumbered if it has to be."""
-        kind, out = event.get("type"), b""
-        if item is None:
-            pass
-        elif kind in TEXT_DELTAS:
-            self._record(item, as_text(event.get("delta")))
-        elif kind == "response.output_item.added":
-            out = self._close_own()
-            self._announce(item)
-        elif kind == "response.output_item.done":
-            self._charge(max(len(raw) - sum(map(len, item.parts)), 0))
-            item.done = as_object(event.get("item"))
-        elif as_text(kind).endswith("_part.added") and event.get("content_index"):
-            self._charge(_ITEM_BYTES)
-            item.parts.append(bytearray())
-        right = {"sequence_number": self.sequence} | ({"output_index": item.index} if item else {})
-        self.sequence += 1
+        out = self._note(event, len(raw), item) if item else b""
+        numbers = {"sequence_number": self._sequence} | ({"output_index": item.index} if item else {})
+        self._sequence += 1
         # A number that the upstream leaves out cannot be wrong.
-        return out + (raw if all(event.get(key, n) == n for key, n in right.items()) else _framed(event | right))
+        is_right = all(event.get(key, number) == number for key, number in numbers.items())
+        return out + (raw if is_right else _framed(event | numbers))
 
     def passed(self, item: OutputItem, text: str) -> None:
-        """An upstream delta that goes out as it came."""
+        """The fast path sends an upstream delta as it came."""
         self.check()
-        self._record(item, text)
-        self.sequence += 1
+        self._room -= item.add_text(text)
+        self._sequence += 1
+
+    def spliced(self, kind: Text, text: str) -> bytes:
+        """The fast path needs a delta."""
+        self.check()
+        return self._text(kind, text, None)
 
     def write(self, events: Sequence[Event], like: OutputItem | None = None) -> bytes:
         """`like` is the upstream's item that the events came of. It is continued, or lends its fields."""
-        out: list[bytes] = []
-        if like and like.index is not None and like.done is None and like is not self._own:
+        out = []
+        if like and like.is_open and like is not self._own:
             out.append(self._close_own())
             self._own = like
         for event in events:
             if isinstance(event, ToolCall):
-                call = {"type": "function_call", "call_id": event.id, "name": event.name, "arguments": ""}
-                out += self._open(OutputItem((event.extra or {}) | call), "fc"), self._arguments(event.arguments)
+                out.append(self._call(event))
             elif isinstance(event, MoreArguments):
                 out.append(self._arguments(event.text))
             else:
-                out.append(self.text(type(event), event.text, like))
+                out.append(self._text(type(event), event.text, like))
         return b"".join(out)
 
-    def text(self, kind: Text, text: str, like: OutputItem | None = None) -> bytes:
-        item, out = self._own, b""
-        if item is None or item.kind is not kind:
-            if kind is Reasoning and self._exclude_reasoning:
-                return b""
-            item = like if like and like.index is None and like.kind is kind else OutputItem({})
-            out = self._open_text(item, kind)
-        if not item.template:
-            name = f"response.{_PART[kind]}.delta"
-            fields = dumps({"type": name, **item.place, **({"logprobs": []} if kind is Answer else {})})
-            item.template = b"event: %b\ndata: %b" % (name.encode(), fields[:-1])
-        self._record(item, text)
-        self.sequence += 1
-        return b'%b%b,"delta":%b,"sequence_number":%d}\n\n' % (out, item.template, dumps(text), self.sequence - 1)
-
-    def spliced(self, kind: Text, text: str) -> bytes:
-        self.check()
-        return self.text(kind, text)
-
-    def close(self, cut: bool = False) -> bytes:
+    def close(self, *, cut: bool = False) -> bytes:
         """Close every item that is still open."""
-        self._own = None
-        return b"".join(self._close(item, cut) for item in self._items if item.done is None)
+        self._leave_own()
+        return b"".join(self._close(item, cut=cut) for item in self._items if item.done is None)
 
     def final(self, ending: Ending, usage: Json | None, base: Json | None = None) -> Json:
         """The finished response. Close the open items first."""
-        own = {**blank_response(self._model), **self.response}
+        own = {**blank_response(self._model), **self._response}
         response = {**own, **(base or {}), "id": own["id"], "output": self.output}
         response |= {"status": status_of(ending), "error": None, "incomplete_details": None}
         response.pop("output_text", None)
@@ -172,8 +136,8 @@ class ResponseWriter:
         if ending.failure:
             response["error"] = {"code": "server_error", "message": ending.failure.message}
         elif response["status"] == "incomplete":
-            filtered = ending.reason == "content_filter"
-            response["incomplete_details"] = {"reason": "content_filter" if filtered else "max_output_tokens"}
+            reason = "content_filter" if ending.reason == "content_filter" else "max_output_tokens"
+            response["incomplete_details"] = {"reason": reason}
         return response
 
     def finish(self, ending: Ending, usage: Json | None, base: Json | None = None) -> bytes:
@@ -183,83 +147,116 @@ class ResponseWriter:
     def abort(self, failure: Failure) -> bytes:
         return self.finish(Ending(failure=failure), None)
 
+    def _note(self, event: Json, size: int, item: OutputItem) -> bytes:
+        """Keep up with what a forwarded event tells the client. Returns what has to go out before it."""
+        kind = as_text(event.get("type"))
+        if kind in TEXT_DELTAS:
+            self._room -= item.add_text(as_text(event.get("delta")))
+        elif kind == ADDED:
+            out = self._close_own()
+            self._announce(item)
+            return out
+        elif kind == DONE:
+            self._room -= max(size - item.size, 0)
+            item.finish(as_object(event.get("item")))
+        elif kind.endswith("_part.added") and event.get("content_index"):
+            self._room -= _ITEM_BYTES
+            item.add_part()
+        return b""
+
+    def _text(self, kind: Text, text: str, like: OutputItem | None) -> bytes:
+        item = self._own
+        out = b""
+        if item is None or item.kind is not kind:
+            is_like = like is not None and like.index is None and like.kind is kind
+            item = like if like and is_like else OutputItem({})
+            out = self._open_text(item, kind)
+        front = self._delta_front or self._learn_delta_front(item, kind)
+        self._room -= item.add_text(text)
+        self._sequence += 1
+        return b'%b%b,"delta":%b,"sequence_number":%d}\n\n' % (out, front, dumps(text), self._sequence - 1)
+
+    def _learn_delta_front(self, item: OutputItem, kind: Text) -> bytes:
+        name = DELTA_OF[kind]
+        fields = dumps({"type": name, **item.place, **_no_logprobs(kind)})
+        self._delta_front = b"event: %b\ndata: %b" % (name.encode(), fields.removesuffix(b"}"))
+        return self._delta_front
+
+    def _call(self, call: ToolCall) -> bytes:
+        fields = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
+        return self._open(OutputItem({}), (call.extra or {}) | fields, "fc") + self._arguments(call.arguments)
+
+    def _arguments(self, text: str) -> bytes:
+        item = self._own
+        if item is None or item.kind:
+            return b""
+        self._room -= item.add_text(text)
+        return self._event("function_call_arguments.delta", **item.place, delta=text)
+
     def _announce(self, item: OutputItem) -> None:
-        self._charge(_ITEM_BYTES)
-        item.index = len(self._items)
+        self._room -= _ITEM_BYTES
+        item.announce(len(self._items))
         self._items.append(item)
         if id := as_text(item.fields.get("id")):
             self._ids.add(id)
 
-    def _open(self, item: OutputItem, prefix: str) -> bytes:
+    def _open(self, item: OutputItem, fields: Json, prefix: str) -> bytes:
         out = self.start() + self._close_own()
-        own_id = item.fields.get("id") and not self.has_used(item.fields)
-        item.fields = {**item.fields, "id": item.fields["id"] if own_id else new_id(prefix), "status": "in_progress"}
+        has_own_id = bool(fields.get("id")) and not self.has_used(fields)
+        item.rewrite_as({**fields, "id": fields["id"] if has_own_id else _new_id(prefix), "status": "in_progress"})
         self._announce(item)
         self._own = item
         return out + self._event("output_item.added", output_index=item.index, item=item.fields)
 
     def _open_text(self, item: OutputItem, kind: Text) -> bytes:
-        blank: Json = (
-            {"type": "message", "role": "assistant"} if kind is Answer else {"type": "reasoning", "summary": []}
-        )
-        item.kind, item.fields = kind, {**blank, **item.fields, "content": []}
-        out = self._open(item, "msg" if kind is Answer else "rs")
+        if kind is Answer:
+            out = self._open(item, {"type": "message", "role": "assistant", **item.fields, "content": []}, "msg")
+        else:
+            out = self._open(item, {"type": "reasoning", "summary": [], **item.fields, "content": []}, "rs")
         return out + self._event("content_part.added", **item.place, part=_part(kind, "", []))
 
-    def _arguments(self, text: str) -> bytes:
-        if not self._own or self._own.kind:
-            return b""
-        self._record(self._own, text)
-        return self._event("function_call_arguments.delta", **self._own.place, delta=text)
+    def _leave_own(self) -> OutputItem | None:
+        item = self._own
+        self._own = None
+        self._delta_front = b""
+        return item
 
     def _close_own(self) -> bytes:
-        item, self._own = self._own, None
+        item = self._leave_own()
         return self._close(item, cut=False) if item and item.done is None else b""
 
-    def _close(self, item: OutputItem, cut: bool) -> bytes:
-        texts, out = item.texts, b""
-        done = item.done = {**item.fields, "status": "incomplete" if cut else "completed"}
+    def _close(self, item: OutputItem, *, cut: bool) -> bytes:
+        texts = item.texts
+        done = {**item.fields, "status": "incomplete" if cut else "completed"}
+        out = b""
         if item.kind:
             done["content"] = [_part(item.kind, text, item.annotations) for text in texts]
-            extra: Json = {"logprobs": []} if item.kind is Answer else {}
-            out += self._event(f"{_PART[item.kind]}.done", **item.place, text=texts[-1], **extra)
+            out += self._event(f"{PART_OF[item.kind]}.done", **item.place, text=texts[-1], **_no_logprobs(item.kind))
             out += self._event("content_part.done", **item.place, part=done["content"][-1])
         elif done.get("type") == "function_call":  # only whole calls are ever announced
             done |= {"arguments": texts[0], "status": "completed"}
             out += self._event("function_call_arguments.done", **item.place, arguments=texts[0], name=done.get("name"))
+        item.finish(done)
         return out + self._event("output_item.done", output_index=item.index, item=done)
 
-    def _record(self, item: OutputItem, text: str) -> None:
-        data = text.encode(errors="surrogatepass")
-        self._charge(len(data))
-        item.parts[-1] += data
-
     def _event(self, kind: str, **fields: Any) -> bytes:
-        self.sequence += 1
-        return _framed({"type": f"response.{kind}", "sequence_number": self.sequence - 1, **fields})
-
-    def _charge(self, size: int) -> None:
-        """The last event repeats the whole output, so all of it is kept."""
-        self._room -= size
-
-    def check(self) -> None:
-        """Call between upstream events, so that the limit never leaves an item half written."""
-        if self._room < 0:
-            raise LimitExceeded("the response", f"max_body_bytes={self._limit}")
+        self._sequence += 1
+        return _framed({"type": f"response.{kind}", "sequence_number": self._sequence - 1, **fields})
 
 
-def status_of(ending: Ending) -> str:
-    if ending.failure:
-        return "failed"
-    return "completed" if ending.reason in ("stop", "tool_calls", "function_call") else "incomplete"
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{os.urandom(12).hex()}"
+
+
+def _no_logprobs(kind: Text) -> Json:
+    return {"logprobs": []} if kind is Answer else {}
 
 
 def _part(kind: Text, text: str, annotations: list[Json]) -> Json:
-    return {"type": _PART[kind], "text": text} | (
-        {"annotations": annotations, "logprobs": []} if kind is Answer else {}
-    )
+    part = {"type": PART_OF[kind], "text": text}
+    return {**part, "annotations": annotations, "logprobs": []} if kind is Answer else part
 
 
 def _framed(event: Json) -> bytes:
-    name = as_text(event.get("type")).encode(errors="replace").split()
-    return b"event: %b\ndata: %b\n\n" % (name[0] if name else b"message", dumps(event))
+    words = as_text(event.get("type")).encode(errors="replace").split()
+    return b"event: %b\ndata: %b\n\n" % (words[0] if words else b"message", dumps(event))

@@ -1,0 +1,110 @@
+"""One choice of a reply: its turn, the reader of the present generation, and its filters."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..harmony.delta import Delta
+from ..harmony.ending import Ending, Stop, conclude, give_up, worse_reason
+from ..harmony.events import Answer, Event, Reasoning
+from ..harmony.fields import Content
+from ..harmony.reader import TurnReader
+from ..harmony.turn import Turn
+from ..request.upstream_request import SentText, UpstreamRequest
+from .facts import Finish, MessageStart, Origin, Output
+from .filter_chain import FilterChain
+from .parts import Parts, Setup
+
+
+class Choice:
+    __slots__ = ("_earlier_deltas", "_on_empty", "ending", "filters", "finish", "is_closed", "reader", "turn")
+
+    def __init__(self, setup: Setup, parts: Parts, request: UpstreamRequest, content: Content) -> None:
+        self.turn = Turn(setup.options.tools, setup.settings, setup.repairs, keeps_text=request.may_resume)
+        self.reader = TurnReader(self.turn, content, request.vocabulary)
+        self.filters = FilterChain.of(parts.filters, setup)
+        self.finish: Finish | None = None  # as the upstream has said it
+        self.ending: Ending | None = None  # once this generation has been judged
+        self.is_closed = False  # the client has been given its ending
+        self._on_empty = parts.on_empty
+        self._earlier_deltas = 0  # of this generation's earlier messages, where each has a reader
+
+    @property
+    def generated(self) -> int:
+        """The fewest tokens that this generation can have had."""
+        return self.reader.id_count or self._earlier_deltas + self.reader.deltas
+
+    @property
+    def sent_text(self) -> SentText | None:
+        """For a resume without token ids."""
+        transcript = self.turn.transcript
+        if transcript is None or self.turn.answered:
+            return None
+        reasoning = "\n".join(filter(None, [transcript.text(Reasoning), *self.reader.held]))
+        return SentText(reasoning, transcript.text(Answer))
+
+    def read(self, output: Output) -> list[Event]:
+        if isinstance(output, MessageStart):
+            self._start_message(output)
+        else:
+            self.reader.read(output.delta)
+        if output.ends_message:
+            self.reader.flush()
+        events = self.turn.take()
+        return self.filters.feed(events, output) if self.filters else events
+
+    def catch_up(self, delta: Delta, count: int) -> None:
+        """The fast path has sent this already."""
+        self.reader.read(delta, count)
+        self._take(None)
+
+    def note_finish(self, finish: Finish) -> None:
+        earlier = self.finish
+        if earlier:
+            reason = worse_reason(earlier.reason, finish.reason)
+            finish = Finish(finish.choice, reason, earlier.is_odd or finish.is_odd, finish.budget)
+        self.finish = finish
+
+    def conclude(self, stop: Stop) -> Ending:
+        """`stop` has what is known of the whole generation."""
+        if self.finish:
+            stop = replace(stop, reason=self.finish.reason, odd_stop=self.finish.is_odd)
+        self.ending = conclude(self.reader, stop, self._on_empty)
+        return self.ending
+
+    def go_on(self, request: UpstreamRequest, content: Content) -> list[Event]:
+        """A recovery has begun. Returns what the failed generation had still held."""
+        tokens = self.reader.tokens if request.continues_ids else None
+        if tokens:
+            tokens.rewind()
+        else:
+            self.reader.abandon()
+        if request.step == "resume" and self.turn.transcript:
+            self.turn.transcript.clear()  # from here on it is part of the prompt
+        self.reader = TurnReader(self.turn, content, request.vocabulary, tokens)
+        if request.answer_header:
+            self.reader.begin_in_answer(request.answer_header)
+        self.finish = None
+        self.ending = None
+        self._earlier_deltas = 0
+        return self._take(None)
+
+    def close(self, ending: Ending) -> tuple[list[Event], Ending]:
+        """No other generation follows. Returns the last events, and how the turn ends for the client."""
+        self.is_closed = True
+        ending = give_up(self.reader, ending, self._on_empty)
+        events = self._take(None)
+        if self.filters is None:
+            return events, ending
+        held, ending = self.filters.finish(ending)
+        return events + held, ending
+
+    def _start_message(self, start: MessageStart) -> None:
+        self.reader.finish(natural=False, suspect=start.follows_a_cut)
+        self._earlier_deltas += self.reader.deltas
+        self.reader = TurnReader(self.turn, start.content)
+        self.turn.separate()
+
+    def _take(self, origin: Origin | None) -> list[Event]:
+        events = self.turn.take()
+        return self.filters.feed(events, origin) if self.filters else events

@@ -1,0 +1,142 @@
+"""The three kinds of part that a reply is made of. A source and a sink meet only at turn events."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ..base.codec import Json
+from ..base.errors import Failure
+from ..engines import Model
+from ..harmony.ending import Ending, OnEmpty
+from ..harmony.events import Answer, Event, Reasoning
+from ..harmony.fields import Content
+from ..repairs import Repair
+from ..request.options import Options
+from ..request.upstream_request import UpstreamRequest
+from ..settings import Settings
+from .facts import Aside, Fact, Origin, Output
+from .usage import Counts, Usage
+
+# The client's bytes for one event's text, or None for the event as it came.
+Render = Callable[[str], bytes | None]
+
+
+def as_it_came(text: str) -> None:
+    """The Render of a sink that changes nothing."""
+
+
+class Setup(NamedTuple):
+    """What every part of one reply may need."""
+
+    options: Options
+    settings: Settings
+    model: Model
+    repairs: set[Repair]
+    usage: Usage
+
+
+class Source(ABC):
+    """Reads one upstream response into facts."""
+
+    content: Content  # what is known of its text before any has come
+    names_finish_reason = False  # its reason is meant for the client, so to give another is a repair
+    may_cut_a_failed_turn = False  # it may report a parse error by nothing more than a cut connection
+
+    @abstractmethod
+    def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:
+        """One event of a stream."""
+
+    @abstractmethod
+    def feed_whole(self, body: bytes, payload: Json) -> Sequence[Fact] | None:
+        """An unstreamed response. None where it is no turn."""
+
+    @abstractmethod
+    def feed_done(self) -> Sequence[Fact]:
+        """What `[DONE]` means in this format."""
+
+    @abstractmethod
+    def feed_broken(self, raw: bytes) -> Sequence[Fact]:
+        """What it means that this event cannot be read."""
+
+    def finish(self) -> Sequence[Fact]:
+        """Nothing more comes."""
+        return ()
+
+    @abstractmethod
+    def probe(self, raw: bytes, payload: Json) -> Output | None:
+        """As `feed`, but it changes nothing. None unless the event holds text, perhaps ids, and nothing else."""
+
+    def skip(self, text: str) -> None:  # noqa: B027 (most sources keep no text)
+        """The fast path has sent this text, in events like the last."""
+
+
+class Filter(ABC):
+    """One rule that changes or holds a turn's events."""
+
+    @abstractmethod
+    def feed(self, events: list[Event], origin: Origin | None) -> list[Event]: ...
+
+    @abstractmethod
+    def passes(self, event: Reasoning | Answer) -> bool:
+        """Whether `feed` would give the event back at once. The fast path asks before it sends, and feeds later."""
+
+    @abstractmethod
+    def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
+        """What was held, and how the turn ends now."""
+
+
+class Sink(ABC):
+    """Writes turn events for the client. Each method returns the bytes that can go out at once."""
+
+    @property
+    @abstractmethod
+    def id(self) -> str: ...
+
+    @abstractmethod
+    def feed(self, events: list[Event], origin: Output, *, is_undecided: bool) -> bytes:
+        """`is_undecided`: more of the origin's text is held, and will most likely come unchanged."""
+
+    @abstractmethod
+    def aside(self, aside: Aside) -> bytes: ...
+
+    @abstractmethod
+    def pause(self, events: list[Event]) -> bytes:
+        """Another generation takes over."""
+
+    @abstractmethod
+    def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes: ...
+
+    @abstractmethod
+    def finish(self, ending: Ending, usage: Counts | None) -> bytes:
+        """The rest of the stream, or the whole unstreamed body."""
+
+    @abstractmethod
+    def abort(self, failure: Failure) -> bytes:
+        """An error ending that trusts none of the state, for use after a bug."""
+
+    @property
+    def style(self) -> object:
+        """What decides how plain text is written. A Render holds only while this stays equal."""
+        return None
+
+    def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
+        """How to write more events like `probe`, where there is a short way."""
+        return None
+
+
+MakeSource = Callable[[Setup, UpstreamRequest], Source]
+MakeFilter = Callable[[Setup], Filter | None]  # None where the request does not need it
+MakeSink = Callable[[Setup, bool], Sink]  # for a stream, or for one body
+
+
+class Parts(NamedTuple):
+    """The parts for one request."""
+
+    api: str
+    sources: Mapping[str, MakeSource]  # by the upstream's route
+    filters: Sequence[MakeFilter]
+    sink: MakeSink
+    on_empty: OnEmpty
+    is_bridged: bool  # the client's wire format is not the upstream's

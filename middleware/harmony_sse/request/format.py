@@ -1,0 +1,40 @@
+"""How one wire format spells a request. Each method that changes a request returns a new one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ..base.codec import Json
+from ..engines import Engine
+from .conversation import Conversation, Message
+from .options import Options
+from .refusals import Change, Changes
+
+
+class RequestFormat(ABC):
+    route: str
+
+    @abstractmethod
+    def options(self, request: Json) -> Options:
+        """What is malformed is left for the upstream to refuse, here and in `read`."""
+
+    @abstractmethod
+    def read(self, request: Json) -> Conversation: ...
+
+    @abstractmethod
+    def with_history(self, conversation: Conversation, messages: Sequence[Message], engine: Engine) -> Json:
+        """`messages` stand one for one in the place of the conversation's own."""
+
+    @abstractmethod
+    def with_change(self, request: Json, change: Change, allowed: Changes, engine: Engine) -> Json | None:
+        """For a change that depends on the spelling. None where the request does not need it."""
+
+    @abstractmethod
+    def with_budget(self, request: Json, tokens: int) -> Json: ...
+
+    def as_completion(
+        self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int
+    ) -> Json | None:
+        """The request for /v1/completions, where the format has one."""
+        return None

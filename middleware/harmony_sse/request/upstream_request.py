@@ -1,0 +1,86 @@
+"""What a plan gives, and what it goes by."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from ..harmony.tokens import Vocabulary
+from ..repairs import Repair
+from .refusals import Change, Changes, Lesson
+
+COMPLETIONS = "completions"
+RecoveryStep = Literal["resume", "retry"]
+
+_REPAIR_OF = {
+    Change.HISTORY: Repair.HISTORY,
+    Change.WRAP_ARGUMENTS: Repair.HISTORY,
+    Change.DROP_REASONING_BESIDE_CONTENT: Repair.HISTORY,
+    Change.EFFORT: Repair.REASONING_EFFORT,
+}
+
+
+class UpstreamRequest(NamedTuple):
+    """All that is needed of one request in order to read its response."""
+
+    route: str
+    client_body: bytes = b""
+    budget: int | None = None  # tokens
+    step: RecoveryStep | None = None
+    may_resume: bool = False
+    vocabulary: Vocabulary | None = None  # set where token ids were asked for
+
+    allowed: Changes = frozenset()  # none: it is the request as the client sent it
+    made: Changes = frozenset()  # those of them that changed anything
+    refused: tuple[Changes, ...] = ()  # what was made of the requests that this one stands in for
+    lesson: Lesson | None = None  # it holds if this stand-in succeeds
+
+    # For /v1/completions.
+    prompt: array[int] | None = None  # all that comes before the ids of the turn
+    prompt_size: int = 0  # of the client's own prompt, in tokens
+    continues_ids: bool = False  # it goes on from the turn's token ids
+    answer_header: Sequence[int] = ()  # where a resume without ids forces the answer
+    failed_tokens: int = 0  # that the failed generation's text is known to take
+
+    @property
+    def hides_ids(self) -> bool:
+        """Whether token ids come that the client did not ask for."""
+        return Change.TAP in self.made
+
+    @property
+    def repairs(self) -> set[Repair]:
+        return {_REPAIR_OF[change] for change in self.made if change in _REPAIR_OF}
+
+
+class Prepared:
+    """A request with its body, which may be a second copy of a large one and so is given out only once."""
+
+    __slots__ = ("_body", "request", "size")
+
+    def __init__(self, request: UpstreamRequest, body: bytes) -> None:
+        self.request = request
+        self.size = len(body)
+        self._body = body
+
+    def take_body(self) -> bytes:
+        body = self._body
+        self._body = b""
+        return body
+
+
+class SentText(NamedTuple):
+    reasoning: str  # held text included
+    preamble: str
+
+
+class Progress(NamedTuple):
+    """How far a failed turn has come."""
+
+    spent: int  # tokens, in all its generations
+    spent_earlier: int  # in those before the last
+    is_committed: bool  # the client has something that a second turn could contradict
+    prompt: Sequence[int] | None = None  # where it is known
+    ids: Sequence[int] | None = None  # a well-formed start of the turn, where its token ids are known
+    text: SentText | None = None  # otherwise, where its text was kept and no answer has gone out
+    must_answer_next: bool = False

@@ -1,0 +1,159 @@
+"""Writes one choice as chat chunks.
+
+An upstream chunk goes out as its own bytes when the turn made exactly its text of it. So that this
+holds for a delta that ends in `<` too, a chunk waits while its text does. The finish chunk waits for
+the end of the stream, since text, usage or an error may still follow it.
+"""
+
+from __future__ import annotations
+
+from ...base.codec import Json
+from ...base.sse import event_of
+from ...harmony.ending import Ending
+from ...harmony.events import Answer, Event, Reasoning
+from ...repairs import Repair
+from .chunk import Chunk
+from .envelope import Envelope, ReasoningField
+from .unsent import Unsent
+
+_MAX_WAITING = 32  # chunks
+
+
+class ChoiceWriter:
+    __slots__ = (
+        "_envelope", "_field", "_has_seen_role", "_has_sent_role", "_index", "_is_closed", "_repairs", "_unsent",
+        "_waiting", "finish",
+    )  # fmt: skip
+
+    def __init__(self, index: int, envelope: Envelope, field: ReasoningField, repairs: set[Repair]) -> None:
+        self.finish: Chunk | None = None
+        self._index = index
+        self._envelope = envelope
+        self._field = field
+        self._repairs = repairs
+        self._unsent = Unsent()
+        self._waiting: list[Chunk] = []
+        self._has_seen_role = False
+        self._has_sent_role = False
+        self._is_closed = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and not self.finish
+
+    def write(self, chunk: Chunk, events: list[Event], is_undecided: bool) -> bytes:
+        self._check_shape(chunk)
+        if self._is_unchanged(chunk, events):
+            return chunk.raw
+        self._unsent.add(events)
+        if self.finish:
+            self._repairs.add(Repair.RESPONSE_SHAPE)
+            self.finish.must_be_rewritten()
+            chunk.must_be_rewritten()
+        elif chunk.finish:
+            self.finish = chunk
+            return b"" if chunk.is_intact else self._drain()
+        self._waiting.append(chunk)
+        return self._drain(may_wait=is_undecided and len(self._waiting) <= _MAX_WAITING)
+
+    def flush(self, events: list[Event]) -> bytes:
+        self._unsent.add(events)
+        return self._drain() if self._unsent or self._waiting else b""
+
+    def keep_alive(self) -> bytes:
+        if self._is_closed:
+            return b""
+        return self._render(None) if self._has_sent_role and not self._unsent else self._drain()
+
+    def forget_finish(self) -> None:
+        """The next generation has begun. Only the scores and ids in the failed one's finish chunk still count."""
+        finish = self.finish
+        self.finish = None
+        if finish and (finish.fields.get("logprobs") or finish.fields.get("token_ids")):
+            finish.must_be_rewritten()
+            self._waiting.append(finish)
+
+    def close(self, events: list[Event], ending: Ending) -> bytes:
+        finish = self.finish
+        self.finish = None
+        self._is_closed = True
+        if ending.failure:
+            return self.flush(events)
+        self._unsent.add(events)
+        out = self._pass_unchanged()
+        if finish and self._can_end_with(finish, ending):
+            return out + finish.raw
+        return out + self.flush([]) + self._render(finish, ending.reason)
+
+    def _check_shape(self, chunk: Chunk) -> None:
+        is_first = not self._has_seen_role
+        self._has_seen_role = True
+        if chunk.is_whole:
+            chunk.must_be_rewritten()
+        has_role_only_if_first = bool(chunk.message.get("role")) == is_first
+        if chunk.is_intact and not (has_role_only_if_first and self._envelope.is_on(chunk.payload)):
+            chunk.must_be_rewritten()
+            self._repairs.add(Repair.RESPONSE_SHAPE)
+        if chunk.reasoning_key and not self._field.accepts(chunk.reasoning_key):
+            chunk.must_be_rewritten()
+
+    def _is_unchanged(self, chunk: Chunk, events: list[Event]) -> bool:
+        """The short way for the common chunk: one text, and nothing before it that waits."""
+        delta = chunk.delta
+        if not chunk.is_intact or chunk.finish or delta.calls:
+            return False
+        if self._waiting or self.finish or not self._has_sent_role:
+            return False
+        if delta.content:
+            return not delta.reasoning and events == [Answer(delta.content)]
+        return events == ([Reasoning(delta.reasoning)] if delta.reasoning else [])
+
+    def _can_end_with(self, finish: Chunk, ending: Ending) -> bool:
+        is_true = finish.is_intact and finish.finish == ending.reason
+        return is_true and not self._waiting and self._unsent.is_all_of(finish.delta)
+
+    def _pass_unchanged(self) -> bytes:
+        out = b""
+        waiting = self._waiting
+        while waiting and waiting[0].is_intact and self._unsent.take(waiting[0].delta):
+            out += waiting.pop(0).raw
+            self._has_sent_role = True
+        return out
+
+    def _drain(self, *, may_wait: bool = False) -> bytes:
+        out = self._pass_unchanged()
+        waiting = self._waiting
+        may_still_pass = bool(waiting) and waiting[0].is_intact and self._unsent.is_start_of(waiting[0].delta)
+        if may_wait and may_still_pass:
+            return out
+        self._waiting = []
+        last = waiting.pop() if waiting else None
+        out += b"".join(self._render_with(Unsent(), chunk) for chunk in waiting if chunk.has_extras)
+        has_extras = last is not None and last.has_extras
+        if self._unsent or has_extras or not self._has_sent_role:
+            out += self._render(last)
+        return out
+
+    def _render(self, chunk: Chunk | None, finish: str | None = None) -> bytes:
+        unsent = self._unsent
+        self._unsent = Unsent()
+        return self._render_with(unsent, chunk, finish)
+
+    def _render_with(self, unsent: Unsent, chunk: Chunk | None, finish: str | None = None) -> bytes:
+        """One chunk with that output, and whatever else the upstream's chunk carries."""
+        delta: Json = {} if self._has_sent_role else {"role": "assistant"}
+        self._has_sent_role = True
+        if unsent.reasoning:
+            delta |= self._field.holding(unsent.reasoning)
+        if unsent.content:
+            delta["content"] = unsent.content
+        if unsent.calls:
+            delta["tool_calls"] = unsent.wire_calls()
+        fields = {"index": self._index, "delta": delta, "finish_reason": finish}
+        if chunk is None:
+            return event_of({**self._envelope.fields, "choices": [fields]})
+        delta |= chunk.unrouted
+        fields = {**chunk.fields, **fields}
+        fields.pop("message", None)
+        payload = {**chunk.payload, "choices": [fields]}
+        return event_of(payload if self._envelope.is_on(payload) else payload | self._envelope.fields)

@@ -1,0 +1,49 @@
+"""Token ids on the chat wire: asking for them, finding them, and hiding them again."""
+
+from __future__ import annotations
+
+from array import array
+
+from ...base.codec import Json, as_object
+from ...engines import Engine
+
+_NVEXT_IDS = "completion_token_ids"
+
+
+def asking_for_ids(request: Json, engine: Engine) -> Json | None:
+    """None where the request asks for them already."""
+    nvext = as_object(request.get("nvext"))
+    fields = nvext.get("extra_fields")
+    fields = fields if isinstance(fields, list) else []
+    if request.get("return_token_ids") or _NVEXT_IDS in fields:
+        return None
+    if engine.tap == "nvext":
+        return {**request, "nvext": {**nvext, "extra_fields": [*fields, _NVEXT_IDS]}}
+    return {**request, "return_token_ids": True}
+
+
+def place_of_ids(chunk: Json, choice: Json) -> tuple[Json, str]:
+    """The object and key that hold a choice's ids."""
+    nvext = chunk.get("nvext")
+    if isinstance(nvext, dict) and _NVEXT_IDS in nvext:
+        return nvext, _NVEXT_IDS
+    return choice, "token_ids"
+
+
+def take_ids(chunk: Json, choice: Json, *, hide: bool) -> array[int]:
+    holder, key = place_of_ids(chunk, choice)
+    ids = holder.pop(key, None) if hide else holder.get(key)
+    if not holder and holder is not choice:
+        del chunk["nvext"]
+    return _compact(ids)
+
+
+def take_prompt(chunk: Json, *, hide: bool) -> array[int]:
+    return _compact(chunk.pop("prompt_token_ids") if hide else chunk["prompt_token_ids"])
+
+
+def _compact(ids: object) -> array[int]:
+    try:
+        return array("I", ids if isinstance(ids, list) else ())
+    except (TypeError, OverflowError):
+        return array("I")

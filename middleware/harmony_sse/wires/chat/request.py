@@ -1,0 +1,86 @@
+"""How a Chat Completions request is spelled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...base.codec import Json, as_object, as_objects, as_requested_count
+from ...engines import Engine
+from ...harmony.markers import TERMINATOR_IDS
+from ...request.conversation import Conversation, Message
+from ...request.format import RequestFormat
+from ...request.options import Options
+from ...request.refusals import Change, Changes
+from .. import openai_fields
+from . import completions, history, ids
+
+
+class ChatRequest(RequestFormat):
+    route = "chat/completions"
+
+    def options(self, request: Json) -> Options:
+        options = openai_fields.options_of(request)
+        forces_call = request.get("tool_choice") not in (None, "auto", "none")
+        needs_the_chat_route = forces_call or options.tools.json_answer or _begins_elsewhere(request)
+        functions = (as_object(tool.get("function")) for tool in as_objects(request.get("tools")))
+        return options._replace(
+            choices=as_requested_count(request.get("n")) or 1,
+            has_stop_strings=bool(request.get("stop")),
+            wants_usage=bool(as_object(request.get("stream_options")).get("include_usage")),
+            may_be_tapped=_ids_would_match_the_text(request),
+            fits_completions=not needs_the_chat_route and completions.can_honour(request),
+            forces_call=forces_call,
+            has_strict_tools=any(function.get("strict") for function in functions),
+        )
+
+    def read(self, request: Json) -> Conversation:
+        entries = request.get("messages")
+        return Conversation(
+            request,
+            tuple(map(history.read_message, entries)) if isinstance(entries, list) else (),
+            openai_fields.tools_of(request),
+            openai_fields.effort_of(request),
+            continues_last_message=_begins_elsewhere(request),
+        )
+
+    def with_history(self, conversation: Conversation, messages: Sequence[Message], engine: Engine) -> Json:
+        pairs = zip(conversation.messages, messages, strict=True)
+        return {**conversation.request, "messages": [history.write_message(*pair, engine) for pair in pairs]}
+
+    def with_change(self, request: Json, change: Change, allowed: Changes, engine: Engine) -> Json | None:
+        match change:
+            case Change.TAP:
+                return ids.asking_for_ids(request, engine)
+            case Change.RENAME:
+                return history.with_reasoning_where_it_is_read(request, engine)
+            case Change.AVOID_REASONING_CONTENT:
+                return history.with_reasoning_moved(request, "reasoning_content", "reasoning")
+            case Change.AVOID_REASONING:
+                spare = None if Change.AVOID_REASONING_CONTENT in allowed else "reasoning_content"
+                return history.with_reasoning_moved(request, "reasoning", spare)
+            case Change.EFFORT:
+                return openai_fields.with_nearest_effort(request)
+            case Change.WITHHOLD_EXCLUSION:
+                return openai_fields.without_exclusion(request)
+        return None
+
+    def with_budget(self, request: Json, tokens: int) -> Json:
+        return openai_fields.with_budget(request, tokens)
+
+    def as_completion(self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
+        return completions.completion_request(request, engine, prompt, budget, spent)
+
+
+def _begins_elsewhere(request: Json) -> bool:
+    """Whether the output does not begin where a turn does."""
+    if request.get("add_generation_prompt") is False:
+        return True
+    return bool(request.get("echo") or request.get("continue_final_message"))
+
+
+def _ids_would_match_the_text(request: Json) -> bool:
+    """A stop string or token is cut from the text but not from the ids. A legacy call has no Harmony of its own."""
+    if request.get("stop") or request.get("functions") or _begins_elsewhere(request):
+        return False
+    stop_tokens = request.get("stop_token_ids")
+    return not isinstance(stop_tokens, list) or all(token in TERMINATOR_IDS for token in stop_tokens)

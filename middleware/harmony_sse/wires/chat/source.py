@@ -1,0 +1,156 @@
+"""Chat chunks and messages, and /v1/completions respelled as them, into facts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ... import engines
+from ...base.codec import Json, as_object, as_objects
+from ...base.sse import event_of
+from ...harmony.fields import Content
+from ...harmony.markers import TERMINATOR_IDS
+from ...pipeline import facts
+from ...pipeline.facts import Fact, Output
+from ...pipeline.parts import Setup, Source
+from ...repairs import Repair
+from ...request.upstream_request import UpstreamRequest
+from ..openai_usage import CHAT_USAGE
+from . import ids
+from .chunk import Chunk, EmptyChunk, read_choice
+from .completions import respell_as_chat
+
+
+class ChatSource(Source):
+    names_finish_reason = True
+
+    def __init__(self, setup: Setup, request: UpstreamRequest) -> None:
+        self.content = Content.ANY_SPELLING if setup.options.is_claimed_by_name else Content.MAYBE_RAW
+        self._setup = setup
+        self._request = request
+        self._hides_ids = request.hides_ids
+        self._is_for_the_client = not (request.step or self._hides_ids)  # its events can be fit to go out as they are
+
+    def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:
+        found = self._read_envelope(payload, whole=False)
+        choices = payload.get("choices")
+        if type(choices) is list and len(choices) == 1 and type(choices[0]) is dict:
+            found += self._facts_in(self._read(raw, payload, choices[0], may_repeat=True))
+        elif entries := as_objects(choices):
+            found.append(self._split(raw, payload, entries))
+        else:
+            found.append(EmptyChunk(raw, payload, self._is_for_the_client))
+        return found
+
+    def feed_whole(self, body: bytes, payload: Json) -> Sequence[Fact] | None:
+        entries = as_objects(payload.get("choices"))
+        if not entries:
+            return None
+        found = self._read_envelope(payload, whole=True)
+        chunks = [self._read(body, payload, entry, whole=True) for entry in entries]
+        for chunk in chunks:
+            found += self._facts_in(chunk)
+        return [*found, facts.End(is_complete=not any(map(_was_cut_off, chunks)))]
+
+    def feed_done(self) -> Sequence[Fact]:
+        return [facts.End()]
+
+    def feed_broken(self, raw: bytes) -> Sequence[Fact]:
+        return [facts.Gap()]
+
+    def probe(self, raw: bytes, payload: Json) -> Output | None:
+        entries = as_objects(payload.get("choices"))
+        if len(entries) != 1 or payload.get("usage") or entries[0].get("logprobs"):
+            return None
+        self._read_envelope(payload, whole=False)
+        chunk = self._read(raw, payload, entries[0])
+        holder, key = ids.place_of_ids(payload, entries[0])
+        return None if holder.get(key) or chunk.unrouted or chunk.has_parts else chunk
+
+    def _read_envelope(self, payload: Json, *, whole: bool) -> list[Fact]:
+        usage = payload.get("usage")
+        if usage and type(usage) is dict:
+            payload["usage"] = CHAT_USAGE.write(self._setup.usage.note(CHAT_USAGE.read(usage)))
+        request = self._request
+        if request.step:
+            holder, key = engines.PROMPT_ID_FIELD
+            as_object(payload.get(holder)).pop(key, None)  # a resume's prompt holds the reasoning
+        if "prompt_token_ids" not in payload or not (request.vocabulary or request.step):
+            return []
+        prompt = ids.take_prompt(payload, hide=self._hides_ids or request.step is not None)
+        is_news = bool(prompt) and request.vocabulary is not None and request.prompt is None
+        return [facts.PromptIds(prompt)] if is_news else []
+
+    def _read(self, raw: bytes, payload: Json, entry: Json, *, whole: bool = False, may_repeat: bool = False) -> Chunk:
+        vocabulary = self._request.vocabulary
+        return read_choice(
+            raw,
+            payload,
+            entry,
+            whole=whole,
+            is_intact=self._is_for_the_client,
+            may_repeat=may_repeat,
+            ids=ids.take_ids(payload, entry, hide=self._hides_ids) if vocabulary else (),
+            vocabulary=vocabulary,
+        )
+
+    def _facts_in(self, chunk: Chunk) -> list[Fact]:
+        if not chunk.is_intact and chunk.has_parts:
+            self._setup.repairs.add(Repair.CONTENT_LIST)
+        has_text = bool(chunk.delta.content or chunk.delta.reasoning)
+        may_say_more = chunk.finish or chunk.is_whole or chunk.message.get("refusal")
+        if has_text and not may_say_more:
+            return [chunk]
+        found: list[Fact] = []
+        if chunk.finish:
+            is_odd = chunk.fields.get("stop_reason", TERMINATOR_IDS[0]) not in TERMINATOR_IDS
+            found.append(facts.Finish(chunk.choice, chunk.finish, is_odd))
+        if chunk.finish == "content_filter" or chunk.message.get("refusal"):
+            found.append(facts.Withheld(chunk.choice))
+        found.append(chunk)
+        if chunk.has_other_answer:
+            found.append(facts.OtherOutput(chunk.choice))
+        return found
+
+    def _split(self, raw: bytes, payload: Json, entries: list[Json]) -> Fact:
+        payloads = [{**payload, "choices": [entry]} for entry in entries]
+        chunks = [self._read(event_of(own), own, own["choices"][0]) for own in payloads]
+        found = [fact for chunk in chunks for fact in self._facts_in(chunk)]
+        return facts.Split(raw, found, b"".join(chunk.raw for chunk in chunks))
+
+
+class CompletionsSource(ChatSource):
+    names_finish_reason = False  # it knows nothing of calls
+
+    def __init__(self, setup: Setup, request: UpstreamRequest) -> None:
+        super().__init__(setup, request)
+        self.content = Content.RAW
+        self._is_for_the_client = False
+
+    def _read_envelope(self, payload: Json, *, whole: bool) -> list[Fact]:
+        respell_as_chat(payload, whole=whole)
+        return super()._read_envelope(payload, whole=whole)
+
+
+class ChatPeeker:
+    def __init__(self) -> None:
+        self._has_choices = False
+        self._has_role = False
+
+    @property
+    def may_pass(self) -> bool:
+        return self._has_role or not self._has_choices
+
+    def first_text(self, payload: Json, *, whole: bool) -> str | None:
+        self._has_choices |= "choices" in payload
+        entries = as_objects(payload.get("choices"))
+        if not entries:
+            return ""
+        chunk = read_choice(b"", payload, entries[0], whole=whole)
+        self._has_role |= "role" in chunk.message
+        text = chunk.delta.reasoning or chunk.delta.content
+        return None if not text and (chunk.delta.calls or chunk.finish) else text
+
+
+def _was_cut_off(message: Chunk) -> bool:
+    """Ollama says so with a null. A server that leaves the key out never gives a reason."""
+    return message.fields.get("finish_reason", "") is None and not message.delta.calls

@@ -1,0 +1,96 @@
+"""The fields that Chat Completions and Responses requests spell alike. What changes a request returns a new one."""
+
+from __future__ import annotations
+
+from ..base.codec import Json, as_object, as_objects, as_requested_count, as_text
+from ..harmony.tools import Tools
+from ..request.conversation import Tool
+from ..request.efforts import nearest_effort
+from ..request.options import Options
+
+BUDGET_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_EFFORT_INSIDE = {"reasoning": "effort", "chat_template_kwargs": "reasoning_effort"}
+
+
+def options_of(request: Json) -> Options:
+    budgets = (as_requested_count(request.get(key)) for key in BUDGET_FIELDS)
+    run_on_fields = (request.get("ignore_eos"), request.get("min_tokens"))
+    return Options(
+        model=as_text(request.get("model")),
+        stream=bool(request.get("stream")),
+        tools=_offer(request),
+        budget=next(filter(None, budgets), None),
+        wants_run_on=any(run_on_fields) or bool(as_object(request.get("nvext")).get("ignore_eos")),
+        excludes_reasoning=_excludes_reasoning(request),
+    )
+
+
+def tools_of(request: Json) -> tuple[Tool, ...]:
+    return tuple(map(_tool, as_objects(request.get("tools"))))
+
+
+def wants_json(request: Json) -> bool:
+    format = request.get("response_format") or as_object(request.get("text")).get("format")
+    return as_object(format).get("type") not in (None, "text")
+
+
+def effort_of(request: Json) -> str:
+    inner = (as_object(request.get(holder)).get(key) for holder, key in _EFFORT_INSIDE.items())
+    effort = request.get("reasoning_effort") or next(filter(None, inner), "")
+    return str(effort)
+
+
+def with_nearest_effort(request: Json) -> Json | None:
+    changes: Json = {}
+    if nearest := nearest_effort(request.get("reasoning_effort")):
+        changes["reasoning_effort"] = nearest
+    for holder, key in _EFFORT_INSIDE.items():
+        if nearest := nearest_effort(as_object(request.get(holder)).get(key)):
+            changes[holder] = {**request[holder], key: nearest}
+    return request | changes if changes else None
+
+
+def without_exclusion(request: Json) -> Json | None:
+    """Engines mishandle both ways to exclude reasoning, so it is done here."""
+    if not _excludes_reasoning(request):
+        return None
+    changed = {key: value for key, value in request.items() if key != "include_reasoning"}
+    reasoning = as_object(request.get("reasoning"))
+    if "exclude" in reasoning:
+        changed["reasoning"] = {key: value for key, value in reasoning.items() if key != "exclude"}
+        if not changed["reasoning"]:
+            del changed["reasoning"]
+    return changed
+
+
+def with_budget(request: Json, tokens: int) -> Json:
+    budgets = {key: tokens for key in BUDGET_FIELDS if request.get(key)}
+    if (as_requested_count(request.get("min_tokens")) or 0) > tokens:
+        budgets["min_tokens"] = tokens
+    return request | budgets
+
+
+def _excludes_reasoning(request: Json) -> bool:
+    if request.get("include_reasoning") in (False, "false"):
+        return True
+    return as_object(request.get("reasoning")).get("exclude") is True
+
+
+def _tool(entry: Json) -> Tool:
+    """Chat has a tool's fields under the name of its kind, and Responses beside it."""
+    fields = as_object(entry.get("function") or entry.get("custom") or entry)
+    return Tool(
+        as_text(fields.get("name")), as_text(entry.get("type")), fields.get("description"), fields.get("parameters")
+    )
+
+
+def _offer(request: Json) -> Tools:
+    entries = [*as_objects(request.get("tools")), *as_objects(request.get("functions"))]
+    in_namespaces = [inner for entry in entries for inner in as_objects(entry.get("tools"))]
+    is_forbidden = "none" in (request.get("tool_choice"), request.get("function_call"))
+    return Tools(
+        frozenset(_tool(entry).name for entry in (*entries, *in_namespaces)) - {""},
+        offered=bool(entries) and not is_forbidden,
+        parallel=request.get("parallel_tool_calls") is not False,
+        json_answer=wants_json(request),
+    )

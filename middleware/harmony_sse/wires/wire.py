@@ -1,0 +1,59 @@
+"""What there is to know about one wire format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+from ..base.codec import Json
+from ..base.errors import Failure
+from ..harmony.ending import OnEmpty
+from ..pipeline.parts import MakeSink, MakeSource
+from ..request.format import RequestFormat
+from ..settings import Settings
+
+
+class NeedsRoute(Exception):
+    """A request cannot be bridged, as it needs what only the upstream's own route can give."""
+
+    def __init__(self, field: str) -> None:
+        self.field = field
+
+
+class Peeker(Protocol):
+    """Looks at the start of another model's response."""
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the events so far would need no mending if the response were claimed."""
+
+    def first_text(self, payload: Json, *, whole: bool) -> str | None:
+        """The payload's text. None where it shows that the response is about something else."""
+
+
+class Native(NamedTuple):
+    """For an upstream that speaks the format too."""
+
+    request: RequestFormat
+    sources: Mapping[str, MakeSource]  # by route
+    sink: MakeSink
+    peeker: Callable[[], Peeker]
+
+
+class Bridge(NamedTuple):
+    """For serving the format from the upstream's chat route."""
+
+    is_on: Callable[[Settings], bool]
+    to_chat: Callable[[Json], Json]  # raises BadRequest or NeedsRoute
+    sink_for: Callable[[Json], MakeSink]
+
+
+class Wire(NamedTuple):
+    api: str  # its name in reports and metrics
+    route: str  # how its paths end
+    native: Native | None = None
+    bridge: Bridge | None = None
+    on_empty: OnEmpty | None = None  # where the format leaves the setting no choice
+    may_stream_calls: bool = False
+    error_body: Callable[[Failure], Json] = Failure.body
+    last_event: bytes = b""  # of every stream
