@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fuzz.targets import SEEDS, TARGETS
+from tests.support.fuzz_targets import SEEDS, TARGETS
 
 FINDS = [(file.name.split("-")[0], file.read_bytes()) for file in sorted(Path(__file__).parent.glob("fuzz/finds/*"))]
 INPUTS = FINDS + [(name, seed) for name, seeds in SEEDS.items() for seed in seeds]

@@ -6,7 +6,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["harmony_sse"]):
-    from tests.fuzz.targets import SEEDS, TARGETS
+    from tests.support.fuzz_targets import SEEDS, TARGETS
 
 name, seconds = sys.argv[1:]
 folder, finds = Path(".fuzz", name), Path(__file__).with_name("finds")

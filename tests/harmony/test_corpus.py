@@ -5,7 +5,7 @@ import re
 import anyio
 import pytest
 
-from tests.stress import real_texts
+from tests.support import real_texts
 from tests.support.corpus import broken_promises, damaged, damaged_as_models_do, is_right, read_every_way
 
 # With one damage, this is the only way to break a promise from ids or raw text: nothing shows that a preamble is one.

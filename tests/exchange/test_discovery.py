@@ -15,7 +15,7 @@ from tests.support.harness import Body, Upstream, encoding, post, request_with, 
 
 VLLM = Body({"data": [{"id": "house", "root": "openai/gpt-oss-20b", "owned_by": "vllm"}]})
 # Recorded from vLLM 0.27.1, on this day.
-PROMPTS = json.loads(Path(__file__).with_name("data").joinpath("vllm-prompts.json").read_text())
+PROMPTS = json.loads(Path(__file__).parents[1].joinpath("data/vllm-prompts.json").read_text())
 
 
 def ask_in_turn(*listings, count=None, backend="asyncio"):
