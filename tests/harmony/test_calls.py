@@ -103,3 +103,39 @@ def test_text_after_a_streamed_call_is_dropped_but_an_unstreamed_message_has_no_
 
 def test_tool_choice_none_offers_no_tools():
     assert run(stream(CALL, "{}"), request=TOOLS | {"tool_choice": "none"}).brief == ("{}", "", [], "stop")
+
+
+@pytest.mark.parametrize("mode", ["whole", "stream"])
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [THINK + CALL + A[1] + "<|call|>" + CALL.replace("tides", "sun") + B[1] + "<|call|>"],
+        [call_delta(A[1], "tides"), call_delta(B[1], "sun", 1)],
+        [call_delta(A[1], "tides"), call_delta("", "sun", 1), call_delta(B[1], index=1)],
+        [call_delta(A[1], "tides"), call_delta('{"b":', "sun", 1)],
+        [call_delta("", "tides"), call_delta(B[1], "sun", 1), call_delta(A[1])],
+        [HALF, call_delta('{"b":', "sun", 1), call_delta("1}"), call_delta("2}", index=1)],
+    ],
+)
+def test_only_the_first_call_goes_out_where_the_request_allows_one(deltas, mode):
+    result = run(stream(*deltas), request={**TOOLS, "parallel_tool_calls": False}, tool_calls=mode)
+    assert result.brief[2:] == ([A], "tool_calls")
+    assert "run_on" in result.repairs
+
+
+def test_the_same_holds_unstreamed():
+    both = [*call_delta(A[1], "tides")["tool_calls"], *call_delta(B[1], "sun", 1)["tool_calls"]]
+    request = {**TOOLS, "parallel_tool_calls": False, "stream": False}
+    assert run(message("tool_calls", tool_calls=both), request=request).brief[2:] == ([A], "tool_calls")
+
+
+def test_a_call_that_is_none_does_not_use_up_the_one_call():
+    script = stream(call_delta("Hmm", "assistant"), call_delta(A[1], "tides", 1), finish="tool_calls")
+    assert run(script, request={**TOOLS, "parallel_tool_calls": False}).brief == ("Hmm", "", [A], "tool_calls")
+
+
+@pytest.mark.parametrize("mode", ["whole", "stream"])
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_arguments_of_a_dropped_call_do_not_join_the_call_before(index, mode):
+    invented = [call_delta("", "sun", index, id="other"), call_delta(B[1], index=index)]
+    assert calls(call_delta("", "tides"), call_delta(A[1]), "Done.", *invented, tool_calls=mode) == [A]

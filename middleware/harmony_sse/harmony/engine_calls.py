@@ -90,11 +90,12 @@ class _ParsedCall:
 
 
 class EngineCalls:
-    __slots__ = ("_calls", "_turn")
+    __slots__ = ("_calls", "_dropped", "_turn")
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._calls: list[_ParsedCall] = []
+        self._dropped: CallDelta | None = None  # the latest fragment of a call that began after the turn's end
 
     def feed(self, delta: CallDelta) -> None:
         parsed = self._owner(delta)
@@ -103,6 +104,7 @@ class EngineCalls:
                 self._turn.repairs.add(Repair.TOOL_CALL_SHAPE)
             parsed.continue_with(delta)
         elif self._turn.ended:
+            self._dropped = delta
             self._turn.drop(delta.name + delta.arguments)
             return
         else:
@@ -161,6 +163,10 @@ class EngineCalls:
         same_id = self._with_id(delta.id)
         same_index = [parsed for parsed in same_id or self._calls if parsed.index == delta.index]
         parsed = (same_index or same_id or self._calls)[-1]
+        if self._dropped and self._turn.ended and not same_id:
+            is_the_dropped_call = not same_index or delta.index == self._dropped.index
+            if is_the_dropped_call:
+                return None
         if not delta.name:
             return parsed
         has_another_id = bool(delta.id and parsed.id)

@@ -263,8 +263,7 @@ class Router:
         self.text(text)
 
     def _may_follow(self, *, is_call: bool) -> bool:
-        tools = self.turn.tools
-        return not self.turn.has_call or (is_call and tools.offered and tools.parallel)
+        return not self.turn.has_call or (is_call and self.turn.takes_another_call)
 
     def _note_lost_call(self, header: Header, closed: bool) -> None:
         turn = self.turn

@@ -99,6 +99,11 @@ class Turn:
         return bool(self.names or self._open_calls) or Fault.CUT in self.faults
 
     @property
+    def takes_another_call(self) -> bool:
+        """Whether a call may follow one that has begun."""
+        return self.tools.offered and self.tools.parallel
+
+    @property
     def answered(self) -> bool:
         return self._answer is not _Answer.NONE or bool(self.names)
 
@@ -271,11 +276,13 @@ class Turn:
         if is_none:
             self._note(Fault.CUT_NONE)
             self.reject_call(call)
-            return
-        self.forget_call(call)
-        self._note(Fault.CUT)
-        self.phase = Phase.CALLING
-        self.repairs.add(Repair.CUT_CALL)
+        elif self._is_one_too_many(call):
+            self._drop_call(call)
+        else:
+            self.forget_call(call)
+            self._note(Fault.CUT)
+            self.phase = Phase.CALLING
+            self.repairs.add(Repair.CUT_CALL)
 
     def reject_call(self, call: Call, *, reserve: bool = False) -> None:
         """It is no call. `reserve`: it goes out as one after all, if the turn ends with nothing better."""
@@ -317,9 +324,23 @@ class Turn:
         """An undeclared call waits, as it may prove to be none."""
         if not self.tools.streams or Fault.GAP in self.faults:
             return False
-        return self.tools.declares(call.name)
+        return self.tools.declares(call.name) and not self._is_one_too_many(call)
+
+    def _is_one_too_many(self, call: Call) -> bool:
+        """Whether the request allows one call, and another came before this."""
+        if self.takes_another_call or call.has_gone_out or not self.tools.offered:
+            return False
+        is_behind = call in self._open_calls[1:]
+        return is_behind or bool(self.names) or Fault.CUT in self.faults
+
+    def _drop_call(self, call: Call) -> None:
+        self.forget_call(call)
+        self.repairs.add(Repair.RUN_ON)
 
     def _deliver(self, call: Call) -> None:
+        if self._is_one_too_many(call):
+            self._drop_call(call)
+            return
         if mend_arguments(call.arguments) != call.arguments:
             self.repairs.add(Repair.TOOL_ARGUMENTS)
         if not call.parsed:
