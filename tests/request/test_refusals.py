@@ -190,3 +190,15 @@ def test_a_field_that_is_refused_together_with_another_is_not_remembered():
     assert server.taps()
     server.ask(refusal("unknown field `return_token_ids`, expected one of `best_of`"), HI, fields={"best_of": 2})
     assert not server.taps()
+
+
+def test_responses_remembers_a_refusal_too():
+    server = Server(owner=None)
+    hi = response_stream(message_item("Hi"))
+    thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "So."}]}
+    fields = {"messages": None, "input": [GO, thought]}
+    sent = server.ask(refusal("input.1: type 'reasoning' is unsupported"), hi, fields=fields, path=RESPONSES)
+    assert [request["input"] for request in sent] == [[GO, thought], [GO]]
+    assert [request["input"] for request in server.ask(hi, fields=fields, path=RESPONSES)] == [[GO]]
+    replayed = {"role": "assistant", "reasoning": "So.", "content": "Hi"}
+    assert "reasoning" in server.ask(HI, fields={"messages": [replayed]})[0]["messages"][0]

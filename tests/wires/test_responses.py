@@ -269,3 +269,25 @@ def test_the_size_limit_holds_on_the_fast_path():
 
 def test_a_background_response_is_not_retried(play):
     assert len(play([THOUGHT], [GOOD], request={"background": True}).upstream.requests) == 1
+
+
+def test_a_budget_spent_on_reasoning_is_incomplete_on_the_bridge_too():
+    result = bridge(stream({"reasoning": "Think."}, used=usage(5, 7)), request={"max_output_tokens": 7})
+    assert assemble_response(result) == ("Think.", "", [], "incomplete")
+
+
+def test_only_the_first_call_goes_out_where_the_request_allows_one(play):
+    result = play([call_item("tides", "{}"), call_item("sun", "{", "}")], request={"parallel_tool_calls": False})
+    assert assemble_response(result) == ("", "", [("tides", "{}")], "completed")
+
+
+@pytest.mark.parametrize("mode", ["whole", "stream"])
+def test_a_leaked_call_in_the_history_keeps_its_arguments_and_its_result(mode):
+    arguments = '{"text":"<|end|> closes a message"}'
+    history = [
+        {"role": "assistant", "content": f"{THINK}{CALL}{arguments}<|call|>"},
+        {"type": "function_call_output", "call_id": "theirs", "output": "ok"},
+    ]
+    sent = ask(response_stream(GOOD), request={"input": history}, tool_calls=mode).upstream.requests[0]["input"]
+    assert (sent[1]["name"], sent[1]["arguments"], sent[1]["call_id"]) == ("tides", arguments, "theirs")
+    assert sent[2] == history[1]
