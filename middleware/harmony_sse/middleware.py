@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .exchange.intake import Intake
+from .exchange.dispatch import Dispatcher
 from .settings import Settings
 from .wires import wire_for
 
@@ -30,7 +30,7 @@ class HarmonyMiddleware:
                 raise
             self._problem = problem
             self.settings = Settings()
-        self._intake = Intake(app, self.settings)
+        self._dispatcher = Dispatcher(app, self.settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope["type"] == "http" and scope["method"] == "POST"
@@ -38,10 +38,10 @@ class HarmonyMiddleware:
         if self._problem:
             await self._refuse_to_start(self._problem, scope, receive, send)
         elif wire:
-            await self._intake.serve(wire, scope, receive, send)
+            await self._dispatcher.serve(wire, scope, receive, send)
         else:
             if scope["type"] == "lifespan":
-                self._intake.assembly.libraries.warm_up()
+                self._dispatcher.assembly.libraries.warm_up()
             await self.app(scope, receive, send)
 
     @staticmethod

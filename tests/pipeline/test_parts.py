@@ -38,7 +38,7 @@ class AnswerLines(Sink):
     def feed(self, events, origin, *, is_undecided):
         return self.pause(events)
 
-    def aside(self, aside):
+    def side_event(self, event):
         return b""
 
     def pause(self, events):

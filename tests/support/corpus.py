@@ -14,7 +14,7 @@ import openai_harmony
 from harmony_sse import Answer, Reasoning, Settings, ToolCall
 from harmony_sse.exchange.library import Loader
 from harmony_sse.harmony.delta import Delta
-from harmony_sse.harmony.ending import Stop, conclude, give_up
+from harmony_sse.harmony.ending import StopSigns, conclude, give_up
 from harmony_sse.harmony.fields import Content
 from harmony_sse.harmony.markers import MARKER, MARKERS
 from harmony_sse.harmony.reader import TurnReader
@@ -223,7 +223,7 @@ def read(pieces, finish="stop", ids=False, tools=TOOLS, raw=True, settings=SETTI
     reader = TurnReader(turn, content, library().vocabulary if ids else None)
     for piece in pieces:
         reader.read(Delta(ids=piece) if ids else Delta(content=piece))
-    ending = conclude(reader, Stop(finish, done=True))
+    ending = conclude(reader, StopSigns(finish, done=True))
     give_up(reader, ending)
     events = turn.take()
     reasoning, answer = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Answer))

@@ -80,7 +80,7 @@ def build(on_repair: Callable[[Report], object]) -> Starlette:
     repaired = HarmonyMiddleware(engine, Settings(engine="vllm", resume=False, on_repair=on_repair))
     # A toy vocabulary, one token a byte, keeps the tap offline.
     toy = Vocabulary({n: bytes([n]) for n in range(256)} | dict.fromkeys(ID_OF.values(), b"\xff"), _encode)
-    repaired._intake.assembly.libraries.use(Library(None, toy))
+    repaired._dispatcher.assembly.libraries.use(Library(None, toy))
 
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
         await repaired({**scope, "attempts": []}, receive, send)

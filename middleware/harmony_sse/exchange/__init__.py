@@ -1,4 +1,4 @@
 """One request's life over ASGI.
 
-intake ─▶ exchange ─▶ attempt (one upstream request) ─▶ a Reply ─▶ client
+dispatch ─▶ exchange ─▶ attempt (one upstream request) ─▶ a Reply ─▶ client
 """

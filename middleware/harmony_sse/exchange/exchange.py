@@ -30,10 +30,10 @@ from .attempt import Attempt
 from .background import Background, in_thread
 from .budget import RetryBudget
 from .client import Client
-from .gate import Gate
 from .handover import Handover
 from .lessons import Lessons
 from .messages import Scopes
+from .pass_through import PassThrough
 from .recovery import Recovery
 from .reporter import Reporter, describe, outcome_of
 from .response import Response
@@ -102,7 +102,7 @@ class Exchange:
         handover = self._handover = Handover(partial(self._decide_safely, attempt))
         app = self._shared.app
         if self._job.sniffer and not request.step:
-            app = Gate(app, attempt, self._client, reply, self._job.sniffer)
+            app = PassThrough(app, attempt, self._client, reply, self._job.sniffer)
             scope = self._scopes.original()
         else:
             scope = self._scopes.for_request(request.route, prepared.size)

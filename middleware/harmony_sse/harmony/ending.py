@@ -32,7 +32,7 @@ class OnEmpty(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class StopSigns:
     """What is known about why a generation stopped."""
 
     reason: str | None = None
@@ -82,7 +82,7 @@ class Ending:
         return not self.failure and not self.recoverable
 
 
-def conclude(reader: TurnReader, stop: Stop, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
+def conclude(reader: TurnReader, stop: StopSigns, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
     """Judge a generation. Where a resume could go on in mid-message the reader stays open: see `give_up`."""
     if stop.done and _distrusts_done(reader, stop):
         stop = replace(stop, done=False)
@@ -118,12 +118,12 @@ def of_all_choices(endings: list[Ending], *, are_missing: bool = False) -> Endin
     return max(endings, key=lambda ending: (ending.failure is not None, ending.recoverable))
 
 
-def _distrusts_done(reader: TurnReader, stop: Stop) -> bool:
+def _distrusts_done(reader: TurnReader, stop: StopSigns) -> bool:
     """vLLM ends a generation that it has failed with a bare [DONE], so that proves little."""
     return reader.tokens is not None or (stop.is_recovery and not reader.deltas)
 
 
-def _unfinished_ending(reader: TurnReader, stop: Stop) -> Ending | None:
+def _unfinished_ending(reader: TurnReader, stop: StopSigns) -> Ending | None:
     """For a generation that may have stopped in mid-message, and that can be salvaged or recovered."""
     turn = reader.turn
     if stop.error and stop.error.parse_error:
@@ -134,14 +134,14 @@ def _unfinished_ending(reader: TurnReader, stop: Stop) -> Ending | None:
     return None
 
 
-def _reconsidered(ending: Ending, failure: Failure, stop: Stop) -> Ending:
+def _reconsidered(ending: Ending, failure: Failure, stop: StopSigns) -> Ending:
     if failure is LOST_CALL and stop.has_other_choices:
         return Ending(recoverable=True)  # one choice that is of no use must not cost the client the others
     is_cut = failure is UNFINISHED or failure.code == CUT_CONNECTION
     return replace(ending, recoverable=True) if is_cut and stop.cut_may_be_parse_error else ending
 
 
-def _broke_off(reader: TurnReader, stop: Stop) -> bool:
+def _broke_off(reader: TurnReader, stop: StopSigns) -> bool:
     """Whether the output just stopped, with nothing to say that it was over."""
     if stop.reason or stop.done or stop.error:
         return False
@@ -149,7 +149,7 @@ def _broke_off(reader: TurnReader, stop: Stop) -> bool:
     return not (turn.ended or (turn.is_whole and not reader.is_mid_message))
 
 
-def _judge(reader: TurnReader, stop: Stop) -> Ending:
+def _judge(reader: TurnReader, stop: StopSigns) -> Ending:
     turn = reader.turn
     failure = stop.failure
     broke_off = _broke_off(reader, stop)
@@ -166,7 +166,7 @@ def _judge(reader: TurnReader, stop: Stop) -> Ending:
     return _natural_ending(turn, stop)
 
 
-def _natural_ending(turn: Turn, stop: Stop) -> Ending:
+def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if Fault.CUT in turn.faults:
         is_budget = stop.out_of_tokens or stop.reason == "length"
         return Ending("length") if is_budget else Ending(failure=CUT_CALL)
@@ -184,7 +184,7 @@ def _natural_ending(turn: Turn, stop: Stop) -> Ending:
     return Ending(recoverable=True)
 
 
-def _salvage(reader: TurnReader, stop: Stop, error: ParseError) -> Ending | None:
+def _salvage(reader: TurnReader, stop: StopSigns, error: ParseError) -> Ending | None:
     """A good ending in spite of the error, where nothing of the turn is missing."""
     turn = reader.turn
     if call := _misnamed_call(turn, error):

@@ -8,7 +8,7 @@ from ..base.errors import Failure, LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
 from .delta import Delta
-from .ending import Stop, conclude, give_up
+from .ending import StopSigns, conclude, give_up
 from .events import Answer, End, MoreArguments, Reasoning, ToolCall
 from .fields import Content
 from .reader import TurnReader
@@ -50,7 +50,7 @@ class HarmonyParser:
         if self._finished:
             return []
         self._finished = True
-        stop = Stop(finish_reason, done=True, error=self._error)
+        stop = StopSigns(finish_reason, done=True, error=self._error)
         try:
             ending = give_up(self._reader, conclude(self._reader, stop))
             failure = ending.failure

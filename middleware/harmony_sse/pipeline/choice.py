@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..harmony.delta import Delta
-from ..harmony.ending import Ending, Stop, conclude, give_up, worse_reason
+from ..harmony.ending import Ending, StopSigns, conclude, give_up, worse_reason
 from ..harmony.events import Answer, Event, Reasoning
 from ..harmony.fields import Content
 from ..harmony.reader import TurnReader
@@ -65,7 +65,7 @@ class Choice:
             finish = Finish(finish.choice, reason, earlier.is_odd or finish.is_odd, finish.budget)
         self.finish = finish
 
-    def conclude(self, stop: Stop) -> Ending:
+    def conclude(self, stop: StopSigns) -> Ending:
         """`stop` has what is known of the whole generation."""
         if self.finish:
             stop = replace(stop, reason=self.finish.reason, odd_stop=self.finish.is_odd)

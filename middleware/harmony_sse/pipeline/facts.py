@@ -1,6 +1,6 @@
 """What a source makes of an upstream's events. An engine's quirks end here.
 
-A wire format subclasses Output and Aside to keep its own event beside the facts. Only its own sink looks at that.
+A wire format subclasses Output and SideEvent to keep its own event beside the facts. Only its own sink looks at that.
 """
 
 from __future__ import annotations
@@ -45,11 +45,11 @@ class MessageStart(Output, gc=False):
     follows_a_cut: bool
 
 
-class Aside(Origin, gc=False):
+class SideEvent(Origin, gc=False):
     """An event that says nothing about a turn."""
 
 
-class Unread(Aside, gc=False):
+class Unread(SideEvent, gc=False):
     """A comment, or an event that is no JSON object."""
 
     @property
@@ -61,7 +61,7 @@ class Unread(Aside, gc=False):
             self.raw = b""
 
 
-class Done(Aside, gc=False):
+class Done(SideEvent, gc=False):
     """`[DONE]`."""
 
 
@@ -95,7 +95,7 @@ class PromptIds(Struct, frozen=True):
     ids: array[int]
 
 
-class End(Struct, frozen=True):
+class ResponseEnd(Struct, frozen=True):
     """The upstream has said all."""
 
     failure: Failure | None = None
@@ -116,4 +116,4 @@ class Split(Struct, frozen=True):
     as_parts: bytes
 
 
-Fact = Output | Aside | Finish | OtherOutput | Withheld | Gap | PromptIds | End | Leftovers | Split
+Fact = Output | SideEvent | Finish | OtherOutput | Withheld | Gap | PromptIds | ResponseEnd | Leftovers | Split

@@ -10,7 +10,7 @@ from ..base.errors import Failure, Refusal
 from ..base.sse import Framer, data_of, error_in, event_of, is_done
 from ..base.upstream_errors import failure_in
 from ..request.upstream_request import UpstreamRequest
-from .facts import Done, End, Fact, Unread
+from .facts import Done, Fact, ResponseEnd, Unread
 from .parts import Source
 
 
@@ -54,7 +54,7 @@ class Generation:
         if not payload:
             return None
         failure = failure_in(payload)
-        return [End(failure)] if failure else self.source.feed_whole(body, payload)
+        return [ResponseEnd(failure)] if failure else self.source.feed_whole(body, payload)
 
     def last_event(self) -> bytes:
         """A last event counts without its blank line, if it is whole."""
@@ -66,7 +66,7 @@ class Generation:
             return b""
         return event if is_whole else b""
 
-    def end(self, end: End) -> None:
+    def end(self, end: ResponseEnd) -> None:
         if self.phase is Phase.RUNNING:
             self.failure = end.failure
             self.phase = Phase.COMPLETE if end.is_complete and not end.failure else Phase.STOPPED
@@ -77,15 +77,15 @@ class Generation:
 
     def _facts_in_unread(self, raw: bytes) -> Sequence[Fact]:
         if failure := _marked_failure(raw):
-            return [End(failure)]
+            return [ResponseEnd(failure)]
         unread = Unread(raw)
         return [*self.source.feed_broken(raw), unread] if unread.is_broken else [unread]
 
     def _facts_in_error(self, payload: Json, failure: Failure) -> Sequence[Fact]:
         """OpenRouter puts the error into a chunk, which may hold text too."""
         if not (payload.pop("error", None) and "choices" in payload):
-            return [End(failure)]
-        return [*self.source.feed(event_of(payload), payload), End(failure)]
+            return [ResponseEnd(failure)]
+        return [*self.source.feed(event_of(payload), payload), ResponseEnd(failure)]
 
 
 def _marked_failure(raw: bytes) -> Failure | None:

@@ -16,7 +16,7 @@ from ..repairs import Repair
 from ..request.options import Options
 from ..request.upstream_request import UpstreamRequest
 from ..settings import Settings
-from .facts import Aside, Fact, Origin, Output
+from .facts import Fact, Origin, Output, SideEvent
 from .usage import Counts, Usage
 
 # The client's bytes for one event's text, or None for the event as it came.
@@ -99,7 +99,7 @@ class Sink(ABC):
         """`is_undecided`: more of the origin's text is held, and will most likely come unchanged."""
 
     @abstractmethod
-    def aside(self, aside: Aside) -> bytes: ...
+    def side_event(self, event: SideEvent) -> bytes: ...
 
     @abstractmethod
     def pause(self, events: list[Event]) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ..base.errors import Failure, LimitExceeded, Refusal
 from ..engines import Model
-from ..harmony.ending import Ending, Stop, of_all_choices
+from ..harmony.ending import Ending, StopSigns, of_all_choices
 from ..repairs import Repair
 from ..request.options import Options
 from ..request.upstream_request import Progress, UpstreamRequest
@@ -34,7 +34,7 @@ class Reply:
         self._finishing: int | None = None  # the choice whose finish reason came last
         self._prompt: Sequence[int] | None = None  # the ids that come before the turn's
         self._made_sink: Sink | None = None
-        self._aside_filters = FilterChain.of(parts.filters, self.setup)
+        self._side_filters = FilterChain.of(parts.filters, self.setup)
         self._fast_path = FastPath(settings.max_event_bytes)
         self._splice: Splice | None = None
         self._generation: Generation
@@ -143,7 +143,7 @@ class Reply:
         out = self.feed(last_event) if last_event else b""
         self._leave_fast_path()
         if failure:
-            self._generation.end(facts.End(failure))
+            self._generation.end(facts.ResponseEnd(failure))
         return out
 
     def fail(self, failure: Failure) -> None:
@@ -221,10 +221,10 @@ class Reply:
 
     def _note(self, fact: Fact) -> bytes:
         match fact:
-            case facts.Aside():
-                if self._aside_filters:
-                    self._aside_filters.feed([], fact)
-                return self._sink.aside(fact)
+            case facts.SideEvent():
+                if self._side_filters:
+                    self._side_filters.feed([], fact)
+                return self._sink.side_event(fact)
             case facts.Finish():
                 return self._note_finish(fact)
             case facts.Split():
@@ -233,7 +233,7 @@ class Reply:
             case facts.Leftovers():
                 turn = self._choice(0).turn
                 return b"" if turn.answered or turn.has_call else self._apply(fact.facts)
-            case facts.End():
+            case facts.ResponseEnd():
                 self._generation.end(fact)
             case facts.PromptIds():
                 self._prompt = fact.ids
@@ -285,7 +285,7 @@ class Reply:
         setup = self.setup
         generation = self._generation
         ending = choice.conclude(
-            Stop(
+            StopSigns(
                 done=generation.phase is Phase.COMPLETE,
                 error=generation.failure,
                 out_of_tokens=self.generated >= self._budget(choice) * setup.options.choices,

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ..base.codec import dumps, load_object
 from ..base.errors import LimitExceeded
 from ..harmony.delta import Delta
-from ..harmony.ending import Stop, conclude, give_up
+from ..harmony.ending import StopSigns, conclude, give_up
 from ..harmony.events import Answer, Reasoning, ToolCall
 from ..harmony.fields import Content
 from ..harmony.reader import TurnReader
@@ -149,7 +149,7 @@ def _split(field: Delta, expected: Content, tools: Tools, settings: Settings) ->
     reader = TurnReader(turn, Content.ANY_SPELLING if spelling_of(text) == "stripped" else expected)
     try:
         reader.read(field)
-        give_up(reader, conclude(reader, Stop("stop")))
+        give_up(reader, conclude(reader, StopSigns("stop")))
     except LimitExceeded:
         return None  # the limits are for responses, and no request is refused for its history
     events = turn.take()

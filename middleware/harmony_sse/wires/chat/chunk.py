@@ -8,7 +8,7 @@ from ...base.codec import Json, as_count, as_object, as_objects, as_text, dumps
 from ...base.sse import event_of
 from ...harmony.delta import CallDelta, Delta
 from ...harmony.tokens import Vocabulary
-from ...pipeline.facts import Aside, Output
+from ...pipeline.facts import Output, SideEvent
 from . import exclusion
 from .history import REASONING_KEYS
 
@@ -71,7 +71,7 @@ class Chunk(Output, gc=False):
             self.is_intact = False
 
 
-class EmptyChunk(Aside, gc=False):
+class EmptyChunk(SideEvent, gc=False):
     """A chunk with no choice in it, such as the one with the usage."""
 
     payload: Json

@@ -6,7 +6,7 @@ from ...base.codec import Json, as_object, as_objects, dumps
 from ...base.errors import Failure, LimitExceeded
 from ...harmony.ending import Ending
 from ...harmony.events import Event
-from ...pipeline.facts import Aside, Output
+from ...pipeline.facts import Output, SideEvent
 from ...pipeline.parts import Setup, Sink
 from ...pipeline.usage import Counts
 from ...repairs import Repair
@@ -114,7 +114,7 @@ class MessageSink(Sink):
         self._choice(chunk.choice).add(events, chunk)
         return b""
 
-    def aside(self, aside: Aside) -> bytes:
+    def side_event(self, event: SideEvent) -> bytes:
         return b""
 
     def pause(self, events: list[Event]) -> bytes:

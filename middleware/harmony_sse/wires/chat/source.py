@@ -49,10 +49,10 @@ class ChatSource(Source):
         chunks = [self._read(body, payload, entry, whole=True) for entry in entries]
         for chunk in chunks:
             found += self._facts_in(chunk)
-        return [*found, facts.End(is_complete=not any(map(_was_cut_off, chunks)))]
+        return [*found, facts.ResponseEnd(is_complete=not any(map(_was_cut_off, chunks)))]
 
     def feed_done(self) -> Sequence[Fact]:
-        return [facts.End()]
+        return [facts.ResponseEnd()]
 
     def feed_broken(self, raw: bytes) -> Sequence[Fact]:
         return [facts.Gap()]

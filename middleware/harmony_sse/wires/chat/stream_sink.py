@@ -9,7 +9,7 @@ from ...base.errors import Failure
 from ...base.sse import DONE, event_of
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
-from ...pipeline.facts import Aside, Done, Output, Unread
+from ...pipeline.facts import Done, Output, SideEvent, Unread
 from ...pipeline.keepalive import KeepAlive
 from ...pipeline.parts import Render, Setup, Sink, as_it_came
 from ...pipeline.usage import Counts
@@ -79,13 +79,13 @@ class StreamSink(Sink):
         out = choice.write(chunk, events, is_undecided)
         return choice.keep_alive() if self._keepalive.is_due(out) and chunk is not choice.finish else out
 
-    def aside(self, aside: Aside) -> bytes:
-        if isinstance(aside, Done):
-            self._done = aside.raw
+    def side_event(self, event: SideEvent) -> bytes:
+        if isinstance(event, Done):
+            self._done = event.raw
             return b""
-        if isinstance(aside, EmptyChunk):
-            return self._pass_or_hold(self._mended(aside), has_usage=bool(aside.payload.get("usage")))
-        return self._pass_or_hold(aside.raw, has_usage=False) if isinstance(aside, Unread) else b""
+        if isinstance(event, EmptyChunk):
+            return self._pass_or_hold(self._mended(event), has_usage=bool(event.payload.get("usage")))
+        return self._pass_or_hold(event.raw, has_usage=False) if isinstance(event, Unread) else b""
 
     def pause(self, events: list[Event]) -> bytes:
         if not events and 0 not in self._choices:

@@ -8,7 +8,7 @@ from ...base.codec import Json, as_text, dumps
 from ...base.errors import Failure
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
-from ...pipeline.facts import Aside, Output, Unread
+from ...pipeline.facts import Output, SideEvent, Unread
 from ...pipeline.keepalive import KeepAlive
 from ...pipeline.parts import MakeSink, Render, Setup, Sink
 from ...pipeline.usage import Counts
@@ -42,8 +42,8 @@ class BridgeSink(Sink):
         out = self._write([*events, Answer(origin.refusal)] if origin.refusal else events)
         return KEEP_ALIVE if self._streaming and self._keepalive.is_due(out) else out
 
-    def aside(self, aside: Aside) -> bytes:
-        return aside.raw if isinstance(aside, Unread) and self._streaming else b""
+    def side_event(self, event: SideEvent) -> bytes:
+        return event.raw if isinstance(event, Unread) and self._streaming else b""
 
     def pause(self, events: list[Event]) -> bytes:
         return self._write(events)

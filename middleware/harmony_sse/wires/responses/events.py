@@ -7,7 +7,7 @@ from zlib import crc32
 
 from ...base.codec import Json, as_text
 from ...harmony.events import Reasoning
-from ...pipeline.facts import Aside, Output
+from ...pipeline.facts import Output, SideEvent
 from .items import KIND_OF
 
 _GROUNDWORK = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools")
@@ -78,19 +78,19 @@ class ItemEvent(Output, gc=False):
         self.is_hidden = self.item.kind is Reasoning
 
 
-class Opening(Aside, gc=False):
+class Opening(SideEvent, gc=False):
     """`response.created` and the like. With no `raw`, it stands for those of a response that was not streamed."""
 
     payload: Json
 
 
-class OtherEvent(Aside, gc=False):
+class OtherEvent(SideEvent, gc=False):
     """An event that is about no item."""
 
     payload: Json
 
 
-class Final(Aside, gc=False):
+class Final(SideEvent, gc=False):
     """The finished response."""
 
     response: Json

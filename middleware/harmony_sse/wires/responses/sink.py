@@ -8,7 +8,7 @@ from ...base.codec import Json, as_object, as_objects, dumps
 from ...base.errors import Failure
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
-from ...pipeline.facts import Aside, Done, Output
+from ...pipeline.facts import Done, Output, SideEvent
 from ...pipeline.keepalive import KeepAlive
 from ...pipeline.parts import Render, Setup, Sink
 from ...pipeline.usage import Counts
@@ -59,21 +59,21 @@ class InPlaceSink(Sink):
         self._style = (item, item.is_rewritten, out == origin.raw) if out else None
         return out
 
-    def aside(self, aside: Aside) -> bytes:
-        match aside:
+    def side_event(self, event: SideEvent) -> bytes:
+        match event:
             case Done():
-                return self._hold_trailer(aside.raw)
+                return self._hold_trailer(event.raw)
             case Final():
                 self._writer.check()
-                self._final = aside
+                self._final = event
             case Opening():
-                self._open(aside)
-            case OtherEvent() if "sequence_number" in aside.payload:
-                self._outbox.then(partial(self._writer.forward, aside.raw, aside.payload))
+                self._open(event)
+            case OtherEvent() if "sequence_number" in event.payload:
+                self._outbox.then(partial(self._writer.forward, event.raw, event.payload))
             case OtherEvent():
-                self._outbox.then(lambda: aside.raw)
+                self._outbox.then(lambda: event.raw)
             case _:
-                return aside.raw if self._streaming else b""
+                return event.raw if self._streaming else b""
         return self._drain()
 
     def pause(self, events: list[Event]) -> bytes:

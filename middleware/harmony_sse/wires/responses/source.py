@@ -196,9 +196,9 @@ class ResponsesSource(Source):
         if status == "completed":  # the response in a `completed` event may say otherwise
             status = as_text(response.get("status")) or status
         if status not in ("completed", "incomplete"):
-            return [*found, facts.End(failure_in(response) or _FAILED)]
+            return [*found, facts.ResponseEnd(failure_in(response) or _FAILED)]
         budget = as_count(response.get("max_output_tokens"))
-        return [*found, facts.Finish(0, _reason(response, status), self._has_cut_item, budget), facts.End()]
+        return [*found, facts.Finish(0, _reason(response, status), self._has_cut_item, budget), facts.ResponseEnd()]
 
     def _never_streamed(self, response: Json) -> list[Fact]:
         missing = [type for type in ("message", "function_call") if not self._types[type]]

@@ -15,7 +15,7 @@ from .sniffer import Sniffer, Verdict
 _MAX_REMEMBERED = 1 << 16
 
 
-class Gate:
+class PassThrough:
     """Wraps the app for one attempt, which hears nothing unless the response is claimed."""
 
     def __init__(self, app: ASGIApp, attempt: Attempt, client: Client, reply: Reply, sniffer: Sniffer) -> None:

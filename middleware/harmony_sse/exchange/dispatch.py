@@ -19,7 +19,7 @@ from .observer import Observer
 from .reporter import Reporter
 
 
-class Intake:
+class Dispatcher:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         reporter = Reporter(settings)
         lessons = Lessons(reporter)
