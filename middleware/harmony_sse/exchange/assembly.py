@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -73,8 +74,8 @@ class Assembly:
         name = as_text(request.get("model"))
         model = await self._discovery.model(name, scope, wire.route, deadline)
         is_claimed = settings.claims(name, model.root)
-        arguments = (wire, bridge if is_claimed else None, request, body.data)
-        way = await in_thread(_way_for, *arguments) if is_large else _way_for(*arguments)
+        find_way = partial(_way_for, wire, bridge if is_claimed else None, request, body.data)
+        way = await in_thread(find_way) if is_large else find_way()
         if way is None:
             return None
 

@@ -8,26 +8,40 @@ from time import monotonic
 _ALWAYS_ALLOWED = 100  # a minute
 
 
+class _Second:
+    def __init__(self, time: int) -> None:
+        self.time = time
+        self.requests = 0
+        self.recoveries = 0
+
+    def count_request(self) -> None:
+        self.requests += 1
+
+    def count_recovery(self) -> None:
+        self.recoveries += 1
+
+
 class RetryBudget:
     def __init__(self, share: float) -> None:
         self._share = share
-        self._seconds: deque[list[int]] = deque(maxlen=60)  # [second, requests, recoveries]
+        self._seconds: deque[_Second] = deque(maxlen=60)
 
     def note_request(self) -> None:
-        self._now()[1] += 1
+        self._now().count_request()
 
     def spend(self) -> bool:
         """Whether one more recovery is allowed. If so, it is counted."""
         now = self._now()
-        minute = [row for row in self._seconds if row[0] > now[0] - 60]
-        allowed = max(_ALWAYS_ALLOWED, self._share * sum(row[1] for row in minute))
-        if sum(row[2] for row in minute) + 1 > allowed:
+        minute = [second for second in self._seconds if second.time > now.time - 60]
+        requests = sum(second.requests for second in minute)
+        recoveries = sum(second.recoveries for second in minute)
+        if recoveries + 1 > max(_ALWAYS_ALLOWED, self._share * requests):
             return False
-        now[2] += 1
+        now.count_recovery()
         return True
 
-    def _now(self) -> list[int]:
-        second = int(monotonic())
-        if not self._seconds or self._seconds[-1][0] != second:
-            self._seconds.append([second, 0, 0])
+    def _now(self) -> _Second:
+        time = int(monotonic())
+        if not self._seconds or self._seconds[-1].time != time:
+            self._seconds.append(_Second(time))
         return self._seconds[-1]

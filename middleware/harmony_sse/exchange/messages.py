@@ -100,7 +100,9 @@ def local_scope(method: str, path: str, headers: Headers) -> Scope:
 async def fetch(app: ASGIApp, scope: Scope, body: bytes, limit: int) -> tuple[int, bytes]:
     """Call an app as a server would. Returns the status and the whole body."""
     inbox: list[Message] = [{"type": "http.request", "body": body}]
-    status, received, ended = 0, bytearray(), anyio.Event()
+    status = 0
+    received = bytearray()
+    ended = anyio.Event()
 
     async def receive() -> Message:
         if inbox:

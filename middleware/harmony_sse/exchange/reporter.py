@@ -35,8 +35,10 @@ def describe(
     reply: Reply, outcome: Outcome, taken: Sequence[tuple[Step, Result]] = (), extra_tokens: int = 0
 ) -> Report:
     """`outcome` is "healthy" for any good ending. `taken` are the resumes and retries."""
-    repairs = reply.setup.repairs | {_REPAIR_OF[step] for step, result in taken if result in ("recovered", "failed")}
+    generated = [step for step, result in taken if result in ("recovered", "failed")]
+    repairs = reply.setup.repairs | {_REPAIR_OF[step] for step in generated}
     result: Result = "recovered" if outcome == "healthy" else "failed"
+    # The tap and salvage generate nothing, so the reply alone knows of them.
     free = [(step, result) for step, repair in _REPAIR_OF.items() if repair in reply.setup.repairs]
     return Report(
         id=reply.id,
@@ -67,14 +69,17 @@ class Reporter:
             logger.warning(
                 "%s %s: outcome=%s repairs=%s", verb, _safe(report.id), report.outcome, ",".join(report.repairs) or "-"
             )
-        if self._callback and report.repairs:
-            try:
-                result = self._callback(report)
-            except Exception:
-                logger.exception("on_repair raised")
-            else:
-                return _guarded(result) if inspect.isawaitable(result) else None
-        return None
+        return self._call_back(report) if report.repairs else None
+
+    def _call_back(self, report: Report) -> Awaitable[object] | None:
+        if self._callback is None:
+            return None
+        try:
+            result = self._callback(report)
+        except Exception:
+            logger.exception("on_repair raised")
+            return None
+        return _guarded(result) if inspect.isawaitable(result) else None
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

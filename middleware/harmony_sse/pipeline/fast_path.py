@@ -49,9 +49,7 @@ class FastPath:
     def enter(self, output: Output, events: list[Event], source: Source, choice: Choice, sink: Sink) -> Splice | None:
         """The splice for the events after `output`, of which the general path has just made `events`."""
         if events and type(events[0]) is not self._kind:
-            self._kind = type(events[0])
-            self._skip = 0
-            self._pause = 0
+            self._start_afresh(type(events[0]))
         if self._skip:
             self._skip -= 1
             return None
@@ -64,13 +62,18 @@ class FastPath:
         may_hold_the_role = choice.reader.deltas < 2  # which the next events must not
         if may_hold_the_role or len(output.raw) > _MAX_ENVELOPE or not self._is_allowed:
             return None
-        template = self._template_for(
-            output.raw, text, Flow(source, choice, choice.reader, field, kind, sink.style), sink
-        )
+        flow = Flow(source, choice, choice.reader, field, kind, sink.style)
+        template = self._template_for(output.raw, text, flow, sink)
         if template is None:
             return None
         template.follow(output.raw)
         return template.splice
+
+    def _start_afresh(self, kind: type) -> None:
+        """Reasoning that had no template says nothing about the answer."""
+        self._kind = kind
+        self._skip = 0
+        self._pause = 0
 
     def _template_for(self, raw: bytes, text: str, flow: Flow, sink: Sink) -> Template | None:
         known = self._template
@@ -87,28 +90,40 @@ class FastPath:
 
 
 def _learn(raw: bytes, text: str, flow: Flow, sink: Sink) -> Template | None:
-    has_ids = flow.choice.reader.tokens is not None
+    """A template has a slot for the text, and may have one more: for the text again, the ids or a number."""
     texts = _spans_of(text, raw)
+    if not texts:
+        return None
+    if flow.choice.reader.tokens is not None:
+        return _learn_with_ids(raw, texts, flow, sink)
     probes = dict.fromkeys(texts, dumps(_PROBE))
-    other = (_IDS if has_ids else NUMBER).search(raw)
-    if other:
-        probes[other.span(1)] = dumps(_PROBE_IDS if has_ids else PROBE_NUMBER)
-    spans = sorted(probes)
-    if not texts or len(spans) > 2:
+    number = NUMBER.search(raw)
+    if number:
+        probes[number.span(1)] = dumps(PROBE_NUMBER)
+    if len(probes) > 2:
         return None
-    has_other_last = other is not None and other.span(1) == spans[-1]
-    if has_ids and not has_other_last:
-        return None
-    parts = _around(spans, raw)
-    probe = b"".join(part + probes[span] for part, span in zip(parts, spans, strict=False)) + parts[-1]
-    render = _prove(probe, flow, sink, _PROBE_IDS if has_ids else [])
+    render = _prove(_filled(raw, probes), flow, sink, [])
     if render is None:
         return None
-    if has_ids:
-        return WithIds(parts, flow, render)
-    if other:
-        return Numbered(parts, flow, render, is_text_first=has_other_last)
+    parts = _around(sorted(probes), raw)
+    if number:
+        return Numbered(parts, flow, render, is_text_first=texts[0] < number.span(1))
     return Twice(parts, flow, render) if len(texts) == 2 else Template(parts, flow, render)
+
+
+def _learn_with_ids(raw: bytes, texts: list[Span], flow: Flow, sink: Sink) -> Template | None:
+    ids = _IDS.search(raw)
+    if ids is None or len(texts) > 1 or ids.span(1) < texts[0]:
+        return None
+    probes = {texts[0]: dumps(_PROBE), ids.span(1): dumps(_PROBE_IDS)}
+    render = _prove(_filled(raw, probes), flow, sink, _PROBE_IDS)
+    return WithIds(_around(sorted(probes), raw), flow, render) if render else None
+
+
+def _filled(raw: bytes, probes: dict[Span, bytes]) -> bytes:
+    for start, end in sorted(probes, reverse=True):
+        raw = raw[:start] + probes[start, end] + raw[end:]
+    return raw
 
 
 def _spans_of(text: str, raw: bytes) -> list[Span]:
