@@ -1,11 +1,13 @@
 PYTHON ?= python3
 FUZZ_SECONDS ?= 600
+MUTANTS ?= 300
+SEED ?= 0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 VOCABULARY := .venv/vocabulary/o200k_base.tiktoken
 GRPC := middleware/harmony_sse/grpc
 
-.PHONY: demo test lint bench bench-engines picture fuzz corpus soak stubs test-engines test-clients test-install
+.PHONY: demo test lint bench bench-engines picture fuzz corpus soak mutants stubs test-engines test-clients test-install
 
 demo: .venv/.server
 	$(BIN)/harmony-sse demo
@@ -55,6 +57,10 @@ soak: $(VOCABULARY)
 	$(BIN)/python -m tests.stress.scaling
 	$(BIN)/python -m tests.stress.pauses
 	$(BIN)/python -m tests.stress.soak
+
+mutants: $(VOCABULARY)
+	$(PIP) install -c constraints.txt mutmut
+	$(BIN)/python -m tests.stress.mutants $(MUTANTS) $(SEED)
 
 fuzz: $(VOCABULARY)
 	$(PIP) install -c constraints.txt atheris
