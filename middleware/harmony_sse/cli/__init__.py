@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import sys
 
-_EXTRA_OF = {"grpc": "grpc", "grpc_health": "grpc", "google": "grpc"} | dict.fromkeys(
-    ("aiohttp", "click", "prometheus_client", "rich", "sse_starlette", "uvicorn", "yarl"), "server"
-)
+_EXTRA_OF = {
+    "aiohttp": "server",
+    "click": "server",
+    "prometheus_client": "server",
+    "rich": "server",
+    "sse_starlette": "server",
+    "uvicorn": "server",
+    "yarl": "server",
+    "google": "grpc",
+    "grpc": "grpc",
+    "grpc_health": "grpc",
+}
 
 
 def main() -> None:
@@ -15,7 +24,8 @@ def main() -> None:
 
         commands()
     except ModuleNotFoundError as error:
-        extra = _EXTRA_OF.get((error.name or "").partition(".")[0])
+        package = (error.name or "").partition(".")[0]
+        extra = _EXTRA_OF.get(package)
         if extra is None:
             raise
         sys.exit(f'harmony-sse: this needs harmony-sse[{extra}]; in a checkout, run: pip install ".[{extra}]"')

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Any, BinaryIO
 
 import click
@@ -24,24 +24,38 @@ def commands() -> None:
 def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
     """A flag for every option. The values stay text, as the options check themselves."""
     for option in reversed((*fields(ProxyOptions), *OPTIONS)):
-        flag, default = option.name.replace("_", "-"), option.default
-        shown = ",".join(default) if isinstance(default, tuple) else str(default).lower()
-        about = option.metadata["about"] + (f"  [default: {shown}]" if shown else "")
-        if isinstance(default, bool):
-            command = click.option(f"--{flag}/--no-{flag}", default=None, help=about)(command)
+        flag = option.name.replace("_", "-")
+        if isinstance(option.default, bool):
+            add_flag = click.option(f"--{flag}/--no-{flag}", default=None, help=_help(option))
         else:
-            metavar = "|".join(option.metadata["choices"]) or ("N" if isinstance(default, int | float) else "TEXT")
-            command = click.option(f"--{flag}", metavar=metavar, help=about)(command)
+            add_flag = click.option(f"--{flag}", metavar=_metavar(option), help=_help(option))
+        command = add_flag(command)
     return command
+
+
+def _help(option: Field[Any]) -> str:
+    about: str = option.metadata["about"]
+    default = option.default
+    shown = ",".join(default) if isinstance(default, tuple) else str(default).lower()
+    return f"{about}  [default: {shown}]" if shown else about
+
+
+def _metavar(option: Field[Any]) -> str:
+    if choices := option.metadata["choices"]:
+        return "|".join(choices)
+    return "N" if isinstance(option.default, int | float) else "TEXT"
 
 
 @commands.command()
 @_setting_flags
 def serve(**flags: Any) -> None:
     """Run as a proxy in front of an engine. Each flag has a variable: --on-empty is HARMONY_SSE_ON_EMPTY."""
-    os.environ.update({PREFIX + name.upper(): str(value) for name, value in flags.items() if value is not None})
+    for name, value in flags.items():
+        if value is not None:
+            os.environ[PREFIX + name.upper()] = str(value)
     try:
-        options, settings = ProxyOptions.load(), Settings.load()
+        options = ProxyOptions.load()
+        settings = Settings.load()
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     from .serve import run
@@ -57,8 +71,10 @@ def demo(serve: bool, port: int | None) -> None:
     from .demo import run
 
     logging.getLogger("harmony_sse").setLevel(logging.WARNING if serve else logging.ERROR)
+    if port is None:
+        port = 8000 if serve else 0
     try:
-        run(serve, port if port is not None else 8000 if serve else 0)
+        run(serve, port)
     except OSError as error:
         raise click.ClickException(f"cannot listen: {error.strerror}; choose another --port") from None
 
@@ -74,8 +90,9 @@ def replay(file: BinaryIO, tools: str, no_tools: bool, as_json: bool) -> None:
     from .replay import run
 
     logging.getLogger("harmony_sse").setLevel(logging.ERROR)
+    names = [name.strip() for name in tools.split(",") if name.strip()]
     try:
-        run(file, None if no_tools else [name.strip() for name in tools.split(",") if name.strip()], as_json)
+        run(file, None if no_tools else names, as_json)
     except Unreadable as error:
         raise click.ClickException(str(error)) from None
 
@@ -95,4 +112,5 @@ def doctor(url: str, model: str | None, api_key: str | None, timeout: float) -> 
         raise click.UsageError("the API key holds a control character")
     from .doctor import run
 
-    sys.exit(0 if run(url, model, api_key, timeout) else 1)
+    all_is_well = run(url, model, api_key, timeout)
+    sys.exit(0 if all_is_well else 1)

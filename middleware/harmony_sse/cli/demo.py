@@ -8,6 +8,7 @@ import json
 import socket
 import threading
 from collections import deque
+from dataclasses import replace
 
 import uvicorn
 from rich.console import Console
@@ -19,19 +20,23 @@ from .seen import Seen, assemble
 
 
 def run(serve: bool, port: int, console: Console | None = None) -> None:
-    console, reports = console or Console(), deque[Report](maxlen=1)
+    console = console or Console()
+    reports = deque[Report](maxlen=1)
     listener = socket.create_server(("127.0.0.1", port))
     port = listener.getsockname()[1]
     # The scripted HarmonyError would fill the screen with a traceback.
-    server = uvicorn.Server(uvicorn.Config(build(reports.append), log_level="critical", timeout_graceful_shutdown=1))
+    config = uvicorn.Config(build(reports.append), log_level="critical", timeout_graceful_shutdown=1)
+    server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:
         console.print("What a client receives from an engine that plays scripted gpt-oss output:\n")
         for name, scene in SCENES.items():
             reports.clear()
-            before, after = _ask(port, "/bare/v1", name), _ask(port, "/v1", name)
-            console.print(comparison(scene.title, before, after, reports[0].repairs if reports else ()), "")
+            before = _ask(port, "/bare/v1", name)
+            after = _ask(port, "/v1", name)
+            repairs = reports[0].repairs if reports else ()
+            console.print(comparison(scene.title, before, after, repairs), "")
         if serve:
             console.print(_invitation(port), markup=False, soft_wrap=True)
             with contextlib.suppress(KeyboardInterrupt):
@@ -43,16 +48,13 @@ def run(serve: bool, port: int, console: Console | None = None) -> None:
 
 def _ask(port: int, prefix: str, scene: str) -> Seen:
     request = {"model": MODEL, "stream": True, "tools": TOOLS, "messages": [{"role": "user", "content": scene}]}
+    headers = {"content-type": "application/json"}
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
-        connection.request(
-            "POST", f"{prefix}/chat/completions", json.dumps(request), {"content-type": "application/json"}
-        )
+        connection.request("POST", f"{prefix}/chat/completions", json.dumps(request), headers)
         try:
             return assemble(connection.getresponse().read())
         except http.client.IncompleteRead as cut:
-            seen = assemble(cut.partial)
-            seen.error = "the connection was cut"
-            return seen
+            return replace(assemble(cut.partial), error="the connection was cut")
 
 
 def _invitation(port: int) -> str:

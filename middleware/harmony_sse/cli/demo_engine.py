@@ -78,14 +78,19 @@ def build(on_repair: Callable[[Report], object]) -> Starlette:
     """The engine under /bare/v1, and the same engine behind the middleware under /v1."""
     engine = Starlette(routes=[Route("/chat/completions", _chat, methods=["POST"]), Route("/models", _models)])
     repaired = HarmonyMiddleware(engine, Settings(engine="vllm", resume=False, on_repair=on_repair))
-    # A toy vocabulary, one token a byte, keeps the tap offline.
-    toy = Vocabulary({n: bytes([n]) for n in range(256)} | dict.fromkeys(ID_OF.values(), b"\xff"), _encode)
-    repaired._dispatcher.assembly.libraries.use(Library(None, toy))
+    repaired._dispatcher.assembly.libraries.use(Library(None, _toy_vocabulary()))
 
-    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+    async def with_attempts(scope: Scope, receive: Receive, send: Send) -> None:
         await repaired({**scope, "attempts": []}, receive, send)
 
-    return Starlette(routes=[Mount("/bare/v1", engine), Mount("/v1", counted)])
+    return Starlette(routes=[Mount("/bare/v1", engine), Mount("/v1", with_attempts)])
+
+
+def _toy_vocabulary() -> Vocabulary:
+    """One token a byte, which keeps the tap offline."""
+    single_bytes = {token: bytes([token]) for token in range(256)}
+    markers = dict.fromkeys(ID_OF.values(), b"\xff")
+    return Vocabulary(single_bytes | markers, _encode)
 
 
 def _words(text: str) -> list[str]:
@@ -93,24 +98,28 @@ def _words(text: str) -> list[str]:
 
 
 def _encode(text: str) -> list[int]:
-    return [token for word in _words(text) for token in ([ID_OF[word]] if word in ID_OF else word.encode())]
+    tokens = []
+    for word in _words(text):
+        if word in ID_OF:
+            tokens.append(ID_OF[word])
+        else:
+            tokens.extend(word.encode())
+    return tokens
 
 
 async def _models(request: Request) -> Response:
-    return JSONResponse(
-        {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "demo"}]}
-    )
+    model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "demo"}
+    return JSONResponse({"object": "list", "data": [model]})
 
 
 async def _chat(request: Request) -> Response:
-    asked = load_object(await request.body()) or {}
-    said = " ".join(as_text(message.get("content")) for message in as_objects(asked.get("messages"))[-1:])
-    scene = next((scene for name, scene in SCENES.items() if name in said.lower()), SCENES["raw"])
+    body = load_object(await request.body()) or {}
+    scene = _scene_named_in(body)
     attempts = request.scope.get("attempts", [])
     turn = scene.turns[min(len(attempts), len(scene.turns) - 1)]
     attempts.append(turn)
-    ids = {"token_ids": _encode(turn.wrote)} if turn.wrote and asked.get("return_token_ids") else {}
-    if asked.get("stream"):
+    ids = {"token_ids": _encode(turn.wrote)} if turn.wrote and body.get("return_token_ids") else {}
+    if body.get("stream"):
         return EventSourceResponse(_stream(turn, ids))
     if turn.raises:
         raise HarmonyError(turn.raises)
@@ -118,9 +127,20 @@ async def _chat(request: Request) -> Response:
     return JSONResponse(_envelope("chat.completion", {"message": message, "finish_reason": "stop", **ids}))
 
 
+def _scene_named_in(body: Json) -> Scene:
+    messages = as_objects(body.get("messages"))
+    last_message = as_text(messages[-1].get("content")) if messages else ""
+    for name, scene in SCENES.items():
+        if name in last_message.lower():
+            return scene
+    return SCENES["raw"]
+
+
 async def _stream(turn: Turn, ids: Json) -> AsyncIterator[str]:
-    deltas = [{"role": "assistant"}, *({"reasoning": word} for word in _words(turn.reasoning))]
-    for delta in [*deltas, *({"content": word} for word in _words(turn.content))]:
+    deltas = [{"role": "assistant"}]
+    deltas += [{"reasoning": word} for word in _words(turn.reasoning)]
+    deltas += [{"content": word} for word in _words(turn.content)]
+    for delta in deltas:
         yield json.dumps(_envelope("chat.completion.chunk", {"delta": delta, "finish_reason": None, **ids}))
         ids = {}
         await anyio.sleep(0.005)

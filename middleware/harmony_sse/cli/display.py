@@ -42,8 +42,12 @@ def comparison(title: str, before: Seen, after: Seen, repairs: Iterable[str]) ->
 def _rows(seen: Seen) -> list[tuple[str, Text]]:
     calls = "\n".join(f"{call['name']}({call['arguments']})" for call in seen.tool_calls)
     ending = _marked(f"error: {seen.error}", "bold red") if seen.error else _marked(seen.finish_reason or "", "")
-    texts = [("reasoning", seen.reasoning, "cyan"), ("content", seen.content, "green"), ("calls", calls, "magenta")]
-    return [*((name, _marked(text, style)) for name, text, style in texts), ("ending", ending)]
+    return [
+        ("reasoning", _marked(seen.reasoning, "cyan")),
+        ("content", _marked(seen.content, "green")),
+        ("calls", _marked(calls, "magenta")),
+        ("ending", ending),
+    ]
 
 
 def _marked(text: str, style: str) -> Text:

@@ -26,7 +26,10 @@ from .upstream import Upstream
 
 _Verdict = Literal["ok", "note", "problem"]
 _STYLE = {"ok": "green", "note": "yellow", "problem": "bold red"}
-_BUDGET = 256
+_MAX_TOKENS = 256
+_MAX_FINDING = 400  # characters
+_UNAUTHORIZED = (401, 403)
+_UNREACHABLE = (502, 504)
 _NO_ANSWER = ("upstream_unavailable", "upstream_timeout", "upstream_disconnected")
 _TOOL = {
     "type": "function",
@@ -60,41 +63,51 @@ class _Doctor:
         self._wants_completions = False
 
     async def examine(self) -> bool:
-        if await self._check_engine() and (answer := await self._chat("chat", "Say hello.")):
-            self._check_parsers(answer)
-            library = self._check_library()
-            tapped = await self._check_tap(library)
-            await self._check_calls(tapped)
-            resumes = await self._check_resume(library)
-            self._say("ok", "retry", "works wherever chat does")
-            if resumes and self._wants_completions:
-                self._flags.append(_USE_COMPLETIONS)
-            self._console.print(Text(printable(f"\nSettings to use: {' '.join(self._flags) or 'the defaults'}")))
+        if await self._check_engine():
+            await self._check_features()
         self._console.print(f"Problems found: {self._problems}." if self._problems else "All is well.")
         return not self._problems
 
     def _say(self, verdict: _Verdict, topic: str, finding: str) -> None:
-        self._problems += verdict == "problem"
-        self._console.print(Text.assemble((f"{verdict:8}", _STYLE[verdict]), f"{topic:12}", printable(finding[:400])))
+        if verdict == "problem":
+            self._problems += 1
+        label = (f"{verdict:8}", _STYLE[verdict])
+        self._console.print(Text.assemble(label, f"{topic:12}", printable(finding[:_MAX_FINDING])))
 
     async def _check_engine(self) -> bool:
+        """Returns whether there is a model to try."""
         status, listing = await self._upstream.ask("models")
-        models, settings = models_in(listing) if status == 200 else {}, Settings()
-        ours = [name for name, served in models.items() if settings.claims(name, served.root)]
-        self._model = self._model or next(iter(ours or models), None)
-        if self._model is None or status in (401, 403, 502, 504):
-            cure = "; pass --api-key" if status in (401, 403) else "; pass --model" if status < 500 else ""
-            self._say("problem", "engine", f"/v1/models: {_complaint(status, listing)}{cure}")
+        models = models_in(listing) if status == 200 else {}
+        settings = Settings()
+        claimed = [name for name, model in models.items() if settings.claims(name, model.root)]
+        self._model = self._model or next(iter(claimed or models), None)
+        if self._model is None or status in _UNAUTHORIZED + _UNREACHABLE:
+            self._say("problem", "engine", f"/v1/models: {_complaint(status, listing)}{_advice(status)}")
             return False
         self._engine = models[self._model].engine if self._model in models else GENERIC
         self._say("note" if self._engine is GENERIC else "ok", "engine", f"{self._engine.name}, model {self._model}")
-        if self._model not in ours and not settings.claims(self._model):
+        if self._model not in claimed and not settings.claims(self._model):
             self._say("note", "model", "its name does not say gpt-oss, so it has to be claimed by name")
             self._flags.append(f"--models {self._model}")
         return True
 
+    async def _check_features(self) -> None:
+        answer = await self._chat("chat", "Say hello.")
+        if not answer:
+            return
+        self._check_parsers(answer)
+        library = self._check_library()
+        tapped = await self._check_tap(library)
+        await self._check_calls(tapped)
+        resumes = await self._check_resume(library)
+        self._say("ok", "retry", "works wherever chat does")
+        if resumes and self._wants_completions:
+            self._flags.append(_USE_COMPLETIONS)
+        flags = " ".join(self._flags) or "the defaults"
+        self._console.print(Text(printable(f"\nSettings to use: {flags}")))
+
     def _request(self, question: str) -> Json:
-        return {"model": self._model, "messages": [{"role": "user", "content": question}], "max_tokens": _BUDGET}
+        return {"model": self._model, "messages": [{"role": "user", "content": question}], "max_tokens": _MAX_TOKENS}
 
     async def _chat(self, topic: str, question: str, tapped: bool = False, **fields: object) -> Chunk | None:
         request = self._request(question) | fields
@@ -105,7 +118,8 @@ class _Doctor:
         if status != 200 or not choices:
             self._say("problem", topic, _complaint(status, reply))
             return None
-        return read_choice(b"", reply, choices[0], whole=True, ids=ids.take_ids(reply, choices[0], hide=False))
+        token_ids = ids.take_ids(reply, choices[0], hide=False)
+        return read_choice(b"", reply, choices[0], whole=True, ids=token_ids)
 
     def _check_parsers(self, answer: Chunk) -> None:
         if opens_with_header(answer.delta.content):
@@ -123,9 +137,13 @@ class _Doctor:
         loader = Loader()
         loader.start()
         loader.finished.wait()
-        verdict: _Verdict = "ok" if loader.library else "problem" if self._engine.completions else "note"
+        verdict = "ok" if loader.library else self._verdict_without_resume()
         self._say(verdict, "vocabulary", loader.problem or "loaded")
         return loader.library
+
+    def _verdict_without_resume(self) -> _Verdict:
+        """It is a problem only on an engine that is known to resume."""
+        return "problem" if self._engine.completions else "note"
 
     async def _check_tap(self, library: Library | None) -> bool:
         """Returns whether the engine sends token ids."""
@@ -135,7 +153,10 @@ class _Doctor:
             return False
         answer = await self._chat("tap", "Say hello.", tapped=True)
         if answer and ID_OF[CHANNEL] in answer.delta.ids:
-            self._say("ok" if library else "note", "tap", "works" if library else "would work, with the vocabulary")
+            if library:
+                self._say("ok", "tap", "works")
+            else:
+                self._say("note", "tap", "would work, with the vocabulary")
             self._wants_completions = False
             return True
         if answer:
@@ -145,35 +166,48 @@ class _Doctor:
 
     async def _check_calls(self, tapped: bool) -> None:
         answer = await self._chat("tool calls", "What time is it? Use the tool.", tapped, tools=[_TOOL])
-        if answer and answer.delta.calls:
+        if not answer:
+            return
+        model_made_call = ID_OF[CALL] in answer.delta.ids or "to=functions" in answer.delta.content
+        if answer.delta.calls:
             self._say("ok", "tool calls", "parsed by the engine")
-        elif answer and (ID_OF[CALL] in answer.delta.ids or "to=functions" in answer.delta.content):
-            self._say(
-                "problem", "tool calls", "the tool parser is off: the model made a call, and the engine gave none"
-            )
-        elif answer:
+        elif model_made_call:
+            finding = "the tool parser is off: the model made a call, and the engine gave none"
+            self._say("problem", "tool calls", finding)
+        else:
             self._say("note", "tool calls", "not checked: the model made no call")
 
     async def _check_resume(self, library: Library | None) -> bool:
         if not library:
             self._say("note", "resume", "not checked: it needs the vocabulary")
             return self._engine.completions
-        request = self._request("Say hello.")
-        request = completion_request(
-            request, self._engine, render_prompt(ChatRequest().read(request), library, DEFAULT_CONTEXT), 16, 0
-        )
+        chat = self._request("Say hello.")
+        prompt = render_prompt(ChatRequest().read(chat), library, DEFAULT_CONTEXT)
+        request = completion_request(chat, self._engine, prompt, 16, 0)
         status, reply = await self._upstream.ask("completions", request)
         text = "".join(as_text(choice.get("text")) for choice in as_objects(reply.get("choices")))
         if status == 200 and opens_with_header(text):
             self._say("ok", "resume", "works" if self._engine.completions else f"works with {_USE_COMPLETIONS}")
             return True
         why = "no markers came back: they are stripped" if status == 200 else _complaint(status, reply)
-        self._say("problem" if self._engine.completions else "note", "resume", f"/v1/completions: {why}")
+        self._say(self._verdict_without_resume(), "resume", f"/v1/completions: {why}")
         if self._engine.completions:
             self._flags.append("--no-resume")
         return False
 
 
 def _complaint(status: int, reply: Json) -> str:
-    said, own = complaint_in(reply), as_object(reply.get("error")).get("code") in _NO_ANSWER
-    return said if own else f"HTTP {status}: {said or 'no usable answer'}"
+    complaint = complaint_in(reply)
+    is_from_relay = as_object(reply.get("error")).get("code") in _NO_ANSWER
+    if is_from_relay:
+        return complaint
+    return f"HTTP {status}: {complaint or 'no usable answer'}"
+
+
+def _advice(status: int) -> str:
+    """What to try when /v1/models names no model."""
+    if status in _UNAUTHORIZED:
+        return "; pass --api-key"
+    if status < 500:
+        return "; pass --model"
+    return ""

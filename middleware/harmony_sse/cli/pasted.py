@@ -14,6 +14,7 @@ from ..harmony.markers import MARKER
 from ..harmony.spellings import spelling_of
 
 _STATUS_LINE = re.compile(r"\s*HTTP/[\d.]+ (\d{3})")
+_HEADER_LINE = re.compile(r"\s*(?!data:|event:)[\w-]+:")
 _SSE_LINE = re.compile(r"\s*(data|event|id|retry|):\s?(.*)", re.DOTALL)
 _HAS_DATA = re.compile(r"^[ \t]*data:\s*(\{|\[DONE\])", re.MULTILINE)
 _PROMPT = re.compile(r"<\|start\|>(?:system|developer|user|functions\.)")
@@ -38,30 +39,27 @@ def read_pasted(data: bytes) -> Pasted:
     lines = re.split(r"\r+\n|\r|\n", _decode(data))
     status, start = _skip_http_headers(lines)
     filled = [at for at in range(start, len(lines)) if lines[at].strip()]
-    if len(filled) > 2 and lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
-        lines[filled[0]] = lines[filled[-1]] = ""  # copied with its code fence
-    text = "\n".join(lines[start : max((at for at in filled if lines[at]), default=0) + 1])
-    first = text.lstrip().partition("\n")[0]
-    if not first:
+    if not filled:
         raise Unreadable(f"line {start + 1}: there is nothing to replay")
-    if _SSE_LINE.match(first) or (_HAS_DATA.search(text) and not MARKER.search(first)):
+    end = filled[-1] + 1
+    if _is_fenced([lines[at] for at in filled]):
+        # Blanked and not removed, so that line numbers stay right.
+        lines[filled[0]] = ""
+        lines[filled[-1]] = ""
+        end = filled[-2] + 1
+    text = "\n".join(lines[start:end])
+    if _is_stream(text):
         return _read_stream(lines, start, status)
-    if first.startswith("{") and not text.rstrip().endswith("|>"):
-        payload = _parse(text, start + 1)
-        if not (as_objects(payload.get("choices")) or isinstance(payload.get("output"), list) or failure_in(payload)):
-            raise Unreadable(f"line {start + 1}: this JSON is no response: it has no choices, output or error")
-        return _without_completions(Pasted("json", [payload], status=status))
-    if (inner := _RESPONSE_KEY.search(text)) and not MARKER.search(text, 0, inner.start()):
+    if _is_json(text):
+        return _read_json(text, start + 1, status)
+    if _has_text_before_json(text):
         raise Unreadable(f"line {filled[0] + 1}: other text stands before the JSON response; remove it")
-    if not MARKER.search(text) and spelling_of(text.lstrip()) not in ("stripped", "tags"):
-        raise Unreadable(f"line {start + 1}: this is no SSE stream, no JSON response, and holds no Harmony")
-    if _PROMPT.match(text.lstrip()):
-        text = _PROMPT.split(text)[-1].partition("<|end|>")[2]  # the turn after the last message to the model
-    return Pasted("text", [], text.lstrip("\n"))
+    return _read_harmony(text, start + 1)
 
 
 def _decode(data: bytes) -> str:
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else json.detect_encoding(data)
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if is_utf16 else json.detect_encoding(data)
     try:
         return data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
@@ -70,50 +68,133 @@ def _decode(data: bytes) -> str:
 
 
 def _skip_http_headers(lines: list[str]) -> tuple[int, int]:
-    """`curl -i` prints a block for each response, 100 Continue included."""
-    status, at = 200, 0
-    while True:
-        ahead = next((n for n in range(at, len(lines)) if lines[n].strip()), at)
-        if ahead >= len(lines) or not (found := _STATUS_LINE.match(lines[ahead])):
-            return status, at
-        status, at = int(found[1]), ahead + 1
-        while at < len(lines) and re.match(r"\s*(?!data:|event:)[\w-]+:", lines[at]):
-            at += 1
+    """The last status, and where the body starts. `curl -i` prints a block for each response, 100 Continue included."""
+    status = 200
+    start = 0
+    in_headers = False
+    for at, line in enumerate(lines):
+        if in_headers and _HEADER_LINE.match(line):
+            start = at + 1
+        elif status_line := _STATUS_LINE.match(line):
+            status = int(status_line[1])
+            start = at + 1
+            in_headers = True
+        elif line.strip():
+            break
+        else:
+            in_headers = False
+    return status, start
+
+
+def _is_fenced(lines: list[str]) -> bool:
+    """Whether the text was copied with its Markdown code fence."""
+    return len(lines) > 2 and lines[0].startswith("```") and lines[-1].strip() == "```"
+
+
+def _is_stream(text: str) -> bool:
+    first_line = text.lstrip().partition("\n")[0]
+    if _SSE_LINE.match(first_line):
+        return True
+    return bool(_HAS_DATA.search(text)) and not MARKER.search(first_line)
+
+
+def _is_json(text: str) -> bool:
+    ends_with_marker = text.rstrip().endswith("|>")
+    return text.lstrip().startswith("{") and not ends_with_marker
+
+
+def _has_text_before_json(text: str) -> bool:
+    key = _RESPONSE_KEY.search(text)
+    return key is not None and not MARKER.search(text, 0, key.start())
+
+
+def _read_json(text: str, first_line: int, status: int) -> Pasted:
+    payload = _parse(text, first_line)
+    has_choices = bool(as_objects(payload.get("choices")))
+    has_output = isinstance(payload.get("output"), list)
+    if not (has_choices or has_output or failure_in(payload)):
+        raise Unreadable(f"line {first_line}: this JSON is no response: it has no choices, output or error")
+    return _without_completions(Pasted("json", [payload], status=status))
+
+
+def _read_harmony(text: str, first_line: int) -> Pasted:
+    holds_harmony = MARKER.search(text) or spelling_of(text.lstrip()) in ("stripped", "tags")
+    if not holds_harmony:
+        raise Unreadable(f"line {first_line}: this is no SSE stream, no JSON response, and holds no Harmony")
+    if _PROMPT.match(text.lstrip()):
+        # The model's turn follows the last message to it.
+        last_message_and_turn = _PROMPT.split(text)[-1]
+        text = last_message_and_turn.partition("<|end|>")[2]
+    return Pasted("text", [], text.lstrip("\n"))
 
 
 def _read_stream(lines: list[str], start: int, status: int) -> Pasted:
-    payloads, done, pending, began = [], False, list[str](), 0
-    for number, line in enumerate([*lines[start:], ""], start + 1):
-        field = _SSE_LINE.match(line)
-        if line.strip() and not field:
-            if line.startswith("curl: (") and not pending:
-                continue  # curl's own word on a cut connection
-            raise Unreadable(f"line {number}: not a line of an SSE stream, which begins with data:, event: or a colon")
-        if field and field[1] == "data" and field[2].strip() == "[DONE]" and not pending:
-            done = True
-        elif field and field[1] == "data" and field[2].strip():
-            began = began if pending else number
-            pending.append(field[2])
-        # Blank lines get lost in pasting, so an event ends where its JSON does.
-        if pending and (not line.strip() or line.rstrip().endswith("}")):
-            try:
-                payloads.append(_parse("\n".join(pending), began))
-                pending = []
-            except Unreadable:
-                if not line.strip() or len(pending) > _MAX_DATA_LINES:
-                    raise
-    if not payloads:
+    reader = _StreamReader()
+    for number, line in enumerate(lines[start:], start + 1):
+        reader.feed(line, number)
+    reader.finish()
+    if not reader.payloads:
         raise Unreadable(f"line {start + 1}: the stream holds no event")
-    return _without_completions(Pasted("sse", payloads, done=done, status=status))
+    return _without_completions(Pasted("sse", reader.payloads, done=reader.done, status=status))
+
+
+class _StreamReader:
+    """Blank lines get lost in pasting, so an event ends where its JSON does."""
+
+    def __init__(self) -> None:
+        self.payloads: list[Json] = []
+        self.done = False
+        self._data: list[str] = []  # of the unfinished event
+        self._first_line = 0
+
+    def feed(self, line: str, number: int) -> None:
+        if not line.strip():
+            self._end_event()
+        elif field := _SSE_LINE.match(line):
+            if field[1] == "data":
+                self._add_data(field[2], number)
+            if line.rstrip().endswith("}"):
+                self._end_event_if_complete()
+        elif not self._is_curl_error(line):
+            raise Unreadable(f"line {number}: not a line of an SSE stream, which begins with data:, event: or a colon")
+
+    def finish(self) -> None:
+        self._end_event()
+
+    def _is_curl_error(self, line: str) -> bool:
+        """curl reports a cut connection after the last event."""
+        return line.startswith("curl: (") and not self._data
+
+    def _add_data(self, data: str, number: int) -> None:
+        if not data.strip():
+            return
+        if self._data:
+            self._data.append(data)
+        elif data.strip() == "[DONE]":
+            self.done = True
+        else:
+            self._data = [data]
+            self._first_line = number
+
+    def _end_event(self) -> None:
+        if self._data:
+            self.payloads.append(_parse("\n".join(self._data), self._first_line))
+            self._data = []
+
+    def _end_event_if_complete(self) -> None:
+        try:
+            self._end_event()
+        except Unreadable:
+            if len(self._data) > _MAX_DATA_LINES:
+                raise
 
 
 def _parse(text: str, first_line: int) -> Json:
     try:
         value: Any = json.loads(text)
     except json.JSONDecodeError as error:
-        raise Unreadable(
-            f"line {first_line + error.lineno - 1}: invalid or cut-off JSON ({error.msg}: column {error.colno})"
-        ) from None
+        line = first_line + error.lineno - 1
+        raise Unreadable(f"line {line}: invalid or cut-off JSON ({error.msg}: column {error.colno})") from None
     except (RecursionError, ValueError):
         raise Unreadable(f"line {first_line}: the JSON is nested too deeply, or holds too long a number") from None
     if not isinstance(value, dict):
@@ -125,7 +206,9 @@ def _without_completions(pasted: Pasted) -> Pasted:
     """A response from /v1/completions is raw text in an envelope."""
     if pasted.payloads[0].get("object") != "text_completion":
         return pasted
+    key = "delta" if pasted.form == "sse" else "message"
     for payload in pasted.payloads:
         for choice in as_objects(payload.get("choices")):
-            choice["delta" if pasted.form == "sse" else "message"] = {"content": as_text(choice.pop("text", ""))}
+            text = as_text(choice.pop("text", ""))
+            choice[key] = {"content": text}
     return pasted

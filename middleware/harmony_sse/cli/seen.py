@@ -22,47 +22,75 @@ class Seen:
 
 def assemble(body: bytes) -> Seen:
     """From a chat or Responses body, streamed or not. Of several choices, the first."""
-    seen, calls = Seen(), dict[object, dict[str, str]]()
+    assembler = _Assembler()
+    for payload in _payloads(body):
+        assembler.feed(payload)
+    return assembler.finish()
+
+
+def _payloads(body: bytes) -> list[Json]:
     if whole := load_object(body):
-        payloads = [whole]
-    else:
-        payloads = [load_object(data_of(event) or b"") or {} for event in Framer(len(body)).feed(body + b"\n\n")]
-    for payload in payloads:
+        return [whole]
+    events = Framer(len(body)).feed(body + b"\n\n")
+    return [load_object(data_of(event) or b"") or {} for event in events]
+
+
+class _Assembler:
+    def __init__(self) -> None:
+        self._reasoning = ""
+        self._content = ""
+        self._calls: dict[object, dict[str, str]] = {}
+        self._finish_reason: str | None = None
+        self._error: str | None = None
+
+    def feed(self, payload: Json) -> None:
         if failure := failure_in(as_object(payload.get("response")) or payload):
-            seen.error = failure.message
-        _add_response(seen, calls, payload)
+            self._error = failure.message
+        self._add_responses_payload(payload)
         for choice in as_objects(payload.get("choices")):
-            chunk = read_choice(b"", payload, choice, whole="message" in choice)
-            if chunk.choice == 0:
-                seen.reasoning += chunk.delta.reasoning
-                seen.content += chunk.delta.content
-                seen.finish_reason = chunk.finish or seen.finish_reason
-                for call in chunk.delta.calls:
-                    _add_call(calls, call.index, call.name, call.arguments)
-    seen.tool_calls = list(calls.values())
-    return seen
+            self._add_chat_choice(payload, choice)
 
+    def finish(self) -> Seen:
+        return Seen(self._reasoning, self._content, list(self._calls.values()), self._finish_reason, self._error)
 
-def _add_response(seen: Seen, calls: dict[object, dict[str, str]], payload: Json) -> None:
-    kind, delta, item = as_text(payload.get("type")), as_text(payload.get("delta")), as_object(payload.get("item"))
-    if kind == "response.reasoning_text.delta":
-        seen.reasoning += delta
-    elif kind == "response.output_text.delta":
-        seen.content += delta
-    elif kind == "response.function_call_arguments.delta" or (kind.endswith("added") and "call_id" in item):
-        _add_call(calls, str(payload.get("output_index")), as_text(item.get("name")), delta)
-    elif kind in ("response.completed", "response.incomplete"):
-        seen.finish_reason = kind.removeprefix("response.")
-    elif "output" in payload:
-        seen.finish_reason = as_text(payload.get("status")) or None
-        for at, item in enumerate(as_objects(payload["output"])):
-            seen.reasoning += text_of(item) if item.get("type") == "reasoning" else ""
-            seen.content += text_of(item) if item.get("type") == "message" else ""
-            if item.get("type") == "function_call":
-                _add_call(calls, at, as_text(item.get("name")), text_of(item))
+    def _add_chat_choice(self, payload: Json, choice: Json) -> None:
+        chunk = read_choice(b"", payload, choice, whole="message" in choice)
+        if chunk.choice != 0:
+            return
+        self._reasoning += chunk.delta.reasoning
+        self._content += chunk.delta.content
+        self._finish_reason = chunk.finish or self._finish_reason
+        for call in chunk.delta.calls:
+            self._add_call(call.index, call.name, call.arguments)
 
+    def _add_responses_payload(self, payload: Json) -> None:
+        kind = as_text(payload.get("type"))
+        delta = as_text(payload.get("delta"))
+        item = as_object(payload.get("item"))
+        opens_call = kind.endswith("added") and "call_id" in item
+        if kind == "response.reasoning_text.delta":
+            self._reasoning += delta
+        elif kind == "response.output_text.delta":
+            self._content += delta
+        elif opens_call or kind == "response.function_call_arguments.delta":
+            self._add_call(str(payload.get("output_index")), as_text(item.get("name")), delta)
+        elif kind in ("response.completed", "response.incomplete"):
+            self._finish_reason = kind.removeprefix("response.")
+        elif "output" in payload:
+            self._add_whole_response(payload)
 
-def _add_call(calls: dict[object, dict[str, str]], index: object, name: str, arguments: str) -> None:
-    call = calls.setdefault(index, {"name": "", "arguments": ""})
-    call["name"] += name
-    call["arguments"] += arguments
+    def _add_whole_response(self, response: Json) -> None:
+        self._finish_reason = as_text(response.get("status")) or None
+        for index, item in enumerate(as_objects(response["output"])):
+            kind = item.get("type")
+            if kind == "reasoning":
+                self._reasoning += text_of(item)
+            elif kind == "message":
+                self._content += text_of(item)
+            elif kind == "function_call":
+                self._add_call(index, as_text(item.get("name")), text_of(item))
+
+    def _add_call(self, index: object, name: str, arguments: str) -> None:
+        call = self._calls.setdefault(index, {"name": "", "arguments": ""})
+        call["name"] += name
+        call["arguments"] += arguments

@@ -15,7 +15,7 @@ import tempfile
 import uvicorn
 from uvicorn.config import LOGGING_CONFIG
 
-from ..engines import ENGINES, Engine, models_in
+from ..engines import ENGINES, GENERIC, Engine, models_in
 from ..exchange.library import Loader
 from ..proxy.options import ProxyOptions
 from ..settings import Settings
@@ -55,8 +55,9 @@ def run(options: ProxyOptions, settings: Settings) -> None:
 
 def _check_free(host: str, port: int) -> None:
     """gRPC shares a port among workers, and would as silently share it with another program."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
         sys.exit(f"harmony-sse: cannot listen on gRPC port {port}: {error.strerror}")
 
@@ -64,25 +65,50 @@ def _check_free(host: str, port: int) -> None:
 def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
     if settings.mode == "observe":
         return ["observe mode: nothing is changed, so tap and resume are off"]
-    engine, about = ENGINES.get(settings.engine), f"engine: {settings.engine}"
-    if engine is None:
+    if settings.engine in ENGINES:
+        engine: Engine | None = ENGINES[settings.engine]
+        about = f"engine: {settings.engine}"
+    else:
         engine, about = asyncio.run(_detect(options.upstream, settings))
-    problem = None
-    if engine is None or engine.completions or settings.source == "completions":
-        loader = Loader()
-        loader.start()
-        problem = loader.problem if loader.finished.wait(_VOCABULARY_SECONDS) else "the vocabulary is still downloading"
-    can_tap, can_resume = (not engine or engine.tap), (not engine or engine.completions or settings.source != "chat")
-    reasons = {
-        "tap": "it is switched off" if not settings.tap else problem if can_tap else "the engine sends no token ids",
-        "resume": "it is switched off"
-        if not (settings.resume and settings.retries)
-        else problem
-        if can_resume
-        else "the engine is not known to have a /v1/completions fit for it",
+    needs_vocabulary = engine is None or engine.completions or settings.source == "completions"
+    problem = _vocabulary_problem() if needs_vocabulary else None
+    obstacles = {
+        "tap": _tap_obstacle(engine, settings) or problem,
+        "resume": _resume_obstacle(engine, settings) or problem,
     }
-    works = "can work" if engine else "can work, if the engine turns out to support it"
-    return [about, *(f"{step} cannot work: {why}" if why else f"{step} {works}" for step, why in reasons.items())]
+    lines = [about]
+    for step, obstacle in obstacles.items():
+        if obstacle:
+            lines.append(f"{step} cannot work: {obstacle}")
+        elif engine:
+            lines.append(f"{step} can work")
+        else:
+            lines.append(f"{step} can work, if the engine turns out to support it")
+    return lines
+
+
+def _vocabulary_problem() -> str | None:
+    loader = Loader()
+    loader.start()
+    if not loader.finished.wait(_VOCABULARY_SECONDS):
+        return "the vocabulary is still downloading"
+    return loader.problem
+
+
+def _tap_obstacle(engine: Engine | None, settings: Settings) -> str | None:
+    if not settings.tap:
+        return "it is switched off"
+    if engine and not engine.tap:
+        return "the engine sends no token ids"
+    return None
+
+
+def _resume_obstacle(engine: Engine | None, settings: Settings) -> str | None:
+    if not settings.resume or not settings.retries:
+        return "it is switched off"
+    if engine and not engine.completions and settings.source == "chat":
+        return "the engine is not known to have a /v1/completions fit for it"
+    return None
 
 
 async def _detect(url: str, settings: Settings) -> tuple[Engine | None, str]:
@@ -92,6 +118,7 @@ async def _detect(url: str, settings: Settings) -> tuple[Engine | None, str]:
     if not models and status != 404:
         why = f"answered {status}" if status < 500 else "cannot be reached"
         return None, f"engine: not known yet, as /v1/models {why}; it is asked again with the first request"
-    ours = [served for name, served in models.items() if settings.claims(name, served.root)]
-    engine = next((served.engine for served in ours or models.values()), ENGINES["generic"])
+    claimed = [model for name, model in models.items() if settings.claims(name, model.root)]
+    candidates = claimed or list(models.values())
+    engine = candidates[0].engine if candidates else GENERIC
     return engine, f"engine: {engine.name}"

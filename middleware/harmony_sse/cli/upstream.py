@@ -1,4 +1,4 @@
-"""Small requests from a command to an engine, by the same road that the proxy takes."""
+"""Small requests from a command to an engine, through the relay that the proxy uses."""
 
 from __future__ import annotations
 
@@ -27,9 +27,13 @@ class Upstream:
 
     async def ask(self, route: str, request: Json | None = None) -> tuple[int, Json]:
         """The status and the JSON answer. With no request it is a GET."""
-        body = dumps(request) if request else b""
-        headers = with_json_body(self._headers, len(body)) if request else self._headers
-        scope = local_scope("POST" if request else "GET", f"/v1/{route}", headers)
+        path = f"/v1/{route}"
+        if request:
+            body = dumps(request)
+            scope = local_scope("POST", path, with_json_body(self._headers, len(body)))
+        else:
+            body = b""
+            scope = local_scope("GET", path, self._headers)
         try:
             async with asyncio.timeout(self._timeout):
                 status, answer = await fetch(self._relay, scope, body, _MAX_ANSWER)
