@@ -9,39 +9,44 @@ from .errors import LimitExceeded
 
 DONE = b"data: [DONE]\n\n"
 _BOM = b"\xef\xbb\xbf"
+_CR = ord("\r")  # `in` finds an int faster than it finds bytes
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 
 
 class Framer:
     """Cuts a byte stream into events, each with the blank line that ends it."""
 
-    __slots__ = ("_fresh", "_limit", "buffer")
+    __slots__ = ("_at_start", "_limit", "buffer")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.buffer = bytearray()  # the unfinished event
-        self._fresh = True
+        self._at_start = True
 
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes. Call `check` once they are dealt with."""
         buffer = self.buffer
-        if self._fresh:
+        if self._at_start:
             data = bytes(buffer) + data
             buffer.clear()
             if _BOM.startswith(data):
                 buffer += data
                 return []
-            data, self._fresh = data.removeprefix(_BOM), False
-        if not buffer and 13 not in data:
-            if data.find(b"\n\n") == len(data) - 2 >= 0:
+            data = data.removeprefix(_BOM)
+            self._at_start = False
+        if not buffer and _CR not in data:
+            blank_at = data.find(b"\n\n")
+            is_one_event = blank_at >= 0 and blank_at == len(data) - 2
+            if is_one_event:
                 return [data]
             *whole, rest = data.split(b"\n\n")
             buffer += rest
             return [event + b"\n\n" for event in whole]
-        resume = max(len(buffer) - 3, 0)
+        search_from = max(len(buffer) - 3, 0)  # a blank line can begin in the last three bytes
         buffer += data
-        events, start = [], 0
-        for blank in _BLANK_LINE.finditer(buffer, resume):
+        events = []
+        start = 0
+        for blank in _BLANK_LINE.finditer(buffer, search_from):
             if blank.end() == len(buffer) and buffer.endswith(b"\r\n\r"):
                 break  # this stream ends its lines with CRLF, so the LF is on its way
             events.append(bytes(buffer[start : blank.end()]))
@@ -78,7 +83,7 @@ def error_in(event: bytes) -> bytes | None:
         name, _, value = line.partition(b":")
         if name == b"error":
             return value.strip()
-        if (name, value.strip()) == (b"event", b"error"):
+        if name == b"event" and value.strip() == b"error":
             return data_of(event) or b""
     return None
 

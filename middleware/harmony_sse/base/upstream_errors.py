@@ -20,7 +20,8 @@ def failure_in(payload: Json) -> Failure | None:
     """The error that a JSON object reports, nested as OpenAI writes it or flat as SGLang does."""
     error = payload.get("error")
     if not error:
-        if "error" not in (payload.get("object"), payload.get("type")):
+        is_flat_error = payload.get("object") == "error" or payload.get("type") == "error"
+        if not is_flat_error:
             return None
         error = {key: payload[key] for key in ("message", "type", "param", "code") if key in payload}
     if not isinstance(error, dict):
@@ -89,7 +90,8 @@ def _parse_error_in(error: Json, message: str) -> ParseError | None:
 def _wrapped_parse_error(error: Json) -> ParseError | None:
     """OpenRouter has its provider's error, as text, in `metadata.raw`."""
     raw = as_text(as_object(error.get("metadata")).get("raw"))
-    inner = as_object((load_object(raw.encode(errors="replace")) or {}).get("error"))
+    payload = load_object(raw.encode(errors="replace")) or {}
+    inner = as_object(payload.get("error"))
     if not inner:
         return _parse_error(raw)
     inner.pop("metadata", None)
