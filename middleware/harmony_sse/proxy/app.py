@@ -23,43 +23,47 @@ from .options import ProxyOptions
 from .relay import Relay
 
 # Under a prefix, so that the engine's own /health and /metrics stay in reach.
-HEALTH, METRICS = "/harmony-sse/health", "/harmony-sse/metrics"
+HEALTH = "/harmony-sse/health"
+METRICS = "/harmony-sse/metrics"
 
 
 class Proxy:
     def __init__(self, options: ProxyOptions, settings: Settings) -> None:
         self._options = options
         self._settings = settings
-        self._relay = Relay(options.upstream, options.connect_timeout, options.read_timeout, settings.mode == "observe")
-        self._own = Starlette(routes=[Route(HEALTH, _health), Route(METRICS, _metrics)], lifespan=self._lifespan)
+        transparent = settings.mode == "observe"
+        self._relay = Relay(options.upstream, options.connect_timeout, options.read_timeout, transparent)
+        routes = [Route(HEALTH, _health), Route(METRICS, _metrics)]
+        self._own_routes = Starlette(routes=routes, lifespan=self._lifespan)
         self._app = HarmonyMiddleware(self._route, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        own = scope["type"] == "lifespan" or scope["path"] in (HEALTH, METRICS)
-        await (self._own if own else self._relay)(scope, receive, send)
+        if scope["type"] == "lifespan" or scope["path"] in (HEALTH, METRICS):
+            await self._own_routes(scope, receive, send)
+        else:
+            await self._relay(scope, receive, send)
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        options, stopping = self._options, _on_stop_signal()
+        stopping = _on_stop_signal()
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._relay.close)
-            stack.callback(asyncio.create_task(self._drain(stopping)).cancel)
-            if options.grpc_port:
-                from ..grpc.server import serving
-
-                address = f"[{options.host}]" if ":" in options.host else options.host
-                front = serving(
-                    self._app,
-                    f"{address}:{options.grpc_port}",
-                    self._settings.max_body_bytes,
-                    stopping,
-                    options.drain_timeout,
-                )
-                await stack.enter_async_context(front)
+            drain = asyncio.create_task(self._drain(stopping))
+            stack.callback(drain.cancel)
+            if self._options.grpc_port:
+                await stack.enter_async_context(self._serving_grpc(stopping))
             yield
+
+    def _serving_grpc(self, stopping: asyncio.Event) -> contextlib.AbstractAsyncContextManager[None]:
+        from ..grpc.server import serving  # it needs the extra `grpc`
+
+        options = self._options
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        address = f"{host}:{options.grpc_port}"
+        return serving(self._app, address, self._settings.max_body_bytes, stopping, options.drain_timeout)
 
     async def _drain(self, stopping: asyncio.Event) -> None:
         await stopping.wait()
@@ -74,12 +78,14 @@ def create_app() -> Proxy:
 
 def _on_stop_signal() -> asyncio.Event:
     """uvicorn tells an app nothing until its connections have closed, so listen beside it."""
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
 
     def handle(number: int, frame: FrameType | None) -> None:
         loop.call_soon_threadsafe(stopping.set)
-        if callable(previous := handlers[signal.Signals(number)]):
+        previous = handlers[signal.Signals(number)]
+        if callable(previous):
             previous(number, frame)
 
     for number in handlers:

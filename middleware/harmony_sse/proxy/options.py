@@ -47,4 +47,5 @@ def base_url(url: str) -> str:
         raise ValueError("the upstream must be an http or https URL, such as http://127.0.0.1:8000")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("the upstream URL must hold no credentials and no query; clients send their own")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+    path = parts.path.rstrip("/").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc}{path}"

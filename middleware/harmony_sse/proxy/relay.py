@@ -44,12 +44,14 @@ class Relay:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
-        elif self._closing or not scope["raw_path"].startswith(b"/"):
-            await Client(send).refuse(_SHUTTING_DOWN if self._closing else _BAD_TARGET)
+        elif self._closing:
+            await Client(send).refuse(_SHUTTING_DOWN)
+        elif not scope["raw_path"].startswith(b"/"):
+            await Client(send).refuse(_BAD_TARGET)
         else:
             wire = wire_for(scope["path"])
-            done = wire.last_event if wire else DONE
-            call = _Call(receive, send, done, self._transparent)
+            last_event = wire.last_event if wire else DONE
+            call = _Call(receive, send, last_event, self._transparent)
             pump = asyncio.create_task(call.pump(self._connect(), self._target(scope), scope))
             self._open.add(pump)
             try:
@@ -92,8 +94,8 @@ class Relay:
 class _Call:
     """When an upstream dies, aiohttp raises ahead of bytes that it has buffered. So a task of its own reads ahead."""
 
-    def __init__(self, receive: Receive, send: Send, done: bytes, transparent: bool) -> None:
-        self._done = done
+    def __init__(self, receive: Receive, send: Send, last_event: bytes, transparent: bool) -> None:
+        self._last_event = last_event
         self._transparent = transparent
         self._receive = receive
         self._client = Client(send)
@@ -106,9 +108,9 @@ class _Call:
         headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in sent]
         failure = _DOWN
         try:
-            async with session.request(
-                scope["method"], url, headers=headers, data=await self._body(), allow_redirects=False
-            ) as response:
+            body = await self._body()
+            request = session.request(scope["method"], url, headers=headers, data=body, allow_redirects=False)
+            async with request as response:
                 failure = _CUT
                 self._queue.put_nowait((response.status, _end_to_end(response.raw_headers)))
                 while data := await response.content.readany():
@@ -121,7 +123,9 @@ class _Call:
         return None
 
     async def deliver(self, pump: asyncio.Task[Failure | None]) -> None:
-        client, send, tail = self._client, self._client.send, b"\n\n"
+        client = self._client
+        send = client.send
+        tail = b"\n\n"  # an empty body ends between events
         pump.add_done_callback(lambda _: self._queue.put_nowait(None))
         watcher = asyncio.create_task(self._watch(pump))
         try:
@@ -131,32 +135,41 @@ class _Call:
                     tail = item
                     await send({"type": "http.response.body", "body": item, "more_body": True})
                 else:
-                    client.use_headers(item[1])
-                    await client.forward({"type": "http.response.start", "status": item[0], "headers": item[1]})
+                    status, headers = item
+                    client.use_headers(headers)
+                    await client.forward({"type": "http.response.start", "status": status, "headers": headers})
             if not client.gone:
-                await self._end(_SHUTTING_DOWN if pump.cancelled() else pump.result(), tail)
+                failure = _SHUTTING_DOWN if pump.cancelled() else pump.result()
+                await self._end(failure, tail)
         finally:
             watcher.cancel()
             pump.cancel()
 
     async def _end(self, failure: Failure | None, tail: bytes) -> None:
         client = self._client
-        framed = header(client.headers, b"content-length") or header(client.headers, b"content-encoding")
-        as_event = is_event_stream(client.headers) and tail.endswith(_BLANK_LINES) and not framed
+        should_report = failure is _SHUTTING_DOWN or not self._transparent
         if failure is None:
             await client.write(b"", last=True)
         elif not client.started:
             await client.refuse(failure)
-        elif as_event and (failure is _SHUTTING_DOWN or not self._transparent):
-            await client.write(event_of(failure.body()) + self._done, last=True)
+        elif should_report and self._can_append_event(tail):
+            await client.write(event_of(failure.body()) + self._last_event, last=True)
         else:
             raise Refusal(failure)  # a broken connection is the only honest ending left
 
+    def _can_append_event(self, tail: bytes) -> bool:
+        headers = self._client.headers
+        if header(headers, b"content-length") or header(headers, b"content-encoding"):
+            return False
+        return is_event_stream(headers) and tail.endswith(_BLANK_LINES)
+
     async def _body(self) -> bytes | AsyncIterator[bytes] | None:
         first = await self._next_part()
-        return (first or None) if self._uploaded.is_set() else self._rest(first)
+        if self._uploaded.is_set():
+            return first or None
+        return self._streamed_body(first)
 
-    async def _rest(self, first: bytes) -> AsyncIterator[bytes]:
+    async def _streamed_body(self, first: bytes) -> AsyncIterator[bytes]:
         yield first
         while not self._uploaded.is_set():
             yield await self._next_part()
@@ -181,5 +194,8 @@ class _Call:
 
 def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     lowered = [(name.lower(), value) for name, value in headers]
-    named = [word.strip().lower() for name, value in lowered if name == b"connection" for word in value.split(b",")]
-    return without(lowered, *_HOP_BY_HOP, *named)
+    hop_by_hop = list(_HOP_BY_HOP)
+    for name, value in lowered:
+        if name == b"connection":
+            hop_by_hop += [word.strip().lower() for word in value.split(b",")]
+    return without(lowered, *hop_by_hop)
