@@ -21,17 +21,11 @@ def chat_request(message: Any) -> Json:
         raise BadRequest("messages", "must not be empty")
     for at, turn in enumerate(request["messages"]):
         _complete_message(turn, at)
-    for at, tool in enumerate(request.get("tools", ())):
-        tool.setdefault("type", "function")
-        function = _named(tool, f"tools[{at}]")
-        function["parameters"] = _schema(function.get("parameters") or {"type": "object", "properties": {}})
-    if (choice := request.get("tool_choice")) and choice not in ("auto", "none", "required"):
-        named = any(tool["function"]["name"] == choice for tool in request.get("tools", ()))
-        request["tool_choice"] = (
-            {"type": "function", "function": {"name": choice}} if named else load_object(choice.encode())
-        )
-        if not request["tool_choice"]:
-            raise BadRequest("tool_choice", "must be auto, none, required, a tool's name, or a JSON object")
+    tools = request.get("tools", [])
+    for at, tool in enumerate(tools):
+        _complete_tool(tool, at)
+    if choice := request.get("tool_choice"):
+        request["tool_choice"] = _tool_choice(choice, tools)
     return request
 
 
@@ -39,7 +33,9 @@ def text_request(message: Any) -> Json:
     request = _request(message)
     if not message.prompt:
         raise BadRequest("prompt", "must not be empty")
-    return request | ({"logprobs": 1} if message.logprobs else {})
+    if message.logprobs:
+        request["logprobs"] = 1
+    return request
 
 
 def chat_reply(reply: Json) -> Any:
@@ -54,10 +50,10 @@ def chat_reply(reply: Json) -> Any:
 
 
 def text_reply(reply: Json) -> Any:
-    choices = [
-        {**choice, "prompt_logprobs": [{"token_map": position} for position in choice.get("prompt_logprobs") or ()]}
-        for choice in as_objects(reply.get("choices"))
-    ]
+    choices = []
+    for choice in as_objects(reply.get("choices")):
+        positions = [{"token_map": position} for position in choice.get("prompt_logprobs") or ()]
+        choices.append({**choice, "prompt_logprobs": positions})
     return _filled(stubs.TextReply(), {**reply, "choices": choices})
 
 
@@ -88,10 +84,27 @@ def _complete_message(turn: Json, at: int) -> None:
     for position, call in enumerate(turn.get("tool_calls", ())):
         call.setdefault("id", f"call_{at}_{position}")
         call.setdefault("type", "function")
-        _named(call, f"messages[{at}].tool_calls[{position}]").setdefault("arguments", "{}")
+        function = _function_of(call, f"messages[{at}].tool_calls[{position}]")
+        function.setdefault("arguments", "{}")
 
 
-def _named(holder: Json, where: str) -> Json:
+def _complete_tool(tool: Json, at: int) -> None:
+    tool.setdefault("type", "function")
+    function = _function_of(tool, f"tools[{at}]")
+    function["parameters"] = _schema(function.get("parameters") or {"type": "object", "properties": {}})
+
+
+def _tool_choice(choice: str, tools: list[Json]) -> str | Json:
+    if choice in ("auto", "none", "required"):
+        return choice
+    if any(tool["function"]["name"] == choice for tool in tools):
+        return {"type": "function", "function": {"name": choice}}
+    if parsed := load_object(choice.encode()):
+        return parsed
+    raise BadRequest("tool_choice", "must be auto, none, required, a tool's name, or a JSON object")
+
+
+def _function_of(holder: Json, where: str) -> Json:
     function = as_object(holder.get("function"))
     if not function.get("name"):
         raise BadRequest(f"{where}.function.name", "must not be empty")
@@ -110,27 +123,41 @@ def _schema(value: Any) -> Any:
 def _filled(message: Any, values: object) -> Any:
     """json_format would refuse what engines send: nulls in lists, -Infinity, a number for a string."""
     for field in message.DESCRIPTOR.fields:
-        value, target = as_object(values).get(field.name), getattr(message, field.name)
-        if value is None:
-            continue
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            for key, item in as_object(value).items():
-                _filled(target[int(key)], item)
-        elif hasattr(target, "add"):
-            for item in value:
-                _filled(target.add(), item)
-        elif field.message_type:
-            _filled(target, value)
-        elif hasattr(target, "extend"):
-            target.extend(_scalar(field, item) for item in value)
-        else:
-            setattr(message, field.name, _scalar(field, value))
+        value = as_object(values).get(field.name)
+        if value is not None:
+            _set_field(message, field, value)
     return message
+
+
+def _set_field(message: Any, field: Any, value: Any) -> None:
+    target = getattr(message, field.name)
+    is_map = field.message_type and field.message_type.GetOptions().map_entry
+    if is_map:
+        for key, item in as_object(value).items():
+            _filled(target[int(key)], item)
+    elif hasattr(target, "add"):  # repeated messages
+        for item in value:
+            _filled(target.add(), item)
+    elif field.message_type:
+        _filled(target, value)
+    elif hasattr(target, "extend"):  # repeated scalars
+        target.extend(_scalar(field, item) for item in value)
+    else:
+        setattr(message, field.name, _scalar(field, value))
 
 
 def _scalar(field: Any, value: Any) -> object:
     if field.type == field.TYPE_STRING:
-        return (as_text(value) or str(value)).encode(errors="replace").decode()
+        text = as_text(value) or str(value)
+        return text.encode(errors="replace").decode()
     if field.type == field.TYPE_FLOAT:
-        return float(value if isinstance(value, int | float) else "nan" if value is None else bytes(value))
+        return _float(value)
     return int(value or 0)
+
+
+def _float(value: Any) -> float:
+    if value is None:
+        return math.nan
+    if isinstance(value, int | float):
+        return float(value)
+    return float(bytes(value))  # the codec keeps NaN and the infinities as raw JSON

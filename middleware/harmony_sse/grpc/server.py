@@ -26,25 +26,14 @@ _CODE_OF = {
     502: _Code.UNAVAILABLE, 503: _Code.UNAVAILABLE, 504: _Code.DEADLINE_EXCEEDED,
 }  # fmt: skip
 _PASSED_ON = ("authorization", "x-request-id", "traceparent")
+_MAX_MESSAGE_BYTES = 2**31 - 1  # gRPC holds the limit in an int32
 _MAX_DETAILS = 600  # characters; they travel percent-encoded in a header of 8 KiB
 
 
 @contextlib.asynccontextmanager
 async def serving(app: ASGIApp, address: str, limit: int, stopping: asyncio.Event, grace: float) -> AsyncIterator[None]:
     """Serve until `stopping` is set. Open calls then get `grace` seconds."""
-    size = min(limit, 2**31 - 1)
-    server = grpc.aio.server(
-        options=[("grpc.max_receive_message_length", size), ("grpc.max_send_message_length", size)]
-    )
-    methods = {
-        "CreateChatCompletion": _method(
-            app, "/v1/chat/completions", stubs.ChatRequest, convert.chat_request, convert.chat_reply, limit
-        ),
-        "CreateCompletion": _method(
-            app, "/v1/completions", stubs.TextRequest, convert.text_request, convert.text_reply, limit
-        ),
-    }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(stubs.SERVICE, methods)])
+    server = _build_server(app, limit)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     await checks.set(stubs.SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -64,6 +53,17 @@ async def serving(app: ASGIApp, address: str, limit: int, stopping: asyncio.Even
         await stopper
 
 
+def _build_server(app: ASGIApp, limit: int) -> grpc.aio.Server:
+    size = min(limit, _MAX_MESSAGE_BYTES)
+    options = [("grpc.max_receive_message_length", size), ("grpc.max_send_message_length", size)]
+    chat = _method(app, "/v1/chat/completions", stubs.ChatRequest, convert.chat_request, convert.chat_reply, limit)
+    text = _method(app, "/v1/completions", stubs.TextRequest, convert.text_request, convert.text_reply, limit)
+    methods = {"CreateChatCompletion": chat, "CreateCompletion": text}
+    server = grpc.aio.server(options=options)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(stubs.SERVICE, methods)])
+    return server
+
+
 def _method(
     app: ASGIApp, path: str, kind: Any, to_json: Callable[[Any], Json], from_json: Callable[[Json], Any], limit: int
 ) -> grpc.RpcMethodHandler[Any, Any]:
@@ -73,24 +73,29 @@ def _method(
         headers = [(key.encode(), value.encode()) for key, value in metadata if key in _PASSED_ON]
         try:
             body = dumps(to_json(kind.FromString(data)))
-            status, answer = await fetch(
-                app, local_scope("POST", path, with_json_body(headers, len(body))), body, limit
-            )
+            scope = local_scope("POST", path, with_json_body(headers, len(body)))
+            status, answer = await fetch(app, scope, body, limit)
             reply = load_object(answer) or {}
         except DecodeError:
             await context.abort(_Code.INVALID_ARGUMENT, "the request is not a valid protobuf message for this method")
         except Refusal as refusal:
-            status, reply = refusal.failure.status, refusal.failure.body()
+            status = refusal.failure.status
+            reply = refusal.failure.body()
         if status == 200 and reply.get("choices"):
             with contextlib.suppress(TypeError, ValueError):
                 return from_json(reply)
-        return await context.abort(*_status(status, reply))
+        return await context.abort(_code(status, reply), _details(status, reply))
 
     return grpc.unary_unary_rpc_method_handler(call, None, lambda reply: reply.SerializeToString())
 
 
-def _status(status: int, reply: Json) -> tuple[grpc.StatusCode, str]:
+def _code(status: int, reply: Json) -> grpc.StatusCode:
     failure = failure_in(reply)
+    if failure and failure.code == "limit_exceeded":
+        return _Code.RESOURCE_EXHAUSTED
+    return _CODE_OF.get(status, _Code.INTERNAL)
+
+
+def _details(status: int, reply: Json) -> str:
     details = complaint_in(reply) or f"the upstream answered HTTP {status} with no usable reply"
-    code = _Code.RESOURCE_EXHAUSTED if failure and failure.code == "limit_exceeded" else _CODE_OF.get(status)
-    return code or _Code.INTERNAL, details[:_MAX_DETAILS].encode(errors="replace").decode()
+    return details[:_MAX_DETAILS].encode(errors="replace").decode()

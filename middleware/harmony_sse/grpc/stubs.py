@@ -14,11 +14,16 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 PACKAGE = "matrix.app_server.llm"
 SERVICE = f"{PACKAGE}.OpenaiService"
 
-_pool = descriptor_pool.DescriptorPool()
-for _file in descriptor_pb2.FileDescriptorSet.FromString(
-    files(__package__).joinpath("service.binpb").read_bytes()
-).file:
-    _pool.Add(_file)
+
+def _load_pool() -> descriptor_pool.DescriptorPool:
+    compiled = files(__package__).joinpath("service.binpb").read_bytes()
+    pool = descriptor_pool.DescriptorPool()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
+        pool.Add(file)
+    return pool
+
+
+_pool = _load_pool()
 
 
 def _message(name: str) -> Any:
