@@ -135,8 +135,15 @@ def models_in(listing: Json, named: Engine | None = None) -> dict[str, Model]:
     """The models in an answer from /v1/models, by name."""
     models = {}
     for model in as_objects(listing.get("data")):
-        sizes = (model.get("max_model_len"), model.get("context_window"), as_object(model.get("meta")).get("n_ctx"))
-        context = next(filter(None, map(as_count, sizes)), DEFAULT_CONTEXT)
+        name = as_text(model.get("id"))
         engine = named or engine_signed(model.get("owned_by"))
-        models[as_text(model.get("id"))] = Model(engine, as_text(model.get("root")), context)
+        models[name] = Model(engine, as_text(model.get("root")), _context_of(model))
     return models
+
+
+def _context_of(model: Json) -> int:
+    meta = as_object(model.get("meta"))
+    for size in (model.get("max_model_len"), model.get("context_window"), meta.get("n_ctx")):
+        if context := as_count(size):
+            return context
+    return DEFAULT_CONTEXT

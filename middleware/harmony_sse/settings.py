@@ -23,6 +23,7 @@ COMMAND_OPTIONS = (
     "api_key",
 )  # fmt: skip
 
+_MAX_NAME = 1024  # characters of a model's name that are matched
 _KUBERNETES_NAME = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)")
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -76,15 +77,11 @@ class Settings:
         names = [option.name for option in fields(cls)]
         if unknown := sorted(set(options) - set(names)):
             raise ValueError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(names)}")
-        found = environment()
-        for name in sorted(set(found) - {option.name for option in OPTIONS} - set(COMMAND_OPTIONS)):
-            logger.warning("%r is not a setting of harmony-sse, and is ignored", PREFIX + name.upper())
-        known: dict[str, Any] = {option.name: found[option.name] for option in OPTIONS if option.name in found}
-        return cls(**known | options)
+        return cls(**_from_environment() | options)
 
     def claims(self, *names: str) -> bool:
         """Whether any of a model's names, its own or its root's, is one of `models`."""
-        return any(fnmatchcase(name[:1024].lower(), pattern) for name in names for pattern in self.models)
+        return any(fnmatchcase(name[:_MAX_NAME].lower(), pattern) for name in names for pattern in self.models)
 
 
 OPTIONS = tuple(option for option in fields(Settings) if option.metadata)
@@ -92,46 +89,79 @@ OPTIONS = tuple(option for option in fields(Settings) if option.metadata)
 
 def environment() -> dict[str, str]:
     """Our variables by setting name, less what Kubernetes injects for a Service called harmony-sse."""
-    return {
-        name.removeprefix(PREFIX).lower(): value.strip()
-        for name, value in os.environ.items()
-        if name.startswith(PREFIX)
-        and value.strip()
-        and not _KUBERNETES_NAME.search(name)
-        and not value.startswith(("tcp://", "udp://", "sctp://"))
-    }
+    found = {}
+    for name, value in os.environ.items():
+        if not name.startswith(PREFIX) or _is_from_kubernetes(name, value):
+            continue
+        if text := value.strip():
+            found[name.removeprefix(PREFIX).lower()] = text
+    return found
+
+
+def _is_from_kubernetes(name: str, value: str) -> bool:
+    return bool(_KUBERNETES_NAME.search(name)) or value.startswith(("tcp://", "udp://", "sctp://"))
+
+
+def _from_environment() -> dict[str, Any]:
+    """The settings that variables give. Warns of each variable that nothing reads."""
+    found = environment()
+    names = {option.name for option in OPTIONS}
+    for name in sorted(found):
+        if name not in names and name not in COMMAND_OPTIONS:
+            logger.warning("%r is not a setting of harmony-sse, and is ignored", PREFIX + name.upper())
+    return {name: value for name, value in found.items() if name in names}
 
 
 def checked(option: Field[Any], value: Any) -> Any:
     """The value in the option's own type. Text is accepted for each, as variables hold nothing else."""
-    choices, least = option.metadata["choices"], option.metadata["least"]
+    choices = option.metadata["choices"]
+    least = option.metadata["least"]
     kind: type = type(option.default)
-    word = value.strip().lower() if isinstance(value, str) else None
+    result: object
     if choices:
-        valid = "one of " + ", ".join(choices)
-        # "llama.cpp" and "tensorrt_llm" are how people write those names.
-        result = next((c for c in choices if word and _letters(c) == _letters(word)), None)
+        expected = "one of " + ", ".join(choices)
+        result = _choice(value, choices)
     elif kind is str:
-        valid, result = "text", value if isinstance(value, str) else None
+        expected = "text"
+        result = value if isinstance(value, str) else None
     elif kind is bool:
-        valid, result = "true or false", value if isinstance(value, bool) else _BOOLEANS.get(word or "")
+        expected = "true or false"
+        result = _boolean(value)
     elif kind is tuple:
-        valid, result = "a list of model names, or names with commas between", _patterns(value)
+        expected = "a list of model names, or names with commas between"
+        result = _patterns(value)
     else:
-        valid = f"{'a whole number' if kind is int else 'a number'}, {least} or more"
+        number = "a whole number" if kind is int else "a number"
+        expected = f"{number}, {least} or more"
         result = _number(value, kind, least)
     if result is None:
-        raise ValueError(f"{option.name} ({PREFIX}{option.name.upper()}) must be {valid}, not {value!r}")
+        raise ValueError(f"{option.name} ({PREFIX}{option.name.upper()}) must be {expected}, not {value!r}")
     return result
+
+
+def _choice(value: Any, choices: Sequence[str]) -> str | None:
+    if not isinstance(value, str):
+        return None
+    # "llama.cpp" and "tensorrt_llm" are how people write those names.
+    letters = _letters(value.strip().lower())
+    return next((choice for choice in choices if _letters(choice) == letters), None)
 
 
 def _letters(word: str) -> str:
     return re.sub(r"[._-]", "", word)
 
 
+def _boolean(value: Any) -> bool | None:
+    if isinstance(value, str):
+        return _BOOLEANS.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
+
+
 def _patterns(value: Any) -> tuple[str, ...] | None:
     names = value.split(",") if isinstance(value, str) else value
-    if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(n, str) for n in names):
+    if not isinstance(names, list | tuple | set | frozenset):
+        return None
+    if not all(isinstance(name, str) for name in names):
         return None
     return tuple(name.strip().lower() for name in names if name.strip())
 
