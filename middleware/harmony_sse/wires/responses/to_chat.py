@@ -42,35 +42,34 @@ _ROLES = ("user", "assistant", "system", "developer")
 def to_chat(request: Json) -> Json:
     """Raises BadRequest for a malformed request, and NeedsRoute for one that chat cannot serve."""
     request = {key: value for key, value in request.items() if value is not None}
-    for key, (kind, words) in _TYPES.items():
-        if key in request and (
-            not isinstance(request[key], kind) or (kind is not bool and isinstance(request[key], bool))
-        ):
-            raise BadRequest(key, f"must be {words}")
+    _check_types(request)
     _check_support(request)
     # The rest is sampling and the like, which chat spells the same way or refuses by name.
     chat = {key: value for key, value in request.items() if key not in _IGNORED + _NEEDS_ROUTE + _CONVERTED}
     chat["messages"] = _messages(request)
-    if tools := [_tool(tool, f"tools[{at}]") for at, tool in enumerate(request.get("tools", ()))]:
-        chat["tools"] = tools
-    else:
+    chat |= _tool_fields(request)
+    if "tools" not in chat:
         chat.pop("parallel_tool_calls", None)
-    if "tool_choice" in request and (tools or request["tool_choice"] not in ("auto", "none")):
-        chat["tool_choice"] = _tool_choice(request["tool_choice"])
     if "max_output_tokens" in request:
         chat["max_tokens"] = request["max_output_tokens"]
-    reasoning = request.get("reasoning", {})
-    if reasoning.get("effort") is not None:
-        if reasoning["effort"] not in _EFFORTS:
-            raise BadRequest("reasoning.effort", f"must be one of {', '.join(_EFFORTS)}")
-        chat["reasoning_effort"] = reasoning["effort"]
-    if reasoning.get("exclude") is True:
-        chat["include_reasoning"] = False
+    chat |= _reasoning_fields(request.get("reasoning", {}))
     if response_format := _response_format(request.get("text", {}).get("format")):
         chat["response_format"] = response_format
     if request.get("stream"):
         chat["stream_options"] = {"include_usage": True}
     return chat
+
+
+def _check_types(request: Json) -> None:
+    for key, (kind, words) in _TYPES.items():
+        if key in request and not _has_type(request[key], kind):
+            raise BadRequest(key, f"must be {words}")
+
+
+def _has_type(value: object, kind: Any) -> bool:
+    if isinstance(value, bool):  # Python takes it for an int, and JSON does not
+        return kind is bool
+    return isinstance(value, kind)
 
 
 def _check_support(request: Json) -> None:
@@ -90,48 +89,103 @@ def _check_support(request: Json) -> None:
 
 
 def _messages(request: Json) -> list[Json]:
+    instructions = request.get("instructions")
     items = request.get("input")
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    if not isinstance(items, list) or not (items or request.get("instructions")):
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    if not isinstance(items, list) or not (items or instructions):
         raise BadRequest("input", "must be a string, or a list of items")
-    messages = [{"role": "system", "content": request["instructions"]}] if request.get("instructions") else []
+    conversation = _Conversation()
+    if instructions:
+        conversation.add_message({"role": "system", "content": instructions})
     for at, item in enumerate(items):
         where = f"input[{at}]"
-        kind = _object(item, where).get("type") or "message"
-        if kind == "function_call_output":
-            output = _content(item.get("output"), f"{where}.output")
-            messages.append({"role": "tool", "tool_call_id": _string(item, "call_id", where), "content": output})
-        elif kind == "function_call":
-            function = {key: _string(item, key, where) for key in ("name", "arguments")}
-            call = {"id": _string(item, "call_id", where), "type": "function", "function": function}
-            _assistant(messages, ()).setdefault("tool_calls", []).append(call)
-        elif kind == "reasoning":
-            parts = "content" if item.get("content") else "summary"
-            if text := _content(item.get(parts) or "", f"{where}.{parts}"):
-                _append(_assistant(messages, ("tool_calls",)), "reasoning_content", text)
-        elif kind != "message":
-            if not isinstance(kind, str):
-                raise BadRequest(f"{where}.type", "must be a string")
-            raise NeedsRoute(f"{where}.type")
-        elif item.get("role") not in _ROLES:
-            raise BadRequest(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
-        elif item["role"] == "assistant":
-            _append(_assistant(messages, ("tool_calls",)), "content", _content(item.get("content"), f"{where}.content"))
-        else:
-            role = "user" if item["role"] == "user" else "system"  # not every engine knows "developer"
-            messages.append({"role": role, "content": _content(item.get("content"), f"{where}.content")})
-    return messages
+        _add_item(conversation, _object(item, where), where)
+    return conversation.finish()
 
 
-def _assistant(messages: list[Json], closed_by: tuple[str, ...]) -> Json:
-    """The items of one turn make one chat message."""
-    if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, closed_by)):
-        messages.append({"role": "assistant", "content": ""})
-    return messages[-1]
+class _Conversation:
+    """Chat messages in the making. The items of one assistant turn make one message, which ends with its calls."""
+
+    def __init__(self) -> None:
+        self._messages: list[Json] = []
+        self._in_turn = False
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[Json] = []
+
+    def add_message(self, message: Json) -> None:
+        self._end_turn()
+        self._messages.append(message)
+
+    def add_content(self, text: str) -> None:
+        self._begin_text()
+        if text or self._content:  # no newline before the first text
+            self._content.append(text)
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            self._begin_text()
+            self._reasoning.append(text)
+
+    def add_call(self, call: Json) -> None:
+        self._in_turn = True
+        self._calls.append(call)
+
+    def finish(self) -> list[Json]:
+        self._end_turn()
+        return self._messages
+
+    def _begin_text(self) -> None:
+        if self._calls:
+            self._end_turn()
+        self._in_turn = True
+
+    def _end_turn(self) -> None:
+        if not self._in_turn:
+            return
+        message: Json = {"role": "assistant", "content": "\n".join(self._content)}
+        if self._reasoning:
+            message["reasoning_content"] = "\n".join(self._reasoning)
+        if self._calls:
+            message["tool_calls"] = self._calls
+        self._messages.append(message)
+        self._in_turn = False
+        self._content = []
+        self._reasoning = []
+        self._calls = []
 
 
-def _append(message: Json, key: str, text: str) -> None:
-    message[key] = f"{message[key]}\n{text}" if message.get(key) else text
+def _add_item(conversation: _Conversation, item: Json, where: str) -> None:
+    kind = item.get("type") or "message"
+    if kind == "message":
+        _add_message_item(conversation, item, where)
+    elif kind == "reasoning":
+        key = "content" if item.get("content") else "summary"
+        conversation.add_reasoning(_content(item.get(key) or "", f"{where}.{key}"))
+    elif kind == "function_call":
+        function = {key: _string(item, key, where) for key in ("name", "arguments")}
+        conversation.add_call({"id": _string(item, "call_id", where), "type": "function", "function": function})
+    elif kind == "function_call_output":
+        output = _content(item.get("output"), f"{where}.output")
+        conversation.add_message({"role": "tool", "tool_call_id": _string(item, "call_id", where), "content": output})
+    elif isinstance(kind, str):
+        raise NeedsRoute(f"{where}.type")
+    else:
+        raise BadRequest(f"{where}.type", "must be a string")
+
+
+def _add_message_item(conversation: _Conversation, item: Json, where: str) -> None:
+    role = item.get("role")
+    if role not in _ROLES:
+        raise BadRequest(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
+    content = _content(item.get("content"), f"{where}.content")
+    if role == "assistant":
+        conversation.add_content(content)
+    elif role == "user":
+        conversation.add_message({"role": "user", "content": content})
+    else:
+        conversation.add_message({"role": "system", "content": content})  # not every engine knows "developer"
 
 
 def _content(content: object, where: str) -> str:
@@ -139,13 +193,27 @@ def _content(content: object, where: str) -> str:
         return content
     if not isinstance(content, list):
         raise BadRequest(where, "must be a string, or a list of parts")
-    texts = []
-    for at, part in enumerate(content):
-        kind = _string(_object(part, f"{where}[{at}]"), "type", f"{where}[{at}]")
-        if not kind.endswith(("text", "refusal")):
-            raise NeedsRoute(f"{where}[{at}].type")
-        texts.append(_string(part, "refusal" if kind == "refusal" else "text", f"{where}[{at}]"))
-    return "".join(texts)
+    return "".join(_part_text(part, f"{where}[{at}]") for at, part in enumerate(content))
+
+
+def _part_text(part: Any, where: str) -> str:
+    kind = _string(_object(part, where), "type", where)
+    if not kind.endswith(("text", "refusal")):
+        raise NeedsRoute(f"{where}.type")
+    key = "refusal" if kind == "refusal" else "text"
+    return _string(part, key, where)
+
+
+def _tool_fields(request: Json) -> Json:
+    fields: Json = {}
+    tools = [_tool(tool, f"tools[{at}]") for at, tool in enumerate(request.get("tools", ()))]
+    if tools:
+        fields["tools"] = tools
+    choice = request.get("tool_choice")
+    is_moot = not tools and choice in ("auto", "none")
+    if choice is not None and not is_moot:
+        fields["tool_choice"] = _tool_choice(choice)
+    return fields
 
 
 def _tool(tool: Any, where: str) -> Json:
@@ -166,16 +234,32 @@ def _tool_choice(choice: object) -> object:
     return {"type": "function", "function": {"name": _string(choice, "name", "tool_choice")}}
 
 
+def _reasoning_fields(reasoning: Json) -> Json:
+    fields: Json = {}
+    effort = reasoning.get("effort")
+    if effort is not None:
+        if effort not in _EFFORTS:
+            raise BadRequest("reasoning.effort", f"must be one of {', '.join(_EFFORTS)}")
+        fields["reasoning_effort"] = effort
+    if reasoning.get("exclude") is True:
+        fields["include_reasoning"] = False
+    return fields
+
+
 def _response_format(format: Any) -> Json | None:
-    kind = "text" if format is None else _object(format, "text.format").get("type")
+    if format is None:
+        return None
+    kind = _object(format, "text.format").get("type")
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return {"type": kind}
     if kind == "json_schema":
         _string(format, "name", "text.format")
         _object(format.get("schema"), "text.format.schema")
         schema = {key: value for key, value in format.items() if key != "type" and value is not None}
         return {"type": kind, "json_schema": schema}
-    if kind not in ("text", "json_object"):
-        raise BadRequest("text.format.type", "must be text, json_object or json_schema")
-    return None if kind == "text" else {"type": kind}
+    raise BadRequest("text.format.type", "must be text, json_object or json_schema")
 
 
 def _object(value: object, where: str) -> Json:
@@ -185,6 +269,7 @@ def _object(value: object, where: str) -> Json:
 
 
 def _string(holder: Json, key: str, where: str) -> str:
-    if not isinstance(value := holder.get(key), str):
+    value = holder.get(key)
+    if not isinstance(value, str):
         raise BadRequest(f"{where}.{key}", "must be a string")
     return value
