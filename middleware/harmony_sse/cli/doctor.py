@@ -85,11 +85,15 @@ class _Doctor:
             self._say("problem", "engine", f"/v1/models: {_complaint(status, listing)}{_advice(status)}")
             return False
         self._engine = models[self._model].engine if self._model in models else GENERIC
-        self._say("note" if self._engine is GENERIC else "ok", "engine", f"{self._engine.name}, model {self._model}")
-        if self._model not in claimed and not settings.claims(self._model):
+        self._report_model(is_claimed=self._model in claimed or settings.claims(self._model))
+        return True
+
+    def _report_model(self, is_claimed: bool) -> None:
+        verdict: _Verdict = "note" if self._engine is GENERIC else "ok"
+        self._say(verdict, "engine", f"{self._engine.name}, model {self._model}")
+        if not is_claimed:
             self._say("note", "model", "its name does not say gpt-oss, so it has to be claimed by name")
             self._flags.append(f"--models {self._model}")
-        return True
 
     async def _check_features(self) -> None:
         answer = await self._chat("chat", "Say hello.")

@@ -72,19 +72,19 @@ def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
         engine, about = asyncio.run(_detect(options.upstream, settings))
     needs_vocabulary = engine is None or engine.completions or settings.source == "completions"
     problem = _vocabulary_problem() if needs_vocabulary else None
-    obstacles = {
-        "tap": _tap_obstacle(engine, settings) or problem,
-        "resume": _resume_obstacle(engine, settings) or problem,
-    }
-    lines = [about]
-    for step, obstacle in obstacles.items():
-        if obstacle:
-            lines.append(f"{step} cannot work: {obstacle}")
-        elif engine:
-            lines.append(f"{step} can work")
-        else:
-            lines.append(f"{step} can work, if the engine turns out to support it")
-    return lines
+    return [
+        about,
+        _capability("tap", engine, _tap_obstacle(engine, settings) or problem),
+        _capability("resume", engine, _resume_obstacle(engine, settings) or problem),
+    ]
+
+
+def _capability(step: str, engine: Engine | None, obstacle: str | None) -> str:
+    if obstacle:
+        return f"{step} cannot work: {obstacle}"
+    if engine is None:
+        return f"{step} can work, if the engine turns out to support it"
+    return f"{step} can work"
 
 
 def _vocabulary_problem() -> str | None:
