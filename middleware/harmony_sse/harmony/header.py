@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .markers import CHANNEL, CHANNELS, CONSTRAIN, HEADER_MARKERS, HEADER_WORDS, MARKER, MARKERS, PATIENCE, START
@@ -25,108 +25,206 @@ _OPENING_WORD = re.compile(rf"{_WORDS}|(?:to=|functions[./])[^\s<{{]*")
 _OPENING_WORDS = (*HEADER_WORDS, "to=", "functions.", "functions/")
 _SURE_RECIPIENT = re.compile(r"to=functions[./]")
 
+# Stray words beyond either limit are prose, and not a damaged header word.
+_MAX_STRAY_WORDS = 2
+_MAX_STRAY_CHARS = 24
+
+# "name" is a tool's name with no `to=`; "junk" is glued to the end of a channel.
+_Kind = Literal["role", "channel", "type", "to", "name", "stray", "junk"]
+
 
 class _Word(NamedTuple):
-    # "name" is a tool's name with no `to=`; "junk" is glued to the end of a channel.
-    kind: Literal["role", "channel", "type", "to", "name", "stray", "junk"]
+    kind: _Kind
     value: str
     start: int
     end: int
 
 
-@dataclass(slots=True)
+class _Part(NamedTuple):
+    """A segment, with its text cut into words."""
+
+    marker: str
+    text: str
+    words: list[_Word]
+
+
+@dataclass(frozen=True, slots=True)
 class Header:
     channel: str | None = None
     recipient: str | None = None  # a clean tool name
     other_role: bool = False  # it is not the assistant that speaks
     irregular: bool = False
-    scraps: str = ""  # prose that is no part of the body
+    prose: str = ""  # what stands in the header, and is no part of the body
     body: str = ""  # what stands in the header, but belongs after <|message|>
-    recipients: list[str] = field(default_factory=list)
 
 
 def read_header(segments: Sequence[Segment], tools: Tools, *, closed: bool, after_call: bool) -> Header:
     """`closed` says that <|message|> came. Without it, the body begins inside the segments."""
-    rows = [list(_words(marker, text, tools)) for marker, text in segments]
-    header = Header(other_role=_is_other_role(segments, rows, after_call))
+    parts = [_Part(marker, text, _split_words(marker, text, tools)) for marker, text in segments]
+    other_role = _is_other_role(parts, after_call)
     if closed:
-        _read_closed(header, segments, rows, tools)
-    else:
-        _read_open(header, segments, rows, tools)
-    declared = [name for name in header.recipients if name in tools.names]
-    header.recipient = next(reversed(declared or header.recipients), None)
-    if header.recipient and "{" in header.body and not closed:
-        before, brace, after = header.body.partition("{")
-        header.scraps, header.body = f"{header.scraps} {before}".strip(), brace + after
-    return header
+        return _read_closed(parts, tools, other_role)
+    return _read_open(parts, tools, other_role)
 
 
-def _read_closed(header: Header, segments: Sequence[Segment], rows: list[list[_Word]], tools: Tools) -> None:
-    strays = [word.value for row in rows for word in row if word.kind == "stray"]
-    header.body = next((text for text in strays if text.startswith("{")), "")
-    prose = len(strays) > 2 or sum(map(len, strays)) > 24
-    channels: list[str] = []
-    for (marker, text), row in zip(segments, rows, strict=True):
-        first_stray = next((word.start for word in row if word.kind == "stray"), len(text))
-        for word in row:
-            # In "analysis of the final step", `final` is prose, and must not make reasoning the answer.
-            if word.kind == "channel" and not (prose and word.start > first_stray and channels):
-                channels.append(word.value)
-                header.irregular |= marker != CHANNEL or text[word.start : word.end] != word.value
-            _note_recipient(header, word, tools)
-            header.irregular |= word.kind in ("name", "junk")
-        if prose and first_stray < len(text):
-            header.scraps = f"{header.scraps} {text[first_stray:]}".strip()
-    header.channel = channels[-1] if channels else None
-    recipients = sum(word.kind == "to" for row in rows for word in row)
-    markers = [marker for marker, _ in segments]
-    repeats = len(set(markers)) < len(markers)
-    header.irregular |= bool(strays) or len(channels) != 1 or recipients > 1 or repeats
+# A header that <|message|> closed
 
 
-def _read_open(header: Header, segments: Sequence[Segment], rows: list[list[_Word]], tools: Tools) -> None:
-    for (marker, text), row in zip(segments, rows, strict=True):
-        end, labelled = 0, False
-        for word in _leading_words(text, row):
-            end = word.end
-            if word.kind == "channel":
-                header.channel = word.value
-            labelled |= word.kind in ("channel", "to", "name")
-            _note_recipient(header, word, tools)
-        if labelled and marker != CONSTRAIN:
-            header.scraps, header.body = f"{header.scraps} {header.body}".strip(), ""
-        header.body += text[end:].removeprefix(" ")
+def _read_closed(parts: list[_Part], tools: Tools, other_role: bool) -> Header:
+    words = _all_words(parts)
+    strays = _values(words, "stray")
+    has_prose = len(strays) > _MAX_STRAY_WORDS or sum(map(len, strays)) > _MAX_STRAY_CHARS
+    return Header(
+        channel=_closed_channel(parts, has_prose),
+        recipient=_recipient(words, tools),
+        other_role=other_role,
+        irregular=not _is_well_formed(parts) or _has_damaged_recipient(words, tools),
+        prose=_closed_prose(parts) if has_prose else "",
+        body=next((stray for stray in strays if stray.startswith("{")), ""),
+    )
 
 
-def _leading_words(text: str, row: list[_Word]) -> Iterator[_Word]:
-    """The header words before a body. Prose may begin with such words too, so few count after a channel."""
+def _closed_channel(parts: list[_Part], has_prose: bool) -> str | None:
+    """The last channel that is named."""
     channel = None
-    for word in row:
-        if word.kind == "stray" or (channel == "final" and word.kind != "to"):
+    for part in parts:
+        prose_start = _first_stray(part) if has_prose else len(part.text)
+        for word in part.words:
+            # In "analysis of the final step", `final` is prose, and must not make reasoning the answer.
+            is_prose = channel is not None and word.start > prose_start
+            if word.kind == "channel" and not is_prose:
+                channel = word.value
+    return channel
+
+
+def _closed_prose(parts: list[_Part]) -> str:
+    prose = ""
+    for part in parts:
+        prose = _join(prose, part.text[_first_stray(part) :])
+    return prose
+
+
+def _first_stray(part: _Part) -> int:
+    """Where the first stray word begins; the text's length where there is none."""
+    return next((word.start for word in part.words if word.kind == "stray"), len(part.text))
+
+
+def _is_well_formed(parts: list[_Part]) -> bool:
+    markers = {part.marker for part in parts}
+    if len(markers) < len(parts):
+        return False
+    kinds = [word.kind for word in _all_words(parts)]
+    if any(kind in ("name", "stray", "junk") for kind in kinds):
+        return False
+    if kinds.count("channel") != 1 or kinds.count("to") > 1:
+        return False
+    return any(_has_proper_channel(part) for part in parts)
+
+
+def _has_proper_channel(part: _Part) -> bool:
+    """Whether a channel is named after its own marker, and spelt correctly."""
+    if part.marker != CHANNEL:
+        return False
+    return any(word.kind == "channel" and word.value == part.text[word.start : word.end] for word in part.words)
+
+
+# A header that runs into its body
+
+
+def _read_open(parts: list[_Part], tools: Tools, other_role: bool) -> Header:
+    words: list[_Word] = []
+    prose = ""
+    body = ""
+    for part in parts:
+        leading = list(_leading_words(part))
+        words += leading
+        has_label = any(word.kind in ("channel", "to", "name") for word in leading)
+        if has_label and part.marker != CONSTRAIN:
+            # The header goes on, so the text before this part was not the body.
+            prose = _join(prose, body)
+            body = ""
+        body_start = leading[-1].end if leading else 0
+        body += part.text[body_start:].removeprefix(" ")
+
+    recipient = _recipient(words, tools)
+    if recipient and "{" in body:
+        arguments_start = body.index("{")
+        prose = _join(prose, body[:arguments_start])
+        body = body[arguments_start:]
+
+    channels = _values(words, "channel")
+    return Header(
+        channel=channels[-1] if channels else None,
+        recipient=recipient,
+        other_role=other_role,
+        irregular=_has_damaged_recipient(words, tools),
+        prose=prose,
+        body=body,
+    )
+
+
+def _leading_words(part: _Part) -> Iterator[_Word]:
+    """The header words before a body."""
+    channel = None
+    for word in part.words:
+        if _begins_body(word, part.text, channel):
             return
-        if word.kind == "junk" and any(char.isalnum() for char in word.value):
-            return
-        if channel and word.kind in ("role", "channel") and word.value != channel:
-            return
-        if channel and word.kind == "type" and text[word.end :].strip()[:1] not in ("", "{"):
-            return
-        channel = word.value if word.kind == "channel" else channel
-        channel = "commentary" if word.kind == "to" and channel == "final" else channel
         yield word
+        if word.kind == "channel":
+            channel = word.value
+        elif word.kind == "to" and channel == "final":
+            channel = "commentary"  # it is a call, so a content type may follow
 
 
-def _note_recipient(header: Header, word: _Word, tools: Tools) -> None:
-    if word.kind in ("to", "name") and (name := tools.clean(word.value)):
-        header.recipients.append(name)
-        header.irregular |= name != NAMESPACE.sub("", word.value, count=1)
+def _begins_body(word: _Word, text: str, channel: str | None) -> bool:
+    """Prose may begin with header words too, so few of them count after a channel."""
+    if word.kind == "stray":
+        return True
+    if channel is None:
+        return False
+    if channel == "final":
+        return word.kind != "to"
+    if word.kind == "junk":
+        return any(char.isalnum() for char in word.value)
+    if word.kind in ("role", "channel"):
+        return word.value != channel
+    if word.kind == "type":
+        following = text[word.end :].lstrip()
+        return following[:1] not in ("", "{")
+    return False
 
 
-def _is_other_role(segments: Sequence[Segment], rows: list[list[_Word]], after_call: bool) -> bool:
-    speakers = [row[0] for (marker, _), row in zip(segments, rows, strict=True) if marker == START and row]
-    if not speakers or speakers[-1].kind not in ("stray", "name"):
+# Who speaks, and to whom
+
+
+def _recipient(words: list[_Word], tools: Tools) -> str | None:
+    """The last declared tool that is named, or else the last name of any kind."""
+    names = [name for _, name in _named_tools(words, tools)]
+    declared = [name for name in names if name in tools.names]
+    candidates = declared or names
+    return candidates[-1] if candidates else None
+
+
+def _has_damaged_recipient(words: list[_Word], tools: Tools) -> bool:
+    """Whether more than its namespace had to be taken off a name."""
+    return any(name != NAMESPACE.sub("", written, count=1) for written, name in _named_tools(words, tools))
+
+
+def _named_tools(words: list[_Word], tools: Tools) -> Iterator[tuple[str, str]]:
+    """Each tool's name as it was written, and as a client should see it."""
+    for word in words:
+        if word.kind in ("to", "name") and (name := tools.clean(word.value)):
+            yield word.value, name
+
+
+def _is_other_role(parts: list[_Part], after_call: bool) -> bool:
+    speakers = [part.words[0] for part in parts if part.marker == START and part.words]
+    if not speakers:
         return False
     speaker = speakers[-1]
-    recipients = [word.value for row in rows for word in row if word.kind == "to"]
+    if speaker.kind not in ("stray", "name"):
+        return False
+    recipients = _values(_all_words(parts), "to")
     if speaker.value in _OTHER_ROLES or recipients == ["assistant"]:
         return True
     if speaker.kind == "name":
@@ -134,56 +232,111 @@ def _is_other_role(segments: Sequence[Segment], rows: list[list[_Word]], after_c
     return bool(NAMESPACE.match(speaker.value))
 
 
-def _words(marker: str, text: str, tools: Tools) -> Iterator[_Word]:
-    at, first, leading = 0, True, marker != CONSTRAIN
-    while (at := _skip_space(text, at)) < len(text):
-        word = _word(text, at, tools, first, leading)
-        yield word
-        at, first, leading = word.end, False, leading and word.kind == "role"
-        if word.kind == "channel" and text[at : at + 1].strip() not in ("", "{"):
-            glued = _word(text, at, tools, first=False, leading=False)
-            if glued.kind == "stray":
-                yield glued._replace(kind="junk")
-                at = glued.end
+def _all_words(parts: list[_Part]) -> list[_Word]:
+    return [word for part in parts for word in part.words]
 
 
-def _word(text: str, at: int, tools: Tools, first: bool, leading: bool) -> _Word:
+def _values(words: list[_Word], kind: _Kind) -> list[str]:
+    return [word.value for word in words if word.kind == kind]
+
+
+def _join(prose: str, more: str) -> str:
+    return f"{prose} {more}".strip()
+
+
+# From text to words
+
+
+def _split_words(marker: str, text: str, tools: Tools) -> list[_Word]:
+    words: list[_Word] = []
+    expects_channel = marker != CONSTRAIN  # until a word other than a role has come
+    at = _skip_space(text, 0)
+    while at < len(text):
+        word = _word_at(text, at, tools, is_first=not words, expects_channel=expects_channel)
+        words.append(word)
+        if word.kind != "role":
+            expects_channel = False
+        if word.kind == "channel" and (junk := _junk_at(text, word.end, tools)):
+            words.append(junk)
+        at = _skip_space(text, words[-1].end)
+    return words
+
+
+def _word_at(text: str, at: int, tools: Tools, *, is_first: bool, expects_channel: bool) -> _Word:
     if text.startswith("to=", at):
-        start = _skip_space(text, at + 3)
-        end = _name_end(text, start, tools)
-        if start > at + 3 and not (NAMESPACE.match(text, start) or text[start:end] in tools.names):
-            start = end = at + 3
-        return _Word("to", text[start:end], at, end)
-    if first:
-        end = _name_end(text, at, tools)
-        name = text[at:end]
-        if name not in HEADER_WORDS and name not in _OTHER_ROLES and tools.clean(name) in tools.names:
-            return _Word("name", name, at, end)
+        return _recipient_at(text, at, tools)
+    if is_first and (name := _tool_name_at(text, at, tools)):
+        return name
     if known := _KNOWN.match(text, at):
-        value = known[0]
-        kind = "role" if value == "assistant" else "channel" if value in CHANNELS else "type"
-        return _Word(kind, value, at, known.end())  # type: ignore[arg-type]
-    if leading and text.startswith("assistant", at) and _MISSPELT.match(text, at + 9):
-        return _Word("role", "assistant", at, at + 9)
-    if leading and (misspelt := _MISSPELT.match(text, at)):
-        channel = next(name for name in CHANNELS if name[0] == misspelt[0][0].lower())
-        return _Word("channel", channel, at, misspelt.end())
+        return _Word(_kind_of(known[0]), known[0], at, known.end())
+    if expects_channel and (misspelt := _misspelt_word_at(text, at)):
+        return misspelt
     stray = _STRAY.match(text, at)
     end = stray.end() if stray else len(text)
     return _Word("stray", text[at:end], at, end)
+
+
+def _kind_of(header_word: str) -> _Kind:
+    if header_word == "assistant":
+        return "role"
+    return "channel" if header_word in CHANNELS else "type"
+
+
+def _recipient_at(text: str, at: int, tools: Tools) -> _Word:
+    """After `to=` and a space, only what is plainly a tool's name counts as one."""
+    after_sign = at + len("to=")
+    start = _skip_space(text, after_sign)
+    end = _name_end(text, start, tools)
+    name = text[start:end]
+    if start == after_sign or NAMESPACE.match(text, start) or name in tools.names:
+        return _Word("to", name, at, end)
+    return _Word("to", "", at, after_sign)
+
+
+def _tool_name_at(text: str, at: int, tools: Tools) -> _Word | None:
+    end = _name_end(text, at, tools)
+    name = text[at:end]
+    is_reserved = name in HEADER_WORDS or name in _OTHER_ROLES
+    if is_reserved or tools.clean(name) not in tools.names:
+        return None
+    return _Word("name", name, at, end)
+
+
+def _misspelt_word_at(text: str, at: int) -> _Word | None:
+    """A misspelt channel, or the role that one is glued to."""
+    role_end = at + len("assistant")
+    if text.startswith("assistant", at) and _MISSPELT.match(text, role_end):
+        return _Word("role", "assistant", at, role_end)
+    misspelt = _MISSPELT.match(text, at)
+    if not misspelt:
+        return None
+    initial = text[at].lower()
+    channel = next(name for name in CHANNELS if name[0] == initial)
+    return _Word("channel", channel, at, misspelt.end())
+
+
+def _junk_at(text: str, at: int, tools: Tools) -> _Word | None:
+    """What is glued to the channel that ends at `at`, unless it is a header word or opens the arguments."""
+    next_char = text[at : at + 1]
+    if next_char.strip() in ("", "{"):
+        return None
+    word = _word_at(text, at, tools, is_first=False, expects_channel=False)
+    return word._replace(kind="junk") if word.kind == "stray" else None
 
 
 def _name_end(text: str, at: int, tools: Tools) -> int:
     """A name ends at a space, unless it is a declared name with spaces in it."""
     namespace = NAMESPACE.match(text, at)
     start = namespace.end() if namespace else at
-    ends = [_token_end(text, start)]
-    if ends[0] < len(text):
-        for name in tools.names:
-            if " " in name and text.startswith(name, start):
-                end = _token_end(text, start + len(name))
-                ends.append(end if tools.clean(text[start:end]) == name else 0)
-    return max(ends)
+    longest = _token_end(text, start)
+    if longest == len(text):
+        return longest
+    for name in tools.names:
+        if " " in name and text.startswith(name, start):
+            end = _token_end(text, start + len(name))
+            if tools.clean(text[start:end]) == name:
+                longest = max(longest, end)
+    return longest
 
 
 def _token_end(text: str, at: int) -> int:
@@ -196,35 +349,57 @@ def _skip_space(text: str, at: int) -> int:
     return found.end() if found else at
 
 
+# Text that may be the beginning of a header
+
+
 def opens_with_header(text: str) -> bool | None:
     """Whether text begins with a header, whole or with its front eaten. None: too early to say."""
-    text, at = text[:PATIENCE], 0
-    unknown = None if len(text) < PATIENCE else False
-    while (at := _skip_space(text, at)) < len(text):
+    verdict = _opens_with_header(text[:PATIENCE])
+    if verdict is None and len(text) >= PATIENCE:
+        return False
+    return verdict
+
+
+def _opens_with_header(text: str) -> bool | None:
+    at = _skip_space(text, 0)
+    while at < len(text):
         if _SURE_RECIPIENT.match(text, at):
-            line, newline, _ = text[at:].partition("\n")
-            return any(marker in line for marker in HEADER_MARKERS) or (False if newline else unknown)
+            return _first_line_has_header_marker(text[at:])
         found = MARKER.match(text, at) or _OPENING_WORD.match(text, at)
         if not found:
-            rest = text[at:]
-            return unknown if any(word.startswith(rest) for word in (*MARKERS, *_OPENING_WORDS)) else False
+            return None if _may_become_a_word(text[at:]) else False
         if found[0] in HEADER_MARKERS:
             return True
-        at = found.end()
-    return unknown
+        at = _skip_space(text, found.end())
+    return None
+
+
+def _first_line_has_header_marker(text: str) -> bool | None:
+    """None: it has none so far, and has not ended."""
+    line, newline, _ = text.partition("\n")
+    if any(marker in line for marker in HEADER_MARKERS):
+        return True
+    return False if newline else None
+
+
+def _may_become_a_word(text: str) -> bool:
+    return any(word.startswith(text) for word in (*MARKERS, *_OPENING_WORDS))
 
 
 def is_cut_word(text: str) -> bool:
     """Whether text is what remains of a header word or marker that was cut off."""
-    return any(word.startswith(text.strip()) for word in (*MARKERS, *_OPENING_WORDS))
+    return _may_become_a_word(text.strip())
 
 
 def late_word(marker: str, body: str) -> str | None:
     """The word for a marker that has none, if it is glued to the front of the body. None: too early to say."""
-    for word in CHANNELS if marker == CHANNEL else ("json",):
+    candidates = CHANNELS if marker == CHANNEL else ("json",)
+    for word in candidates:
         if word.startswith(body):
             return None
         if body.startswith(word):
-            after = body[len(word)]
-            return word if after in "{[" or (marker == CHANNEL and after.isupper()) else ""
+            next_char = body[len(word)]
+            opens_json = next_char in "{["
+            opens_sentence = marker == CHANNEL and next_char.isupper()
+            return word if opens_json or opens_sentence else ""
     return ""

@@ -252,9 +252,9 @@ class Router:
             turn.end()
             turn.drop(text)
             return
-        scraps_are_arguments = has_arguments and header.scraps == header.body
-        if header.scraps and not turn.has_call and not scraps_are_arguments:
-            turn.say_message(Reasoning, header.scraps)
+        prose_are_arguments = has_arguments and header.prose == header.body
+        if header.prose and not turn.has_call and not prose_are_arguments:
+            turn.say_message(Reasoning, header.prose)
         if has_arguments:
             self._enter(self._addressed_body(header, closed))
         else:
