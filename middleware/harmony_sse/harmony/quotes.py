@@ -15,11 +15,12 @@ Style = Literal["reasoning", "answer", "arguments"]
 
 _BATCH = 1024  # scanning many characters at once costs far less than scanning each delta
 _LONGEST_RUN = 64  # longer runs of backticks count as this long
+_SHORTEST_FENCE = 3
 _STRUCTURE = re.compile(r'["{}\[\]]')
 _STRING_BODY = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _MARKDOWN = re.compile(r"[`~\n](?:(?<=`)`*+|(?<=~)~*+|)")  # a run, or a line end; opening with a set is far faster
 _RUN = re.compile("[`~]")
-_INK = re.compile(r"\S")
+_VISIBLE = re.compile(r"\S")
 _AFTER_A_STRING = ",:]})<"
 
 
@@ -36,7 +37,7 @@ class JsonScanner:
         self.seen = 0
         self.value_end: int | None = None  # just past the bracket that closed the first value
         self._depth = 0
-        self._escaped = False
+        self._escaped = False  # the last text ended in a backslash, which takes the next character
 
     def scan(self, text: str) -> None:
         at = 0
@@ -51,9 +52,7 @@ class JsonScanner:
                 elif found[0] in "{[":
                     self._depth += 1
                 else:
-                    self._depth -= 1
-                    if self._depth == 0 and self.value_end is None:
-                        self.value_end = self.seen + at
+                    self._close_bracket(self.seen + at)
             else:
                 break
         self.seen += len(text)
@@ -62,23 +61,31 @@ class JsonScanner:
         """Read on until the open string closes."""
         return self._read_string(text, start, end)
 
+    def _close_bracket(self, end: int) -> None:
+        self._depth -= 1
+        if self._depth == 0 and self.value_end is None:
+            self.value_end = end
+
     def _read_string(self, text: str, start: int, end: int) -> Verdict | None:
         if start >= end:
             return None
-        body = _STRING_BODY.match(text, start + self._escaped, end)
+        if self._escaped:
+            start += 1
+        body = _STRING_BODY.match(text, start, end)
         at = body.end() if body else end
         self._escaped = at < end and text[at] == "\\"
         if at >= end or self._escaped:
             return None
         self.open = False
-        return Verdict(True, at + 1)
+        return Verdict(closed=True, at=at + 1)
 
     def pause(self) -> bool:
         """A marker or the end of the turn comes next. Returns whether that closed the quote."""
         return False
 
     def forget(self) -> None:
-        self.open = self._escaped = False
+        self.open = False
+        self._escaped = False
 
 
 class ArgumentsScanner(JsonScanner):
@@ -97,22 +104,26 @@ class ArgumentsScanner(JsonScanner):
                 return None
             self._has_quote = True
             start = verdict.at
-        following = _INK.search(text, start, end)
-        return Verdict(following[0] in _AFTER_A_STRING, start) if following else None
+        following = _VISIBLE.search(text, start, end)
+        if not following:
+            return None
+        return Verdict(closed=following[0] in _AFTER_A_STRING, at=start)
 
     def pause(self) -> bool:
         return self._has_quote
 
 
 class MarkdownScanner:
-    __slots__ = ("_blank", "_closing", "_fence", "_fences", "_opening", "_run", "_span")
+    __slots__ = ("_allows_fences", "_fence", "_line_is_blank", "_line_may_close", "_line_opened_fence", "_run", "_span")
 
     def __init__(self, fences: bool) -> None:
-        self._fences = fences
+        self._allows_fences = fences
         self._run = ""  # backticks or tildes whose end has not been seen yet
-        self._span = self._fence = ""  # the run that opened one
-        self._blank = True  # only spaces so far on this line
-        self._opening = self._closing = False  # this line opened the fence, or may close it
+        self._span = ""  # the run that opened the code span
+        self._fence = ""  # the run that opened the fence
+        self._line_is_blank = True  # so far
+        self._line_opened_fence = False
+        self._line_may_close = False  # so far it holds only a run that matches the fence
 
     @property
     def open(self) -> bool:
@@ -129,64 +140,91 @@ class MarkdownScanner:
         """A marker or the end of the turn comes next. Returns whether that closed the quote."""
         was_open = self.open
         self._end_run()
-        self._ink("<")
+        self._note_visible("<")
         return was_open and not self.open
 
     def forget(self) -> None:
-        self._span = self._fence = ""
+        self._span = ""
+        self._fence = ""
 
     def _read(self, text: str, at: int, end: int, watching: bool) -> Verdict | None:
+        """Each round reads some plain text, and then a token: a run, a line end, or nothing where the text ends."""
         while at < end:
             found = _MARKDOWN.search(text, at, end)
-            token, start = (found[0], found.start()) if found else ("", end)
-            if self._run and (start > at or token[:1] != self._run[0]):
-                self._end_run()
-            if (self._blank or self._closing) and (ink := _INK.search(text, at, start)):
-                self._ink(ink[0])
+            token = found[0] if found else ""
+            token_start = found.start() if found else end
+            if self._run or self._line_is_blank or self._line_may_close:
+                self._read_plain(text, at, token_start, token)
             if watching and not self.open:
-                return Verdict(True, at)
-            at = start + len(token)
-            if token == "\n":
-                broken = bool(self._span)
-                self._end_line()
-                if watching and not self.open:
-                    return Verdict(not broken, start)
-                at = _skip_plain_lines(text, at, end)
-            else:
+                return Verdict(closed=True, at=at)
+            at = token_start + len(token)
+            if token != "\n":
                 self._run = (self._run + token)[:_LONGEST_RUN]
+                continue
+            breaks_a_span = bool(self._span)
+            self._end_line()
+            if watching and not self.open:
+                return Verdict(closed=not breaks_a_span, at=token_start)
+            at = _skip_plain_lines(text, at, end)
         return None
 
-    def _ink(self, first: str) -> None:
-        if self._closing and first == "<":  # a marker straight after the closing fence
+    def _read_plain(self, text: str, start: int, end: int, next_token: str) -> None:
+        """The text before a token, which may be empty."""
+        run_goes_on = start == end and next_token[:1] == self._run[:1]
+        if not run_goes_on:
+            self._end_run()
+        if visible := _VISIBLE.search(text, start, end):
+            self._note_visible(visible[0])
+
+    def _note_visible(self, char: str) -> None:
+        if self._line_may_close and char == "<":  # a marker straight after the closing fence
             self._fence = ""
-        self._blank = self._closing = False
+        self._line_is_blank = False
+        self._line_may_close = False
 
     def _end_line(self) -> None:
-        if self._closing:
+        if self._line_may_close:
             self._fence = ""
-        self._span, self._blank, self._opening, self._closing = "", True, False, False
+        self._span = ""
+        self._line_is_blank = True
+        self._line_opened_fence = False
+        self._line_may_close = False
 
     def _end_run(self) -> None:
-        run, self._run = self._run, ""
+        run = self._run
         if not run:
             return
+        self._run = ""
         if self._fence:
-            if self._opening and run[0] == self._fence[0] == "`":
-                self._fence = ""  # ```this``` was a span
-            self._closing = bool(self._fence) and self._blank and run.startswith(self._fence)
-        elif self._span:
-            self._span = "" if run == self._span else self._span
-        elif self._fences and self._blank and len(run) >= 3:
-            self._fence, self._opening = run, True
+            self._end_run_in_fence(run)
+        elif not self._span:
+            self._open_quote(run)
+        elif run == self._span:
+            self._span = ""
+        self._line_is_blank = False
+
+    def _end_run_in_fence(self, run: str) -> None:
+        both_are_backticks = run[0] == "`" and self._fence[0] == "`"
+        if self._line_opened_fence and both_are_backticks:
+            self._fence = ""  # ```this``` was a span
+            self._line_may_close = False
+        else:
+            self._line_may_close = self._line_is_blank and run.startswith(self._fence)
+
+    def _open_quote(self, run: str) -> None:
+        if self._allows_fences and self._line_is_blank and len(run) >= _SHORTEST_FENCE:
+            self._fence = run
+            self._line_opened_fence = True
         elif run[0] == "`":
             self._span = run
-        self._blank = False
 
 
 def _skip_plain_lines(text: str, at: int, end: int) -> int:
     """Whole lines with no backtick or tilde change nothing."""
     found = _RUN.search(text, at, end)
-    return max(at, text.rfind("\n", at, found.start() if found else end) + 1)
+    plain_end = found.start() if found else end
+    last_newline = text.rfind("\n", at, plain_end)
+    return max(at, last_newline + 1)
 
 
 Scanner = JsonScanner | MarkdownScanner
@@ -224,15 +262,22 @@ class Quotes:
             scanner.forget()
 
     def _catch_up(self) -> None:
-        text, self._unread = self._unread, ""
-        if not self._scanners and (first := _INK.search(text)):
-            is_json = first[0] in "{[" and self._style != "reasoning"
-            if self._style == "arguments":
-                self._scanners.append(ArgumentsScanner())
-            elif is_json:
-                self._scanners.append(JsonScanner())
-            # Otherwise a backtick in each of two calls would quote the markers between them.
-            if not (is_json and self._style == "arguments"):
-                self._scanners.append(MarkdownScanner(fences=self._style == "answer"))
+        text = self._unread
+        self._unread = ""
+        if not self._scanners and (first := _VISIBLE.search(text)):
+            self._scanners = _scanners_for(self._style, first[0])
         for scanner in self._scanners:
             scanner.scan(text)
+
+
+def _scanners_for(style: Style, first_char: str) -> list[Scanner]:
+    is_json = first_char in "{["
+    if style == "reasoning":
+        return [MarkdownScanner(fences=False)]
+    if style == "answer":
+        markdown = MarkdownScanner(fences=True)
+        return [JsonScanner(), markdown] if is_json else [markdown]
+    if is_json:
+        # No Markdown, or a backtick in each of two calls would quote the markers between them.
+        return [ArgumentsScanner()]
+    return [ArgumentsScanner(), MarkdownScanner(fences=False)]
