@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 from .events import Text
-from .markers import MARKER, PARTIAL_MARKER
+from .markers import MARKER, MARKER_ROOM, PARTIAL_MARKER
 from .quotes import QUOTE_MARKS, Quotes, Scanner
 
 if TYPE_CHECKING:
@@ -41,16 +41,16 @@ class Listener(Protocol):
 
 
 class Lexer:
-    __slots__ = ("_ahead", "_held", "_held_size", "_last", "_limit", "_listener", "_unclosed")
+    __slots__ = ("_held", "_held_size", "_last_char", "_limit", "_listener", "_open_quotes", "_unclosed")
 
     def __init__(self, listener: Listener, limit: int) -> None:
         self._listener = listener
         self._limit = limit
-        self._last = ""  # the character before the held text
+        self._last_char = ""  # before the held text
         self._held: list[str] = []  # starts with a marker, or with what may become one
         self._held_size = 0
-        self._ahead: list[Scanner] = []  # quotes that were open at that marker
-        self._unclosed = 0
+        self._open_quotes: list[Scanner] = []  # at that marker; they read ahead to find their end
+        self._unclosed = 0  # quotes that were still open when the text ended
 
     @property
     def flowing(self) -> Text | None:
@@ -61,8 +61,7 @@ class Lexer:
         if self._held:
             self._held.append(text)
             self._held_size += len(text)
-            undecided = self._ahead and not any(quote.watch(text, 0, len(text)) for quote in self._ahead)
-            if not undecided or self._held_size >= self._limit:
+            if not self._quotes_stay_open(text) or self._held_size >= self._limit:
                 self._split(self.take_held(), last=False)
         elif "<" in text:
             self._split(text, last=False)
@@ -76,12 +75,19 @@ class Lexer:
     def take_held(self) -> str:
         text = "".join(self._held)
         self._held = []
-        self._ahead = []
+        self._open_quotes = []
         return text
+
+    def _quotes_stay_open(self, text: str) -> bool:
+        """Reads ahead through `text`. Returns whether the held marker still waits for a quote to end."""
+        for quote in self._open_quotes:
+            if quote.watch(text, 0, len(text)):
+                return False
+        return bool(self._open_quotes)
 
     def _text(self, text: str) -> None:
         if text:
-            self._last = text[-1]
+            self._last_char = text[-1]
             self._listener.text(text)
 
     def _split(self, text: str, last: bool) -> None:
@@ -97,7 +103,8 @@ class Lexer:
                 self._text(text[at:until])
                 at = until
             else:
-                self._last, at = "", found.end()
+                at = found.end()
+                self._last_char = ""
                 self._listener.marker(found[0])
         end = len(text) if last else PARTIAL_MARKER.start(text, at)
         self._text(text[at:end])
@@ -105,39 +112,62 @@ class Lexer:
 
     def _hold(self, text: str) -> None:
         if text:
-            self._held, self._held_size = [text], len(text)
+            self._held = [text]
+            self._held_size = len(text)
 
     def _quoted_until(self, text: str, start: int, end: int, last: bool) -> int | None:
         """Where the quoted text that begins with this marker ends: `start` if it is real, None if unknown."""
         quotes = self._listener.quotes()
         if quotes is None:
             return start
-        if self._last and self._last in QUOTE_MARKS:
+        if self._last_char and self._last_char in QUOTE_MARKS:
+            # A marker is quoted if it stands between two of the same mark.
             if end == len(text) and not last:
                 return None
-            if text.startswith(self._last, end):
+            if text.startswith(self._last_char, end):
                 return end
+        until = self._read_ahead(quotes, text, start, end, last)
+        if until == start:
+            quotes.forget()
+        return until
+
+    def _read_ahead(self, quotes: Quotes, text: str, start: int, end: int, last: bool) -> int | None:
+        """As `_quoted_until`, by whether a quote that is open at the marker goes on to close."""
+        if self._unclosed >= _MAX_UNCLOSED:
+            return start
         horizon = min(len(text), start + self._limit)
-        open_quotes = quotes.open_before_marker() if self._unclosed < _MAX_UNCLOSED else []
-        verdicts = [quote.watch(text, start, horizon) for quote in open_quotes]
-        # The first to close, as that is the one that is seen first when text comes in pieces.
-        if closes := [verdict.at for verdict in verdicts if verdict and verdict.closed]:
-            return self._whole_markers(text, max(min(closes), end))
-        undecided = [quote for quote, verdict in zip(open_quotes, verdicts, strict=True) if verdict is None]
-        if undecided:
-            if horizon - start >= self._limit:
-                # As a real marker it could end a call in the middle of a long string.
-                return self._whole_markers(text, max(horizon, end))
-            if not last:
-                self._ahead = undecided
-                return None
-            if any(quote.pause() for quote in undecided):
-                return len(text)
-            self._unclosed += 1
-        quotes.forget()
+        closes_at, undecided = _watch(quotes.open_before_marker(), text, start, horizon)
+        if closes_at is not None:
+            return _before_cut_marker(text, max(closes_at, end))
+        if not undecided:
+            return start
+        if horizon - start >= self._limit:
+            # As a real marker it could end a call in the middle of a long string.
+            return _before_cut_marker(text, max(horizon, end))
+        if not last:
+            self._open_quotes = undecided
+            return None
+        if any(quote.pause() for quote in undecided):
+            return len(text)
+        self._unclosed += 1
         return start
 
-    @staticmethod
-    def _whole_markers(text: str, until: int) -> int:
-        """`until`, moved back so that it cuts no marker in two."""
-        return PARTIAL_MARKER.start(text[max(until - 16, 0) : until]) + max(until - 16, 0)
+
+def _watch(quotes: list[Scanner], text: str, start: int, end: int) -> tuple[int | None, list[Scanner]]:
+    """Where the first of the quotes closes, if any does, and those that have neither closed nor broken off."""
+    closings: list[int] = []
+    undecided: list[Scanner] = []
+    for quote in quotes:
+        verdict = quote.watch(text, start, end)
+        if verdict is None:
+            undecided.append(quote)
+        elif verdict.closed:
+            closings.append(verdict.at)
+    # The first to close, as that is the one that is seen first when text comes in chunks.
+    return min(closings, default=None), undecided
+
+
+def _before_cut_marker(text: str, until: int) -> int:
+    """`until`, moved back so that it cuts no marker in two."""
+    start = max(until - MARKER_ROOM, 0)
+    return start + PARTIAL_MARKER.start(text[start:until])

@@ -18,6 +18,7 @@ HEADER_MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE)
 TERMINATORS = (END, RETURN, CALL, END_OF_TEXT)
 MARKERS = HEADER_MARKERS + TERMINATORS
 MARKER = re.compile("|".join(map(re.escape, MARKERS)))
+MARKER_ROOM = 16  # characters; enough for any marker
 
 ID_OF = {
     END_OF_TEXT: 199999, RETURN: 200002, CONSTRAIN: 200003, CHANNEL: 200005,
@@ -41,9 +42,14 @@ class Suffixes:
     """Finds the end of a text that more text could turn into one of some words."""
 
     def __init__(self, words: Iterable[str], *, whole: bool = False) -> None:
-        starts = {word[:size] for word in words for size in range(1, len(word) + whole)}
-        self._reach = max(map(len, starts))
-        self._search = re.compile(f"(?:{'|'.join(map(re.escape, sorted(starts)))})\\Z").search
+        """`whole`: an end that already is one of the words counts too."""
+        prefixes: set[str] = set()
+        for word in words:
+            longest = len(word) if whole else len(word) - 1
+            prefixes.update(word[:size] for size in range(1, longest + 1))
+        alternatives = "|".join(map(re.escape, sorted(prefixes)))
+        self._reach = max(map(len, prefixes))
+        self._search = re.compile(rf"(?:{alternatives})\Z").search
 
     def start(self, text: str, since: int = 0) -> int:
         """Where the longest such end begins; the text's length where there is none."""
