@@ -50,7 +50,8 @@ class EngineText:
         if delta.content:
             self._read_content(delta.content)
         for call in delta.calls:
-            self._engine_calls(is_unordered=call.whole and bool(delta.content)).feed(call)
+            is_unordered = call.whole and bool(delta.content)
+            self._engine_calls(is_unordered=is_unordered).feed(call)
 
     def flush(self) -> None:
         """Place the text that was held in case more followed."""

@@ -36,6 +36,9 @@ class _Opening(Enum):
     PLAIN = auto()
 
 
+_OPENING_OF = {"stripped": _Opening.STRIPPED, "tags": _Opening.TAGS, "plain": _Opening.PLAIN, None: _Opening.UNKNOWN}
+
+
 class Field:
     __slots__ = ("_content", "_kind", "_opening", "_reader", "_turn")
 
@@ -114,12 +117,8 @@ class Field:
         spelling = spelling_of(text, last=last)
         begins_in_a_header = self._content is Content.RAW and header is False and text.startswith(CHANNELS)
         if begins_in_a_header and spelling == "plain":
-            # In raw output the word is no prose. It is stripped unless a marker soon follows.
-            front = text[:_SOON]
-            if "<|" in front:
-                return _Opening.PLAIN
-            return _Opening.STRIPPED if len(front) == _SOON or last else _Opening.UNKNOWN
-        return _Opening[spelling.upper()] if spelling else _Opening.UNKNOWN
+            return _opening_at_channel(text, last)
+        return _OPENING_OF[spelling]
 
     def _reader_for(self, opening: _Opening) -> TextReader:
         turn = self._turn
@@ -135,6 +134,16 @@ class Field:
         if self._kind is Reasoning:
             return ParsedReasoning(turn)
         return ParsedAnswer(turn) if self._content is Content.PARSED else HeadlessAnswer(turn)
+
+
+def _opening_at_channel(text: str, last: bool) -> _Opening:
+    """In raw output a channel's name is no prose. The text is stripped, unless a marker soon follows."""
+    front = text[:_SOON]
+    if "<|" in front:
+        return _Opening.PLAIN
+    if len(front) < _SOON and not last:
+        return _Opening.UNKNOWN
+    return _Opening.STRIPPED
 
 
 class _Raw(Lexer):

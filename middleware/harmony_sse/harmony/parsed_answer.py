@@ -89,39 +89,40 @@ class HeadlessAnswer:
         if search.size > self._turn.settings.max_held_chars or search.lacks_a_header:
             self._decide()
         elif self._turn.answer_size or not search.size:
-            self._answer.feed(search.take_lead())
+            self._answer.feed(search.take_opening())
 
     def flush(self) -> None:
         if not self._rest:
             self._lexer.flush()
             self._decide()
-        (self._rest or self._answer).flush()
+        reader = self._rest or self._answer
+        reader.flush()
 
     def _decide(self) -> None:
         unread = self._lexer.take_held()
-        lead = self._answer.take_held() + self._search.take_lead()
+        opening = self._answer.take_held() + self._search.take_opening()
         rest = self._search.take_rest() + unread
         if not _is_raw(rest):
             self._rest = self._answer
-            self._answer.feed(lead + rest)
+            self._answer.feed(opening + rest)
             return
         if self._turn.answer_size:
-            self._turn.say(Answer, lead)  # its start has gone out as the answer, and cannot be taken back
-            lead = ""
+            self._turn.say(Answer, opening)  # its start has gone out as the answer, and cannot be taken back
+            opening = ""
         self._turn.repairs.add(Repair.LEAKED_HARMONY)
         self.router = Router(self._turn)
         self._rest = Lexer(self.router, self._turn.settings.max_held_chars)
-        self._rest.feed(lead + rest)
+        self._rest.feed(opening + rest)
 
 
 class _BoundarySearch:
-    """Splits text into the lead, and the rest from the first unquoted boundary on."""
+    """Splits text into its opening, and the rest from the first unquoted boundary on."""
 
-    __slots__ = ("_front", "_lead", "_quotes", "_rest", "size")
+    __slots__ = ("_front", "_opening", "_quotes", "_rest", "size")
 
     def __init__(self) -> None:
         self.size = 0  # of the rest
-        self._lead: list[str] = []
+        self._opening: list[str] = []
         self._rest: list[str] = []
         self._front = ""  # of the rest: enough to hold a header
         self._quotes = Quotes("answer")
@@ -144,13 +145,13 @@ class _BoundarySearch:
     def marker(self, marker: str) -> None:
         self._add(marker)
         if marker == END and not self._rest:
-            self._lead.pop()
+            self._opening.pop()  # the marker itself, which may begin a boundary
             self._extend_rest(marker)
 
-    def take_lead(self) -> str:
-        lead = "".join(self._lead)
-        self._lead = []
-        return lead
+    def take_opening(self) -> str:
+        opening = "".join(self._opening)
+        self._opening = []
+        return opening
 
     def take_rest(self) -> str:
         rest = "".join(self._rest)
@@ -166,8 +167,8 @@ class _BoundarySearch:
             self._extend_rest(text)
             return
         if self._rest:
-            self._lead.append(self.take_rest())
-        self._lead.append(text)
+            self._opening.append(self.take_rest())
+        self._opening.append(text)
 
     def _extend_rest(self, text: str) -> None:
         self._rest.append(text)

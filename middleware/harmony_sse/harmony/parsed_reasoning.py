@@ -6,7 +6,7 @@ from ..repairs import Repair
 from .events import Reasoning, Text
 from .header import Header, Segment, opens_with_header, read_header
 from .lexer import Lexer
-from .markers import END, MESSAGE, PATIENCE, START, TERMINATORS
+from .markers import END, MARKER_ROOM, MESSAGE, PATIENCE, START, TERMINATORS
 from .quotes import Quotes
 from .router import Router
 from .turn import Turn
@@ -74,34 +74,46 @@ class _Search:
         if self.router:
             self.router.marker(marker)
             return
-        if self._candidate and (marker in TERMINATORS or len(self._candidate) * 16 > PATIENCE):
+        is_too_long = len(self._candidate) * MARKER_ROOM > PATIENCE
+        if self._candidate and (marker in TERMINATORS or is_too_long):
             self.give_up()
             self.marker(marker)
             return
         self._candidate.append((marker, ""))
         if marker == MESSAGE:
             header = self._header(closed=True)
-            self._settle(header.channel == "final" and not header.recipient and not header.other_role)
+            is_for_the_user = not header.recipient and not header.other_role
+            self._settle(is_final=header.channel == "final" and is_for_the_user)
 
     def give_up(self) -> None:
         """No <|message|> came. A header that follows the end of a message counts all the same."""
-        if self._candidate:
-            header = self._header(closed=False)
-            framed = self._candidate[0][0] in (START, END) and self._candidate[-1][0] not in TERMINATORS
-            self._settle(framed and header.channel == "final" and bool(header.body))
+        if not self._candidate:
+            return
+        first_marker, _ = self._candidate[0]
+        last_marker, _ = self._candidate[-1]
+        begins_a_message = first_marker in (START, END) and last_marker not in TERMINATORS
+        header = self._header(closed=False)
+        has_answer = header.channel == "final" and bool(header.body)
+        self._settle(is_final=begins_a_message and has_answer)
 
     def _header(self, closed: bool) -> Header:
         return read_header(self._candidate, self._turn.tools, closed=closed, after_call=False)
 
-    def _settle(self, is_final: bool) -> None:
-        candidate, self._candidate = self._candidate, []
-        after_opening_quote = self._before[-1] in "\"'" and self._before[0] in " \n\t([{:="
-        if not is_final or after_opening_quote:
+    def _settle(self, *, is_final: bool) -> None:
+        candidate = self._candidate
+        self._candidate = []
+        if is_final and not self._follows_opening_quote():
+            self._begin_answer(candidate)
+        else:
             self._say("".join(marker + text for marker, text in candidate))
-            return
+
+    def _follows_opening_quote(self) -> bool:
+        return self._before[-1] in "\"'" and self._before[0] in " \n\t([{:="
+
+    def _begin_answer(self, header: list[Segment]) -> None:
         self._turn.repairs.add(Repair.ANSWER_IN_REASONING)
         self.router = Router(self._turn, reasoning_field=True)
-        for marker, text in candidate:
+        for marker, text in header:
             if marker not in TERMINATORS:
                 self.router.marker(marker)
             self.router.text(text)

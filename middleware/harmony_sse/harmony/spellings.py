@@ -19,11 +19,13 @@ _HEADERS = (*(f"assistant{channel}" for channel in CHANNELS), "assistant to=", "
 _HEADER = re.compile("|".join(_HEADERS))
 _PARTIAL_HEADER = Suffixes(_HEADERS)
 _AFTER_CHANNEL = (" to=", " json{", "json{")
+_LOOKAHEAD = max(map(len, _AFTER_CHANNEL))
 _SURE_OPENINGS = (*(f"assistant{channel}" for channel in CHANNELS), "commentary to=")
 _OPENINGS = (*_TAGS, *_SURE_OPENINGS, "analysis", "final")
 # `final`, and then what no word or file name goes on with: bold text, a heading, a table or a number.
 _FINAL = re.compile(r"final(?:\*\*|#{1,6} |\| |\d{1,30}(?:[.,]\d{1,30}){0,6}\s)")
 _FINAL_SO_FAR = re.compile(r"final(?:\*|#{1,6}|\||\d[\d.,]{0,220})")
+_OPENING_QUOTES = ('"', "'", "“", "‘")
 _BARE_CALL = re.compile(r"\s*(?:assistant\s*)?(?:(?:analysis|commentary)\s*)?to=(functions\.[^{<\n]+)\{")
 
 
@@ -40,9 +42,18 @@ def spelling_of(text: str, *, last: bool = True) -> Literal["stripped", "tags", 
 def _opens_stripped(text: str, last: bool) -> bool:
     if text.startswith(_SURE_OPENINGS):
         return True
-    if text.startswith("analysis") and (first := text[8:9]):
-        return first in "\"'“‘" or (first.isalnum() and not first.islower())
-    return bool(_FINAL.match(text[:PATIENCE] + " " * last))
+    if text.startswith("analysis"):
+        return _opens_a_sentence(text.removeprefix("analysis")[:1])
+    front = text[:PATIENCE]
+    if last:
+        front += " "  # the end of the text ends a heading's mark or a number, as a space does
+    return bool(_FINAL.match(front))
+
+
+def _opens_a_sentence(char: str) -> bool:
+    if char.isalnum():
+        return not char.islower()
+    return char in _OPENING_QUOTES
 
 
 def opens_with_bare_call(text: str, tools: Tools) -> bool:
@@ -79,19 +90,21 @@ class Stripped:
         at = 0
         while found := _HEADER.search(text, at):
             self._lexer.feed(text[at : found.start()])
-            ahead = text[found.end() : found.end() + 6]
-            if not last and any(word != ahead and word.startswith(ahead) for word in _AFTER_CHANNEL):
+            ahead = text[found.end() : found.end() + _LOOKAHEAD]
+            if not last and _header_may_go_on(ahead):
                 self._held = text[found.start() :]
                 return
-            at = found.end() + self._header(found[0], ahead)
+            used = self._read_header(found[0], ahead)
+            at = found.end() + used
         end = len(text) if last else _PARTIAL_HEADER.start(text, at)
         self._lexer.feed(text[at:end])
         self._held = text[end:]
 
-    def _header(self, words: str, ahead: str) -> int:
+    def _read_header(self, words: str, ahead: str) -> int:
         """Returns how much of what lies ahead belonged to the header."""
         router = self.router
-        if (quotes := router.quotes()) and quotes.in_string():
+        quotes = router.quotes()
+        if quotes and quotes.in_string():
             self._lexer.feed(words)
             return 0
         self._lexer.flush()
@@ -105,15 +118,22 @@ class Stripped:
         return ahead.index("{") if ahead.startswith(_AFTER_CHANNEL) else 0
 
 
+def _header_may_go_on(ahead: str) -> bool:
+    """Whether more text could turn what follows a channel into a recipient or a content type."""
+    return any(word != ahead and word.startswith(ahead) for word in _AFTER_CHANNEL)
+
+
 class Tagged:
     """Reasoning in one or more pairs of tags, and then the answer."""
 
-    __slots__ = ("_answer", "_answering", "_close", "_held", "_tag", "_turn")
+    __slots__ = ("_answer", "_answering", "_closing_tag", "_held", "_opening_tag", "_turn")
 
     def __init__(self, turn: Turn, answer: TextReader) -> None:
         self._turn = turn
         self._answer = answer
-        self._tag = self._close = self._held = ""
+        self._opening_tag = ""  # the one that the text began with
+        self._closing_tag = ""  # set while inside a pair
+        self._held = ""
         self._answering = False
         turn.repairs.add(Repair.REASONING_TAGS)
         turn.begin_text(Reasoning)
@@ -127,32 +147,42 @@ class Tagged:
         return self._answer.flowing if self._answering else None
 
     def feed(self, text: str) -> None:
-        text, self._held, at = self._held + text, "", 0
-        self._tag = self._tag or next(tag for tag in _TAGS if text.startswith(tag))
+        text = self._held + text
+        self._held = ""
+        if not self._opening_tag:
+            self._opening_tag = next(tag for tag in _TAGS if text.startswith(tag))
+        tag = self._opening_tag
+        at = 0
         while not self._answering:
-            if self._close:
-                end = text.find(self._close, at)
+            if self._closing_tag:
+                end = text.find(self._closing_tag, at)
                 if end < 0:
-                    end = _PARTIAL_CLOSE.start(text, at)
-                    self._turn.say(Reasoning, text[at:end])
-                    self._held = text[end:]
+                    self._say_all_but_a_partial_tag(text, at)
                     return
                 self._turn.say(Reasoning, text[at:end])
-                at, self._close = end + len(self._close), ""
-            elif text.startswith(self._tag, at):
-                at, self._close = at + len(self._tag), _TAGS[self._tag]
-            elif self._tag.startswith(text[at : at + len(self._tag)]):
-                self._held = text[at:]
+                at = end + len(self._closing_tag)
+                self._closing_tag = ""
+            elif text.startswith(tag, at):
+                at += len(tag)
+                self._closing_tag = _TAGS[tag]
+            elif tag.startswith(text[at : at + len(tag)]):
+                self._held = text[at:]  # it may become another opening tag
                 return
             else:
                 self._answering = True
         self._answer.feed(text[at:])
 
     def flush(self) -> None:
-        held, self._held = self._held, ""
-        if self._close:
+        held = self._held
+        self._held = ""
+        if self._closing_tag:
             self._turn.say(Reasoning, held)
         elif held:
             self._answering = True
             self._answer.feed(held)
         self._answer.flush()
+
+    def _say_all_but_a_partial_tag(self, text: str, start: int) -> None:
+        end = _PARTIAL_CLOSE.start(text, start)
+        self._turn.say(Reasoning, text[start:end])
+        self._held = text[end:]
