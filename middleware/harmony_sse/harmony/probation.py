@@ -60,7 +60,8 @@ class Probation:
         if len(self.deltas) > PATIENCE:
             return False
         unmatched = self._unmatched
-        if unmatched.has_bare_message or (self.is_in_step and not unmatched.is_empty):
+        is_ahead_of_engine = self.is_in_step and not unmatched.is_empty
+        if unmatched.has_bare_message or is_ahead_of_engine:
             return True
         if self.field in (None, EngineField.CALL) or self._has_fallen_silent:
             return False
@@ -110,7 +111,10 @@ class Probation:
 
     def _spelling_of(self, first: Delta) -> Spelling:
         content = squeeze(MARKER.sub("", first.content))
-        if not first.content or not "".join(self._unmatched.texts()).startswith(content):
+        if not first.content:
+            return Spelling.PARSED
+        text_of_ids = "".join(self._unmatched.texts())
+        if not text_of_ids.startswith(content):
             return Spelling.PARSED
         has_lost_markers = self._unmatched.has_marker and not MARKER.search(first.content)
         if not has_lost_markers:
@@ -125,13 +129,21 @@ class Probation:
             if self.spelling is Spelling.PARSED:
                 # A parser that gives up adds its last step as raw text, even where it has sent that already.
                 text = self._unmatched.without_raw_tail(text)
-            if text:
-                match = self._match_text(field, text, may_skip=bool(matches))
-                if match is None:
-                    return None
-                matches.append(match)
-        for call in delta.calls:
-            if not self._knows_name(call):
+            if not text:
+                continue
+            match = self._match_text(field, text, may_skip=bool(matches))
+            if match is None:
+                return None
+            matches.append(match)
+        if not delta.calls:
+            return matches
+        call_matches = self._match_calls(delta.calls)
+        return None if call_matches is None else matches + call_matches
+
+    def _match_calls(self, calls: Sequence[CallDelta]) -> list[Match] | None:
+        matches: list[Match] = []
+        for call in calls:
+            if not self._accept_name(call):
                 return None
             self.field = EngineField.CALL
             if match := self._match_arguments(call.arguments):
@@ -144,26 +156,35 @@ class Probation:
         match = self._unmatched.find(text)
         if match is None:
             return None
-        is_same_field = field is self.field
-        has_hole = self.is_in_step and is_same_field and not match.is_at_start
-        if has_hole and not may_skip and not self._unmatched.has_marker:
-            return None
-        lacks_a_header = match.follows_bare_message or (self.is_in_step and match.is_at_start and not may_skip)
-        if lacks_a_header and not is_same_field:
-            return None
+        must_follow_on = self.is_in_step and not may_skip
+        if field is self.field:
+            if must_follow_on and self._leaves_a_hole(match):
+                return None
+        else:
+            lacks_a_header = match.follows_bare_message or (must_follow_on and match.is_at_start)
+            if lacks_a_header:
+                return None
         self.field = field
         return match
 
-    def _knows_name(self, call: CallDelta) -> bool:
+    def _leaves_a_hole(self, match: Match) -> bool:
+        """Whether the engine has passed over some text, with no marker to account for that."""
+        return not match.is_at_start and not self._unmatched.has_marker
+
+    def _accept_name(self, call: CallDelta) -> bool:
+        """Notes the call's name, if it has one. Returns whether the ids account for it."""
         name = squeeze(call.name.partition("<|")[0])
-        is_repeated = name == self._name
-        self._name = name or self._name
-        return not name or is_repeated or any(name in text for text in self._unmatched.texts())
+        if not name or name == self._name:
+            return True
+        self._name = name
+        return any(name in text for text in self._unmatched.texts())
 
     def _match_arguments(self, arguments: str) -> Match | None:
         text = squeeze(arguments)
-        match = self._unmatched.find(text) if text else None
-        if match and self.is_in_step and not (match.is_at_start or self._unmatched.has_marker):
+        if not text:
+            return None
+        match = self._unmatched.find(text)
+        if match and self.is_in_step and self._leaves_a_hole(match):
             return None
         return match
 
@@ -174,7 +195,7 @@ class Probation:
             return True
         if not is_complete(text):
             return False
-        written = [_value_of(text) for text in self._unmatched.texts() if is_complete(text)]
+        written = [_value_of(stretch) for stretch in self._unmatched.texts() if is_complete(stretch)]
         return not written or _value_of(text) in written
 
 

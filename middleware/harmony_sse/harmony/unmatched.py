@@ -93,22 +93,25 @@ class UnmatchedText:
     def find(self, text: str) -> Match | None:
         """Where the engine's text, which must be squeezed and not empty, comes next."""
         stretches = self._stretches()
-        matched = 0
-        first = 0
+        matched = 0  # characters of the text that whole stretches have matched
+        first = 0  # the stretch in which the match begins
         for index, stretch in enumerate(stretches):
             if not matched:
                 first = index
             start = _start_of_rest(stretch, text, matched)
             if start is not None:
                 end = start + len(text) - matched
-                return _match(stretches, first, index, end, start)
+                is_at_start = first == 0 and start == 0
+                follows_bare_message = first > 0 and stretches[first - 1].kind is _Kind.BARE_MESSAGE
+                return Match(index, end, is_at_start, follows_bare_message)
             if text.startswith(stretch.text, matched):
                 matched += len(stretch.text)
         return None
 
     def without_raw_tail(self, text: str) -> str:
         """The engine's text, less an end that only spells the last ids, marker and all."""
-        if self._open or not self._closed or not text.endswith(self._closed[-1].text):
+        ends_in_marker = not self._open and bool(self._closed)
+        if not ends_in_marker or not text.endswith(self._closed[-1].text):
             return text
         spelled = "".join(stretch.text for stretch in self._closed)
         end = len(text)
@@ -119,11 +122,15 @@ class UnmatchedText:
         return text[:end]
 
     def drop_through(self, match: Match) -> None:
-        stretches = self._stretches()[match.stretch :]
-        rest = stretches[0].text[match.offset :]
-        stretches[:1] = [_Stretch(rest, _Kind.TEXT)] if rest else []
-        is_open = bool(stretches) and bool(self._open) and stretches[-1].kind is _Kind.TEXT
-        self._open = [stretches.pop().text] if is_open else []
+        matched, *stretches = self._stretches()[match.stretch :]
+        if rest := matched.text[match.offset :]:
+            stretches.insert(0, _Stretch(rest, _Kind.TEXT))
+        ends_in_text = bool(stretches) and stretches[-1].kind is _Kind.TEXT
+        if self._open and ends_in_text:
+            last = stretches.pop()
+            self._open = [last.text]
+        else:
+            self._open = []
         self._closed = stretches
         self._size = sum(len(stretch.text) for stretch in self._stretches())
         self.has_bare_message &= any(stretch.kind is _Kind.BARE_MESSAGE for stretch in stretches)
@@ -177,8 +184,3 @@ def _start_of_rest(stretch: _Stretch, text: str, matched: int) -> int | None:
         return None
     start = stretch.text.find(rest)
     return None if start < 0 else start
-
-
-def _match(stretches: list[_Stretch], first: int, last: int, end: int, start: int) -> Match:
-    follows_bare_message = first > 0 and stretches[first - 1].kind is _Kind.BARE_MESSAGE
-    return Match(last, end, first == 0 and start == 0, follows_bare_message)
