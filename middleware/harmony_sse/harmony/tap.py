@@ -76,8 +76,9 @@ class Tap:
         engine_made = (self._answer_size, [call.name for call in self._calls])
         if engine_made != (turn.answer_size, turn.names):
             turn.repairs.add(Repair.TAPPED)
-        has_nothing = not (turn.answered or turn.has_call or turn.has_reserve)
-        if natural and has_nothing and self.tokens.ends_in_terminator:
+        has_result = turn.answered or turn.has_call or turn.has_reserve
+        has_ended_cleanly = natural and self.tokens.ends_in_terminator
+        if has_ended_cleanly and not has_result:
             self._reserve_engine_calls()
 
     def _release(self, text: EngineText) -> bool:
@@ -100,7 +101,8 @@ class Tap:
             self._has_text |= delta.has_text
             text.read(delta)
         is_too_long = len(self._unproven) > self._turn.settings.max_held_chars + PATIENCE
-        return not (self._turn.has_events or text.has_calls or is_too_long)
+        text_was_used = self._turn.has_events or text.has_calls
+        return not text_was_used and not is_too_long
 
     def _start(self, text: EngineText) -> None:
         text.forget()
@@ -155,19 +157,30 @@ class Tap:
         turn.separate()
         text.continue_parsed()
         if held:
-            turn.say_message(Answer if self._probation.field is EngineField.CONTENT else Reasoning, held)
+            kind: Text = Answer if self._probation.field is EngineField.CONTENT else Reasoning
+            turn.say_message(kind, held)
             turn.separate()
         if call:
             self._hand_over_call(call, text)
 
     def _hand_over_call(self, call: Call, text: EngineText) -> None:
         first = self._latest_call
-        is_begun = len(self._calls) > len(self._turn.names) - call.has_gone_out
-        arguments = self._calls[-1].arguments if is_begun else None
-        if call.has_gone_out and first and arguments == call.arguments:
+        arguments = self._engine_arguments(call)
+        if not call.has_gone_out:
+            if first and arguments is not None:
+                so_far = CallDelta(first.index, first.id, first.name, arguments, first.extra)
+                text.read(Delta(calls=[so_far]))
+        elif first and arguments == call.arguments:
             text.adopt_call(call, first)
-        elif call.has_gone_out:
+        else:
             self._turn.cut_call(call)  # the client has other arguments than the engine's
             self._turn.end()
-        elif first and arguments is not None:
-            text.read(Delta(calls=[CallDelta(first.index, first.id, first.name, arguments, first.extra)]))
+
+    def _engine_arguments(self, call: Call) -> str | None:
+        """What the engine has sent of the open call's arguments. None if it has not begun that call."""
+        earlier_calls = len(self._turn.names)
+        if call.has_gone_out:
+            earlier_calls -= 1
+        if len(self._calls) <= earlier_calls:
+            return None
+        return self._calls[-1].arguments

@@ -82,7 +82,8 @@ class TokenReader:
     def resume_ids(self) -> list[int]:
         """A well-formed start of the turn, from which the model can go on."""
         if self.router.place is Place.BODY:
-            return self._ids[: len(self._ids) - self._tokens_of_partial_character()].tolist()
+            end = len(self._ids) - self._tokens_of_partial_character()
+            return self._ids[:end].tolist()
         return [*self._closed_messages(), *self._next_header()]
 
     def rewind(self) -> None:
@@ -121,14 +122,18 @@ class TokenReader:
         """Its text has not gone out, so whole tokens of it can be written again."""
         partial = self._partial
         count = 0
-        while partial and partial.endswith(token := self.vocabulary.bytes_of[self._ids[-1 - count]]):
-            partial = partial.removesuffix(token)
+        while partial:
+            token_bytes = self.vocabulary.bytes_of[self._ids[-1 - count]]
+            if not partial.endswith(token_bytes):
+                break
+            partial = partial.removesuffix(token_bytes)
             count += 1
         return count
 
     def _drop_partial_character(self) -> None:
         for _ in range(self._tokens_of_partial_character()):
-            self._partial = self._partial.removesuffix(self.vocabulary.bytes_of[self._ids.pop()])
+            token = self._ids.pop()
+            self._partial = self._partial.removesuffix(self.vocabulary.bytes_of[token])
 
     def _marker(self, token: int, position: int) -> None:
         closed = self.router.messages
