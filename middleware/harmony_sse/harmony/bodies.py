@@ -152,7 +152,8 @@ class Unlabelled(Body):
 
     def settle(self, sequel: Sequel) -> None:
         ends_the_turn = sequel is Sequel.NATURAL_END and not self._turn.answered
-        if not (ends_the_turn and self._may_answer):
+        is_the_answer = ends_the_turn and self._may_answer
+        if not is_the_answer:
             self._place(Reasoning)
         elif self._has_lost_its_recipient():
             self._turn.reserve_arguments(self.take())
@@ -190,15 +191,10 @@ class Preamble(Body):
             self._arguments.write(text)
             return
         text = self._held + text
-        front = "" if self._has_begun else text[:PATIENCE].lstrip()
-        if not self._has_begun and not front and len(text) < PATIENCE:
-            self._held = text
-        elif front.startswith("{") and not self._turn.tools.json_answer:
-            self._held = ""
-            self._arguments = Unlabelled(self._turn, may_answer=True, on_commentary=True)
-            self._arguments.write(text)
-        else:
+        if self._has_begun:
             self._say_all_but_a_recipient(text)
+        else:
+            self._write_opening(text)
 
     def take_back(self, suffix: str) -> None:
         self._held = self._held.removesuffix(suffix)
@@ -219,6 +215,18 @@ class Preamble(Body):
             self._arguments.settle(sequel)
         else:
             self._say(self.held)
+
+    def _write_opening(self, text: str) -> None:
+        """The first visible character decides what the body is."""
+        front = text[:PATIENCE].lstrip()
+        if not front and len(text) < PATIENCE:
+            self._held = text
+        elif front.startswith("{") and not self._turn.tools.json_answer:
+            self._held = ""
+            self._arguments = Unlabelled(self._turn, may_answer=True, on_commentary=True)
+            self._arguments.write(text)
+        else:
+            self._say_all_but_a_recipient(text)
 
     def _say_all_but_a_recipient(self, text: str) -> None:
         found = _MAY_BECOME_A_RECIPIENT.search(text, max(len(text) - PATIENCE, 0))

@@ -7,6 +7,8 @@ from .markers import CHANNEL, CONSTRAIN, PATIENCE, START
 from .quotes import Quotes, Style
 from .turn import Turn
 
+_MAY_OPEN_A_QUOTE = "\"'`~"
+
 
 class OpenHeader:
     __slots__ = ("_early", "_segments", "_size", "_turn")
@@ -33,20 +35,20 @@ class OpenHeader:
         """Cut after "get", the model may have been writing "get_all"."""
         header = self.read(closed=False)
         name = header.recipient
-        if not name or not self._segments[-1][1].endswith(name):
+        if not name:
+            return header
+        _, last_text = self._segments[-1]
+        if not last_text.endswith(name):
             return header
         has_longer = any(other != name and other.startswith(name) for other in self._turn.tools.names)
         return None if has_longer else header
 
     def quotes(self) -> Quotes | None:
         """The quotes of a body that has begun with no <|message|> before it."""
-        if not any(mark in text for _, text in self._segments for mark in "\"'`~"):
+        if not self._holds_any(_MAY_OPEN_A_QUOTE):
             return None
         header = self.read(closed=False)
-        style: Style = "answer" if header.channel == "final" else "reasoning"
-        if header.recipient and header.body.startswith("{"):
-            style = "arguments"
-        return Quotes(style, header.body)
+        return Quotes(_style_of(header), header.body)
 
     def add_text(self, text: str) -> str:
         """Returns what does not fit into a header."""
@@ -67,7 +69,7 @@ class OpenHeader:
         if marker == START:
             has_words = any(text.strip() for _, text in self._segments)
             return has_words and bool(self.read(closed=False).body.strip())
-        has_arguments = marker == CHANNEL and any("{" in text for _, text in self._segments)
+        has_arguments = marker == CHANNEL and self._holds_any("{")
         return has_arguments and bool(self.read(closed=False).recipient)
 
     def await_late_word(self) -> None:
@@ -83,5 +85,15 @@ class OpenHeader:
             self._early = text
             return None
         self._early = None
-        self._segments[-1] = (marker, word or "")
-        return text.removeprefix(word or "")
+        word = word or ""
+        self._segments[-1] = (marker, word)
+        return text.removeprefix(word)
+
+    def _holds_any(self, chars: str) -> bool:
+        return any(char in text for _, text in self._segments for char in chars)
+
+
+def _style_of(header: Header) -> Style:
+    if header.recipient and header.body.startswith("{"):
+        return "arguments"
+    return "answer" if header.channel == "final" else "reasoning"

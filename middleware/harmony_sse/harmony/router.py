@@ -138,7 +138,7 @@ class Router:
         if self._header:
             self._open_body(self._header, closed=False, cut=True)
         call = self.open_call
-        if call and (exact or (suspect and not call.is_complete)):
+        if call and _is_cut(call, suspect=suspect, exact=exact):
             self.turn.cut_call(call)
             self._leave_body()
         self._close(Closer.NOTHING)
@@ -234,33 +234,41 @@ class Router:
 
     def _open_body(self, open_header: OpenHeader, *, closed: bool, cut: bool = False) -> None:
         """`closed`: <|message|> came. `cut`: the message ended in its header."""
-        turn = self.turn
         header = open_header.read(closed=closed)
         text = "" if closed else _text_in(header, cut)
         self._header = None
         self._broken = header
-        if not closed and (text or not cut):
-            turn.repairs.add(Repair.MISSING_MARKER)
+        is_only_a_header = cut and not text
+        if not closed and not is_only_a_header:
+            self.turn.repairs.add(Repair.MISSING_MARKER)
         elif header.irregular:
-            turn.repairs.add(Repair.MALFORMED_HEADER)
+            self.turn.repairs.add(Repair.MALFORMED_HEADER)
 
-        has_arguments = bool(header.recipient) and (closed or header.body.startswith("{"))
+        has_arguments = _has_arguments(header, closed)
         is_message = closed or bool(text.strip())
-        if header.other_role or (is_message and not self._may_follow(is_call=has_arguments)):
-            self._broken = None
-            turn.repairs.add(Repair.RUN_ON)
-            turn.end()
-            turn.drop(text)
-            return
-        prose_are_arguments = has_arguments and header.prose == header.body
-        if header.prose and not turn.has_call and not prose_are_arguments:
-            turn.say_message(Reasoning, header.prose)
+        is_out_of_turn = is_message and not self._may_follow(is_call=has_arguments)
+        if header.other_role or is_out_of_turn:
+            self._drop_run_on(text)
+        else:
+            self._begin_body(header, closed, has_arguments)
+            self.text(text)
+
+    def _drop_run_on(self, text: str) -> None:
+        """The model has gone on past the end of its turn."""
+        self._broken = None
+        self.turn.repairs.add(Repair.RUN_ON)
+        self.turn.end()
+        self.turn.drop(text)
+
+    def _begin_body(self, header: Header, closed: bool, has_arguments: bool) -> None:
+        prose_is_arguments = has_arguments and header.prose == header.body
+        if header.prose and not self.turn.has_call and not prose_is_arguments:
+            self.turn.say_message(Reasoning, header.prose)
         if has_arguments:
             self._enter(self._addressed_body(header, closed))
         else:
             self._note_lost_call(header, closed)
             self._enter(self._plain_body(header, closed))
-        self.text(text)
 
     def _may_follow(self, *, is_call: bool) -> bool:
         return not self.turn.has_call or (is_call and self.turn.takes_another_call)
@@ -274,7 +282,8 @@ class Router:
     def _addressed_body(self, header: Header, closed: bool) -> Body:
         turn = self.turn
         is_final = header.channel == "final"
-        if turn.tools.offered or (turn.tools.json_answer and not is_final):
+        may_be_json_answer = turn.tools.json_answer and not is_final
+        if turn.tools.offered or may_be_json_answer:
             return Arguments(turn, header.recipient or "", header.body if closed else "")
         turn.repairs.add(Repair.CALL_WITHOUT_TOOLS)
         return Labelled(turn, Answer if is_final else Reasoning)
@@ -314,12 +323,19 @@ class Router:
 
     def _header_in_body(self, marker: str) -> None:
         self.turn.repairs.add(Repair.MISSING_MARKER)
-        found = _RECIPIENT_AT_END.search(self._tail)
-        tools = self.turn.tools
-        front = found[0] if found and tools.declares(tools.clean(found[1])) else ""
+        front = self._recipient_at_end()
         self._body.take_back(front)
         self._close(Closer.HEADER)
         self._begin_header(marker, front)
+
+    def _recipient_at_end(self) -> str:
+        """The end of the body, if it addresses a declared tool."""
+        found = _RECIPIENT_AT_END.search(self._tail)
+        if not found:
+            return ""
+        tools = self.turn.tools
+        name = tools.clean(found[1])
+        return found[0] if tools.declares(name) else ""
 
     def _stray_marker(self, marker: str) -> None:
         self.turn.repairs.add(Repair.STRAY_MARKER)
@@ -371,6 +387,13 @@ class _Between(Unlabelled):
     __slots__ = ()
 
 
+def _is_cut(call: Call, *, suspect: bool, exact: bool) -> bool:
+    """Whether a call that no terminator closed has broken off."""
+    if exact:
+        return True
+    return suspect and not call.is_complete
+
+
 def _header_start(text: str, marker: str) -> int:
     """Where, in the text before `marker`, the marker's header begins."""
     if not text:
@@ -378,8 +401,17 @@ def _header_start(text: str, marker: str) -> int:
     is_short = len(text) <= PATIENCE
     if is_short and (marker in (MESSAGE, CONSTRAIN) or opens_with_header(text + marker)):
         return 0
-    front = None if marker == START else _HEADER_FRONT.search(text, max(len(text) - PATIENCE, 0))
+    if marker == START:
+        return len(text)
+    front = _HEADER_FRONT.search(text, max(len(text) - PATIENCE, 0))
     return front.start() if front else len(text)
+
+
+def _has_arguments(header: Header, closed: bool) -> bool:
+    """With no <|message|>, only a brace shows that what follows a recipient is its arguments."""
+    if not header.recipient:
+        return False
+    return closed or header.body.startswith("{")
 
 
 def _text_in(header: Header, cut: bool) -> str:
@@ -387,7 +419,9 @@ def _text_in(header: Header, cut: bool) -> str:
     text = header.body
     if not cut:
         return text
+    if not text.strip():
+        return ""
     may_be_an_answer = header.channel == "final" and not text.startswith("<|")
-    if not text.strip() or (is_cut_word(text) and not may_be_an_answer):
+    if is_cut_word(text) and not may_be_an_answer:
         return ""
     return text
