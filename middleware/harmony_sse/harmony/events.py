@@ -8,13 +8,13 @@ from msgspec import Struct
 
 
 class Reasoning(Struct, frozen=True):
-    """A piece of the chain of thought."""
+    """Part of the chain of thought."""
 
     text: str
 
 
 class Answer(Struct, frozen=True):
-    """A piece of the text that is meant for the user."""
+    """Part of the text that is meant for the user."""
 
     text: str
 

@@ -19,7 +19,7 @@ _DEFAULTS = Settings()
 
 
 class HarmonyParser:
-    """Turns one assistant turn into events. It takes text in pieces of any size, and never raises.
+    """Turns one assistant turn into events. It takes text in chunks of any size, and never raises.
 
     `tools` names the tools that the model was offered. With none, nothing is a call.
     """
@@ -56,7 +56,8 @@ class HarmonyParser:
             failure = ending.failure
         except LimitExceeded as error:
             failure = error.failure
-        return [*self._take(), End("error", failure.message) if failure else End(ending.reason)]
+        end = End("error", failure.message) if failure else End(ending.reason)
+        return [*self._take(), end]
 
     def _take(self) -> list[Reasoning | Answer | ToolCall]:
         return [event for event in self._turn.take() if not isinstance(event, MoreArguments)]

@@ -21,7 +21,7 @@ class TurnReader:
     def __init__(
         self, turn: Turn, content: Content, vocabulary: Vocabulary | None = None, tokens: TokenReader | None = None
     ) -> None:
-        """`vocabulary`: token ids were asked for. `tokens` has read the turn so far, where a resume continues it."""
+        """`vocabulary`: token ids were requested. `tokens` has read the turn so far, where a resume continues it."""
         self.turn = turn
         self.deltas = 0  # that had text
         self.id_count = 0
@@ -47,7 +47,10 @@ class TurnReader:
     @property
     def held(self) -> list[str]:
         """The texts that have no place yet. They are reasoning if another generation follows."""
-        return [*self.turn.unsaid, *(text for router in self._routers() for text in router.held)]
+        texts = list(self.turn.unsaid)
+        for router in self._routers():
+            texts += router.held
+        return texts
 
     def flowing(self, field: Text) -> Text | None:
         """Where more of the same plain text would go at once, if anywhere."""
