@@ -244,3 +244,20 @@ def test_unlabelled_text_in_a_reasoning_field_never_becomes_the_answer():
 def test_only_an_unquoted_final_header_in_parsed_reasoning_starts_the_answer(thought):
     for pieces in ([thought], thought):
         assert run(stream(*({"reasoning": piece} for piece in pieces), "Yes.")).brief[:2] == (thought, "Yes.")
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize(
+    "script",
+    [
+        Body({"status": "accepted"}),
+        Body({"choices": []}),
+        Body(b"<html>Sign in</html>", kind=b"text/html"),
+        Body(b""),
+        Body(b"\x8b\x03\x80", headers=((b"content-encoding", b"br"),)),
+    ],
+)
+def test_a_200_that_is_no_turn_goes_out_as_it_came(script, streamed):
+    result = run(script, request={"stream": streamed})
+    assert (result.status, result.body, len(result.upstream.requests)) == (200, result.upstream.sent, 1)
+    assert not result.reports

@@ -25,6 +25,7 @@ class _Form(Enum):
     UNKNOWN = auto()
     STREAM = auto()
     WHOLE = auto()  # buffered: JSON, or any status but 200
+    NO_TURN = auto()  # buffered with status 200, and then found to be something else
 
 
 class Response:
@@ -56,7 +57,7 @@ class Response:
 
     @property
     def is_buffered(self) -> bool:
-        return self._form is _Form.WHOLE and self.has_ended
+        return self._form in (_Form.WHOLE, _Form.NO_TURN) and self.has_ended
 
     @property
     def original(self) -> bytes:
@@ -101,6 +102,8 @@ class Response:
 
     def conclude(self, exception: Exception | None) -> bytes:
         """Nothing more comes. Sets `ending`, if the response was a turn."""
+        if self._form is _Form.NO_TURN:
+            return b""
         reply = self._reply
         raised = failure_of(exception) if exception else None
         if self._is_begun:
@@ -109,6 +112,7 @@ class Response:
             out = self._begin()
             whole = reply.feed_whole(self.body)
             if whole is None:
+                self._form = _Form.NO_TURN
                 return out
             out += whole
         elif failure := self._failed_turn(raised):
