@@ -208,3 +208,20 @@ def test_nor_for_one_that_leaves_between_the_failure_and_the_recovery():
 def test_a_retry_asks_for_no_more_tokens_at_least_than_at_most():
     result = run(stream(used=usage(5, 5)), stream("Hi"), request={"max_tokens": 20, "min_tokens": 18})
     assert result.upstream.requests[1]["min_tokens"] == result.upstream.requests[1]["max_tokens"] == 15
+
+
+@pytest.mark.parametrize("finishes", [("stop", "length"), ("length", "stop")])
+def test_of_two_finish_reasons_the_worse_one_stands(finishes):
+    script = [chunk({"role": "assistant", "content": "Hi"}), *(chunk({}, finish) for finish in finishes), DONE]
+    assert run(script).brief[1:] == ("Hi", [], "length")
+
+
+def test_a_retry_that_ends_without_its_last_word_is_still_reported_as_recovered():
+    result = run(stream({"reasoning": "a"}), stream(THINK + FINAL + "Hi<|end|>", finish=None))
+    assert result.brief[1:] == ("Hi", [], "stop")
+    assert result.reports[0].recoveries == (("retry", "recovered"),)
+
+
+def test_a_redirect_is_no_failed_turn_whatever_it_says():
+    result = run(Body({"error": {"message": HEADER_ERROR}}, 307), stream("Hi"))
+    assert (result.status, len(result.upstream.requests)) == (307, 1)

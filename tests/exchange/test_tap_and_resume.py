@@ -192,3 +192,39 @@ def test_logprobs_from_completions_are_respelled():
 def test_what_completions_cannot_honour_goes_to_the_chat_route(fields, refusals):
     result = run(*refusals, stream("Hi"), source="completions", request=fields)
     assert (result.upstream.paths[-1], result.status) == ("chat/completions", 200)
+
+
+def test_a_resume_asks_only_for_the_rest_of_min_tokens():
+    result = run(tapped(THINK, FAIL), completion("Hi<|return|>"), request={"min_tokens": 50}, owner="vllm")
+    assert result.upstream.requests[1]["min_tokens"] == 50 - len(tokens(THINK))
+
+
+def test_half_a_character_before_a_marker_is_replaced():
+    ids = [*tokens(THINK + FINAL + "Hi"), plain_tokens("\U0001faa9")[0], *tokens("<|return|>")]
+    assert run(tapped(ids), owner="vllm").brief[1:] == ("Hi\ufffd", [], "stop")
+
+
+def test_a_run_on_of_markers_alone_stops_the_upstream():
+    script = tapped(THINK + FINAL + "Hi<|return|>" + "<|end|>" * 200)
+    result = run(script, owner="vllm")
+    assert result.brief[1:] == ("Hi", [], "stop")
+    assert len(result.upstream.sent) < len(b"".join(script)) / 2
+
+
+def test_an_unstreamed_client_that_asked_for_ids_keeps_them_through_a_repair():
+    ids = tokens(THINK + FINAL + "Hi<|return|>")
+    request = {"stream": False, "return_token_ids": True}
+    whole = message(content=None, reasoning="Think.")
+    whole.content["choices"][0]["token_ids"] = ids
+    for script in (whole, tapped(ids)):
+        result = run(script, request=request, owner="vllm")
+        assert result.brief[1] == "Hi"
+        sent = result.json["choices"] if result.body.startswith(b"{") else [e["choices"][0] for e in result.events]
+        assert [id for choice in sent for id in choice.get("token_ids") or ()] == ids
+
+
+def test_an_unstreamed_completion_becomes_a_chat_completion():
+    choice = {"index": 0, "text": THINK + FINAL + "Hi", "finish_reason": "stop"}
+    script = Body({"id": "cmpl-2", "object": "text_completion", "choices": [choice], "usage": usage(5, 7)})
+    result = run(script, request={"stream": False}, owner="vllm", source="completions")
+    assert (result.json["object"], result.brief) == ("chat.completion", ("Think.", "Hi", [], "stop"))

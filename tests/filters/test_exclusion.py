@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.support import captures
-from tests.support.harness import DONE, chunk, run, tokens
+from tests.support.harness import DONE, FINAL, THINK, chunk, run, tokens
+from tests.support.tapped import tapped
 
 EXCLUDED = {"include_reasoning": False}
 
@@ -35,3 +36,10 @@ def test_copies_of_each_token():
 def test_an_event_that_cannot_be_read():
     broken = chunk({"reasoning": "Secret"})[:-9] + b"\n\n"
     assert b"Secret" not in run([broken, chunk({"content": "Hi"}, "stop"), DONE], request=EXCLUDED).body
+
+
+def test_ids_that_the_client_asked_for_hold_only_the_answer():
+    script = tapped(THINK + FINAL + "Hi there<|return|>")
+    result = run(script, request={**EXCLUDED, "return_token_ids": True}, owner="vllm")
+    ids = [id for event in result.events for id in event["choices"][0].get("token_ids") or ()]
+    assert (result.brief[:2], ids) == (("", "Hi there"), tokens("Hi there"))

@@ -139,3 +139,24 @@ def test_a_call_that_is_none_does_not_use_up_the_one_call():
 def test_the_arguments_of_a_dropped_call_do_not_join_the_call_before(index, mode):
     invented = [call_delta("", "sun", index, id="other"), call_delta(B[1], index=index)]
     assert calls(call_delta("", "tides"), call_delta(A[1]), "Done.", *invented, tool_calls=mode) == [A]
+
+
+@pytest.mark.parametrize(
+    ("more", "repairs"),
+    [
+        ({}, set()),
+        ({"type": "function"}, set()),
+        ({"id": "call_0"}, {"tool_call_shape"}),
+        ({"function": {"name": "tides", "arguments": "1}"}}, {"tool_call_shape"}),
+    ],
+)
+def test_only_a_fragment_that_repeats_the_id_or_name_is_a_repair(more, repairs):
+    rest = call_delta("1}")
+    rest["tool_calls"][0] |= more
+    result = run(stream(HALF, rest, finish="tool_calls"), request=TOOLS)
+    assert (result.brief[2], result.repairs) == ([A], repairs)
+
+
+def test_a_healthy_streamed_call_keeps_its_bytes():
+    result = run(stream(HALF, call_delta("1}"), finish="tool_calls"), request=TOOLS, tool_calls="stream")
+    assert result.body == result.upstream.sent

@@ -11,7 +11,7 @@ from harmony_sse.wires import WIRES
 from harmony_sse.wires.wire import Bridge, Wire
 from tests.support.harness import FINAL, MODEL, RESPONSES, THINK, run, stream
 from tests.support.responses import assemble_response, message_item, response_stream
-from tests.support.tapped import FAIL, completion, tapped
+from tests.support.tapped import FAIL, completion, in_step, said, tapped
 
 WORDS = ["a "] * 20 + ["secret", " b"]
 
@@ -78,6 +78,8 @@ def lines():
 def test_a_filter_sees_text_before_the_fast_path_sends_it(redacting):
     assert run(stream(*WORDS)).brief[1] == "a " * 20 + "*** b"
     assert run(stream(THINK, FINAL, *WORDS)).brief[1] == "a " * 20 + "*** b"
+    steps = in_step(({"reasoning": "Think."}, THINK), FINAL, *said("content", *WORDS))
+    assert run(steps, owner="vllm").brief[1] == "a " * 20 + "*** b"
 
 
 @pytest.mark.parametrize(
@@ -92,4 +94,4 @@ def test_a_bridged_wire_format_gets_tap_and_resume(lines):
     request = json.dumps({"model": MODEL, "question": "Go."}).encode()
     result = run(tapped(THINK, FAIL), completion("Hi<|return|>"), path="/v1/lines", request=request, owner="vllm")
     assert result.events == ["Hi", "stop"]
-    assert [scope["path"] for scope in result.upstream.scopes][-2:] == ["/v1/chat/completions", "/v1/completions"]
+    assert result.upstream.paths == ["chat/completions", "completions"]

@@ -61,3 +61,16 @@ def test_text_that_is_encoded_in_steps_has_the_same_ids(seed):
     prompt = PromptText(corpus.library().vocabulary, 10**6)
     prompt.add_text(text)
     assert prompt.ids == plain_tokens(text)
+
+
+def test_many_runs_that_are_each_cheap_count_together():
+    def route(runs):
+        request = {"messages": [{"role": "user", "content": " ".join(["=" * 3000] * runs)}]}
+        return run(completion(FINAL + "Hi"), request=request, engine="vllm", source="completions").upstream.paths[0]
+
+    assert (route(2), route(150)) == ("completions", "chat/completions")
+
+
+def test_a_body_that_is_declared_too_large_reaches_an_observed_app_whole():
+    result = run(HI, mode="observe", max_body_bytes=20)
+    assert (result.upstream.requests, result.body) == ([request_with()], result.upstream.sent)

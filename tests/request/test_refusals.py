@@ -202,3 +202,21 @@ def test_responses_remembers_a_refusal_too():
     assert [request["input"] for request in server.ask(hi, fields=fields, path=RESPONSES)] == [[GO]]
     replayed = {"role": "assistant", "reasoning": "So.", "content": "Hi"}
     assert "reasoning" in server.ask(HI, fields={"messages": [replayed]})[0]["messages"][0]
+
+
+def test_an_effort_that_was_changed_and_refused_goes_again_as_it_came():
+    complaint = refusal("reasoning_effort: this model does not think")
+    changed = Server(owner=None).ask(complaint, HI, fields={"reasoning_effort": "minimal"})
+    assert [request["reasoning_effort"] for request in changed] == ["low", "minimal"]
+    assert len(Server().ask(complaint, HI, fields={"reasoning_effort": "low"})) == 1
+
+
+def test_replayed_arguments_that_are_empty_become_an_empty_object():
+    sent = Server(owner=None).ask(refusal("Expecting value: line 1"), HI, fields=replayed_call(" "))
+    assert sent[-1]["messages"][1]["tool_calls"][0]["function"]["arguments"] == "{}"
+
+
+def test_moving_reasoning_does_not_overwrite_what_the_other_field_holds():
+    fields = {"messages": [{"role": "assistant", "reasoning_content": "Old.", "reasoning": "New."}]}
+    sent = Server(owner=None).ask(refusal(UNSUPPORTED), HI, fields=fields)
+    assert sent[-1]["messages"] == [{"role": "assistant", "reasoning": "New."}]
