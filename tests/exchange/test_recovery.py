@@ -225,3 +225,25 @@ def test_a_retry_that_ends_without_its_last_word_is_still_reported_as_recovered(
 def test_a_redirect_is_no_failed_turn_whatever_it_says():
     result = run(Body({"error": {"message": HEADER_ERROR}}, 307), stream("Hi"))
     assert (result.status, len(result.upstream.requests)) == (307, 1)
+
+
+def test_a_stop_string_may_have_ended_the_reasoning_so_there_is_no_retry():
+    result = run(stream({"reasoning": "a"}), stream("Hi"), request={"stop": ["\n"]})
+    assert (result.brief, len(result.upstream.requests)) == (("a", "", [], "stop"), 1)
+
+
+def test_a_stream_that_breaks_off_before_its_second_choice_is_an_error():
+    result = run([chunk({"role": "assistant", "content": "Hi"}), chunk({}, "stop")], request={"n": 2})
+    assert "ended before" in result.error
+
+
+def test_text_in_the_same_chunk_as_an_error_is_not_lost():
+    last = chunk({"content": " there"}, top={"error": {"message": "provider went away"}})
+    result = run([chunk({"role": "assistant", "content": "Hi"}), last])
+    assert (result.brief[1], result.error) == ("Hi there", "provider went away")
+
+
+def test_a_limit_holds_in_an_unstreamed_response():
+    two = [{"id": id, "type": "function", "function": {"name": "tides", "arguments": "{}"}} for id in "ab"]
+    result = run(message(tool_calls=two), request={"stream": False, "tools": tools("tides")}, max_calls=1)
+    assert (result.status, "max_calls=1" in result.error) == (502, True)

@@ -228,3 +228,9 @@ def test_an_unstreamed_completion_becomes_a_chat_completion():
     script = Body({"id": "cmpl-2", "object": "text_completion", "choices": [choice], "usage": usage(5, 7)})
     result = run(script, request={"stream": False}, owner="vllm", source="completions")
     assert (result.json["object"], result.brief) == ("chat.completion", ("Think.", "Hi", [], "stop"))
+
+
+@pytest.mark.parametrize(("status", "paths"), [(404, 2), (400, 2), (401, 1), (429, 1)])
+def test_only_a_refusal_sends_a_completions_request_to_the_chat_route(status, paths):
+    result = run(Body({"error": {"message": "no"}}, status), stream("Hi"), owner="vllm", source="completions")
+    assert result.upstream.paths == ["completions", "chat/completions"][:paths]

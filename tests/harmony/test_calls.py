@@ -160,3 +160,22 @@ def test_only_a_fragment_that_repeats_the_id_or_name_is_a_repair(more, repairs):
 def test_a_healthy_streamed_call_keeps_its_bytes():
     result = run(stream(HALF, call_delta("1}"), finish="tool_calls"), request=TOOLS, tool_calls="stream")
     assert result.body == result.upstream.sent
+
+
+def test_a_second_call_that_is_cut_costs_nothing_where_the_request_allows_one():
+    script = stream(call_delta(A[1], "tides"), call_delta('{"b":', "sun", 1), finish="length")
+    result = run(script, request={**TOOLS, "parallel_tool_calls": False})
+    assert (result.brief[2], result.repairs) == ([A], {"run_on"})
+
+
+def test_what_follows_a_terminator_in_later_fragments_is_no_argument():
+    assert calls(HALF, call_delta("1<|call|>"), call_delta("23}")) == [("tides", '{"a":1')]
+
+
+def test_a_call_that_is_none_is_dropped_after_a_real_one():
+    result = run(stream(call_delta(A[1], "tides"), call_delta("Hmm", "assistant", 1)), request=TOOLS)
+    assert result.brief == ("", "", [A], "tool_calls")
+
+
+def test_a_name_has_a_limit():
+    assert "a tool's name" in run(stream(call_delta("{}", "n" * 5000)), request=TOOLS).error

@@ -9,6 +9,7 @@ import pytest
 from harmony_sse import HarmonyMiddleware
 from tests.support.harness import (
     CALL,
+    CHAT,
     DONE,
     ENVELOPE,
     FINAL,
@@ -261,3 +262,28 @@ def test_a_200_that_is_no_turn_goes_out_as_it_came(script, streamed):
     result = run(script, request={"stream": streamed})
     assert (result.status, result.body, len(result.upstream.requests)) == (200, result.upstream.sent, 1)
     assert not result.reports
+
+
+def test_logprobs_on_the_last_chunk_survive_a_repair():
+    logprobs = {"content": [{"token": "Hi", "logprob": -1}]}
+    result = run([chunk({"role": "assistant"}), chunk({"content": FINAL + "Hi"}, "stop", logprobs=logprobs), DONE])
+    assert result.brief[1] == "Hi"
+    assert [choice["logprobs"] for event in result.events for choice in event["choices"] if choice.get("logprobs")] == [
+        logprobs
+    ]
+
+
+def test_a_rewritten_body_has_one_type_and_one_length():
+    sent = []
+
+    async def send(part):
+        sent.append(part)
+
+    async def receive():
+        return inbox.pop() if inbox else await anyio.sleep_forever()
+
+    inbox = [{"type": "http.request", "body": json.dumps(request_with({"stream": False})).encode()}]
+    app = HarmonyMiddleware(Upstream([message(content=FINAL + "Hi")]))
+    anyio.run(app, {"type": "http", "method": "POST", "path": CHAT, "headers": []}, receive, send)
+    size = b"%d" % len(sent[1]["body"])
+    assert sorted(sent[0]["headers"]) == [(b"content-length", size), (b"content-type", b"application/json")]

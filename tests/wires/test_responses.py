@@ -231,6 +231,11 @@ def test_the_bridge_converts_the_whole_request():
     [
         ({"previous_response_id": "resp_0"}, "previous_response_id"),
         ({"background": True}, "background"),
+        ({"truncation": "auto"}, "truncation"),
+        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"text": {"verbosity": "low"}}, "text.verbosity"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
     ],
@@ -247,6 +252,12 @@ def test_what_the_bridge_cannot_serve_goes_to_the_upstreams_route(fields, named)
     [
         ({"input": 5}, "input"),
         ({"model": None}, "model"),
+        ({"n": 2}, "n"),
+        ({"max_output_tokens": 0}, "max_output_tokens"),
+        ({"input": [{"type": 5}]}, "input[0].type"),
+        ({"tool_choice": "sometimes"}, "tool_choice"),
+        ({"text": {"format": "json"}}, "text.format"),
+        ({"text": {"format": {"type": "yaml"}}}, "text.format.type"),
         ({"input": [{"role": "king", "content": ""}]}, "input[0].role"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
@@ -291,3 +302,29 @@ def test_a_leaked_call_in_the_history_keeps_its_arguments_and_its_result(mode):
     sent = ask(response_stream(GOOD), request={"input": history}, tool_calls=mode).upstream.requests[0]["input"]
     assert (sent[1]["name"], sent[1]["arguments"], sent[1]["call_id"]) == ("tides", arguments, "theirs")
     assert sent[2] == history[1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "name", "sent"),
+    [
+        ({"text": {"format": {"type": "text"}}}, "response_format", None),
+        ({"text": {"format": {"type": "json_object"}}}, "response_format", {"type": "json_object"}),
+        ({"tool_choice": "required"}, "tool_choice", "required"),
+    ],
+)
+def test_the_bridge_converts_the_simple_forms(fields, name, sent):
+    assert bridge(stream("{}"), request=fields).upstream.requests[0].get(name) == sent
+
+
+def test_the_bridge_excludes_reasoning():
+    result = bridge(stream({"reasoning": "Think."}, "Hi"), request={"reasoning": {"exclude": True}})
+    assert assemble_response(result) == ("", "Hi", [], "completed")
+
+
+def test_the_bridge_does_not_pass_on_a_200_of_the_chat_route_that_is_no_turn():
+    assert bridge(Body({"status": "accepted"})).status == 502
+
+
+def test_a_call_with_more_events_than_may_wait_still_arrives():
+    arguments = ['{"a":"', *"x" * 5000, '"}']
+    assert assemble_response(ask(response_stream(call_item("tides", *arguments))))[2] == [("tides", "".join(arguments))]
