@@ -192,3 +192,32 @@ def test_text_before_a_first_boundary_is_reasoning_unless_it_has_gone_out():
     assert parse([f"We look.{rest}"]) == ("We look.", "", TIDES, "tool_calls")
     assert parse(["<|", rest]) == ("<|", "", TIDES, "tool_calls")
     assert parse(["We ", f"look.{rest}"]) == ("", "We look.", TIDES, "tool_calls")
+
+
+def test_words_between_a_recipient_and_its_arguments_are_reasoning():
+    header = f"{THINK}{A}<|channel|>commentary to=functions.tides"
+    check(f"{header} so here {{}}<|call|>", ("Think.\nso here", "", TIDES, "tool_calls"))
+
+
+def test_an_answer_with_no_message_marker_keeps_what_stands_before_a_brace():
+    check(f"{THINK}{A}<|channel|>final Use {{}} here.<|return|>", ("Think.", "Use {} here.", [], "stop"))
+
+
+def test_a_role_alone_between_messages_is_no_text():
+    check(f"{THINK}assistant<|end|>{FINAL}Hi", ("Think.", "Hi", [], "stop"))
+    check(f"{THINK}assistant", ("Think.", ""))
+
+
+def test_a_role_may_be_glued_to_a_misspelt_channel():
+    check(f"{THINK}<|start|>assistantfina<|message|>Hi", ("Think.", "Hi", [], "stop"))
+
+
+def test_a_fence_is_known_however_its_backticks_are_cut():
+    answer = "So:\n````\n<|end|>\n```\n<|end|>\n````\nDone."
+    text = f"{THINK}{FINAL}{answer}"
+    for at in range(len(THINK + FINAL), len(text)):
+        assert parse([text[:at], text[at:]])[1] == answer
+
+
+def test_a_header_with_no_message_marker_keeps_text_from_each_of_its_parts():
+    check(f"{THINK}{A}<|channel|>final One <|constrain|>json two<|return|>", ("Think.", "One two"))

@@ -18,6 +18,7 @@ from tests.support.harness import (
     call_delta,
     plain_tokens,
     run,
+    stream,
     tokens,
     tools,
     usage,
@@ -115,6 +116,11 @@ def test_responses(thought, answer, leak, number_first):
     assert fast.packets == general.packets
     assert assemble_response(fast)
     assert taken > 0
+
+
+def test_reasoning_in_two_fields_takes_the_fast_path():
+    script = stream(*({"reasoning": text, "reasoning_content": text} for text in PLAIN * 10), "Hi")
+    assert both_paths(script)[2] > 30
 
 
 @pytest.mark.parametrize("engine", streams.ENGINES)
