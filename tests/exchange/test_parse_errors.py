@@ -176,3 +176,23 @@ def test_nor_for_its_background_work_which_still_runs_to_its_end(first, backend)
     middleware = HarmonyMiddleware(app, engine="generic", retries=2)
     anyio.run(lambda: post(middleware, request_with(), result=result), backend=backend)
     assert (result.brief[1], len(finished)) == ("Hi", 3)
+
+
+@pytest.mark.parametrize(
+    "scripts",
+    [
+        [Body(b"Internal Server Error", 500, b"text/plain"), completion("<|channel|>final<|message|>Hi<|return|>")],
+        [tapped(THINK + FINAL + "H")[:-2], completion("i<|return|>")],
+    ],
+)
+def test_an_exception_that_comes_late_still_explains_the_response(scripts):
+    upstream = Upstream(list(scripts))
+
+    async def app(scope, receive, send):
+        await upstream(scope, receive, send)
+        if len(upstream.requests) == 1:
+            await anyio.sleep(0.25)
+            raise HarmonyError(HEADER_ERROR)
+
+    result = anyio.run(post, HarmonyMiddleware(app, engine="vllm"), request_with())
+    assert (result.brief[1], result.raised) == ("Hi", None)

@@ -125,7 +125,7 @@ class Exchange:
         if self._phase is _Phase.FINISHED and attempt.is_over:
             await self._end_stream()
         elif attempt.response.has_ended and self._handover:
-            self._handover.response_has_ended()
+            self._handover.response_has_ended(is_unexplained=attempt.response.is_unexplained)
 
     async def _decide_safely(self, attempt: Attempt) -> None:
         try:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio
 
 from .background import Background
 
-_GRACE = 0.1  # seconds after its response in which an app may still raise the exception that explains it
+# Seconds after its response in which an app may still raise an exception.
+_GRACE = 0.1
+_UNEXPLAINED_GRACE = 2.0  # the turn may depend on it, and under load it can take long to pass the layers between
 
 
 class Handover:
@@ -25,8 +28,9 @@ class Handover:
         self._timer: Background | None = None
         self._step_is_done: anyio.Event | None = None
 
-    def response_has_ended(self) -> None:
-        self._timer = self._timer or Background(self._after_grace, self._context)
+    def response_has_ended(self, *, is_unexplained: bool) -> None:
+        grace = _UNEXPLAINED_GRACE if is_unexplained else _GRACE
+        self._timer = self._timer or Background(partial(self._after_grace, grace), self._context)
 
     async def app_has_returned(self) -> None:
         if self._step_is_done:
@@ -39,8 +43,8 @@ class Handover:
         if self._timer:
             await self._timer.stop()
 
-    async def _after_grace(self) -> None:
-        await anyio.sleep(_GRACE)
+    async def _after_grace(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
         if self._is_taken:
             return
         self._step_is_done = anyio.Event()

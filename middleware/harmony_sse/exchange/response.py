@@ -74,6 +74,13 @@ class Response:
         return self.is_buffered and self.status == 200
 
     @property
+    def is_unexplained(self) -> bool:
+        """Whether only an exception from the app could make it a turn that can be recovered."""
+        if self.is_stream:
+            return self.ending is None and self._reply.is_past_reasoning
+        return self.status == 500 and parse_failure_in(self.status, self.body) is None
+
+    @property
     def is_unwanted(self) -> bool:
         return self._is_begun and self._reply.is_unwanted
 

@@ -62,6 +62,10 @@ class Reply:
         return len(choices) >= self.setup.options.choices and all(choice.finish for choice in choices)
 
     @property
+    def is_past_reasoning(self) -> bool:
+        return any(choice.turn.answered or choice.turn.has_call for choice in self._choices.values())
+
+    @property
     def lacks_ids(self) -> bool:
         """Whether token ids were asked for, and text came without them."""
         readers = [choice.reader for choice in self._choices.values()]
