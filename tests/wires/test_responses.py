@@ -328,3 +328,14 @@ def test_the_bridge_does_not_pass_on_a_200_of_the_chat_route_that_is_no_turn():
 def test_a_call_with_more_events_than_may_wait_still_arrives():
     arguments = ['{"a":"', *"x" * 5000, '"}']
     assert assemble_response(ask(response_stream(call_item("tides", *arguments))))[2] == [("tides", "".join(arguments))]
+
+
+def test_a_stored_prompt_may_hold_the_tools(play):
+    result = play([GOOD, call_item("tides", "{}")], request={"tools": None, "prompt": {"id": "pmpt_1"}})
+    assert (result.body, result.repairs) == (result.upstream.sent, set())
+
+
+def test_cleaning_a_name_in_the_history_leaves_its_arguments_as_they_are():
+    call = {"type": "function_call", "call_id": "c", "name": "tides<|channel|>commentary", "arguments": {"a": 1}}
+    sent = ask(response_stream(GOOD), request={"input": [call]}).upstream.requests[0]["input"]
+    assert sent == [call | {"name": "tides"}]

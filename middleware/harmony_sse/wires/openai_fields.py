@@ -88,9 +88,10 @@ def _offer(request: Json) -> Tools:
     entries = [*as_objects(request.get("tools")), *as_objects(request.get("functions"))]
     in_namespaces = [inner for entry in entries for inner in as_objects(entry.get("tools"))]
     is_forbidden = "none" in (request.get("tool_choice"), request.get("function_call"))
+    has_stored_prompt = bool(as_object(request.get("prompt")))  # the upstream keeps it, and may have tools in it
     return Tools(
         frozenset(_tool(entry).name for entry in (*entries, *in_namespaces)) - {""},
-        offered=bool(entries) and not is_forbidden,
+        offered=(bool(entries) or has_stored_prompt) and not is_forbidden,
         parallel=request.get("parallel_tool_calls") is not False,
         json_answer=wants_json(request),
     )

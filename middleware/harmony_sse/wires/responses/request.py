@@ -82,5 +82,13 @@ def _write_items(before: Message, after: Message, at: int) -> Iterator[Json]:
         parts = [{"type": "output_text", "text": after.text, "annotations": []}]
         yield {**item, "content": after.text if as_text(item.get("content")) else parts}
     for call in after.calls:
-        item = call.origin or {"type": "function_call", "call_id": call.id}
-        yield {**item, "name": call.name, "arguments": call.arguments}
+        yield _write_call(call)
+
+
+def _write_call(call: PastCall) -> Json:
+    if call.origin is None:
+        return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+    item = {**call.origin, "name": call.name}
+    if call.arguments != text_of(call.origin):  # otherwise they keep their form, which may be an object
+        item["arguments"] = call.arguments
+    return item
