@@ -100,3 +100,16 @@ def test_prompts_equal_the_ids_that_vllm_reported(name):
     date = slice(20, 32)  # the only tokens that differ from day to day
     assert "Current date" in encoding().decode(PROMPTS[name][date])
     assert ours[: date.start] + ours[date.stop :] == PROMPTS[name][: date.start] + PROMPTS[name][date.stop :]
+
+
+def test_the_look_up_is_not_compressed_and_hears_a_disconnect_when_it_is_done():
+    heard = []
+
+    async def app(scope, receive, send):
+        await Upstream([stream("Hi")], "vllm")(scope, receive, send)
+        if scope["method"] == "GET":
+            heard.extend([dict(scope["headers"]).get(b"accept-encoding"), await receive(), await receive()])
+
+    anyio.run(lambda: post(HarmonyMiddleware(app), request_with(), headers=[(b"accept-encoding", b"gzip")]))
+    assert heard[0] in (None, b"identity")
+    assert [message["type"] for message in heard[1:]] == ["http.request", "http.disconnect"]

@@ -287,3 +287,10 @@ def test_a_rewritten_body_has_one_type_and_one_length():
     anyio.run(app, {"type": "http", "method": "POST", "path": CHAT, "headers": []}, receive, send)
     size = b"%d" % len(sent[1]["body"])
     assert sorted(sent[0]["headers"]) == [(b"content-length", size), (b"content-type", b"application/json")]
+
+
+@pytest.mark.parametrize("choice", [{"index": 0, "message": {"content": "b"}}, {"delta": {"content": "b"}}])
+def test_a_chunk_of_the_wrong_shape_is_written_again(choice):
+    script = stream("a")
+    script.insert(2, event({**ENVELOPE, "choices": [choice]}))
+    assert run(script).events[2]["choices"] == [{"index": 0, "delta": {"content": "b"}, "finish_reason": None}]
