@@ -1,5 +1,6 @@
 """How upstreams say that they could not parse the model's output, and what a recovery keeps."""
 
+import contextvars
 import json
 import threading
 
@@ -196,3 +197,19 @@ def test_an_exception_that_comes_late_still_explains_the_response(scripts):
 
     result = anyio.run(post, HarmonyMiddleware(app, engine="vllm"), request_with())
     assert (result.brief[1], result.raised) == ("Hi", None)
+
+
+def test_a_retry_does_not_see_what_the_first_attempt_set_in_its_context():
+    seen = []
+    variable = contextvars.ContextVar("attempt", default="clean")
+    upstream = Upstream([stream({"reasoning": "a"}), stream("Hi")])
+
+    async def app(scope, receive, send):
+        seen.append(variable.get())
+        variable.set("used")
+        await upstream(scope, receive, send)
+        while len(seen) < 2:
+            await anyio.sleep(0.01)
+
+    result = anyio.run(post, HarmonyMiddleware(app, engine="generic"), request_with())
+    assert (result.brief[1], seen) == ("Hi", ["clean", "clean"])

@@ -167,12 +167,16 @@ class Upstream:
 @dataclass
 class Result:
     status: int = 0
-    headers: dict = field(default_factory=dict)
+    header_list: list = field(default_factory=list)
     packets: list = field(default_factory=list)
     ended: bool = False
     raised: Exception | None = None
     upstream: Upstream | None = None
     reports: list = field(default_factory=list)
+
+    @property
+    def headers(self):
+        return dict(self.header_list)
 
     @property
     def body(self):
@@ -224,7 +228,7 @@ async def post(app, request, path=CHAT, headers=(), leave_after=None, result=Non
         assert not result.ended, "sent after the end"
         if part["type"] == "http.response.start":
             assert not result.status, "started twice"
-            result.status, result.headers = part["status"], dict(part["headers"])
+            result.status, result.header_list = part["status"], list(part["headers"])
         elif not over.is_set():
             assert result.status, "a body before the start"
             result.packets += [part["body"]] if part.get("body") else []

@@ -9,7 +9,6 @@ import pytest
 from harmony_sse import HarmonyMiddleware
 from tests.support.harness import (
     CALL,
-    CHAT,
     DONE,
     ENVELOPE,
     FINAL,
@@ -274,19 +273,9 @@ def test_logprobs_on_the_last_chunk_survive_a_repair():
 
 
 def test_a_rewritten_body_has_one_type_and_one_length():
-    sent = []
-
-    async def send(part):
-        sent.append(part)
-
-    async def receive():
-        return inbox.pop() if inbox else await anyio.sleep_forever()
-
-    inbox = [{"type": "http.request", "body": json.dumps(request_with({"stream": False})).encode()}]
-    app = HarmonyMiddleware(Upstream([message(content=FINAL + "Hi")]))
-    anyio.run(app, {"type": "http", "method": "POST", "path": CHAT, "headers": []}, receive, send)
-    size = b"%d" % len(sent[1]["body"])
-    assert sorted(sent[0]["headers"]) == [(b"content-length", size), (b"content-type", b"application/json")]
+    result = run(message(content=FINAL + "Hi"), request={"stream": False})
+    size = b"%d" % len(result.body)
+    assert sorted(result.header_list) == [(b"content-length", size), (b"content-type", b"application/json")]
 
 
 @pytest.mark.parametrize("choice", [{"index": 0, "message": {"content": "b"}}, {"delta": {"content": "b"}}])
@@ -294,3 +283,18 @@ def test_a_chunk_of_the_wrong_shape_is_written_again(choice):
     script = stream("a")
     script.insert(2, event({**ENVELOPE, "choices": [choice]}))
     assert run(script).events[2]["choices"] == [{"index": 0, "delta": {"content": "b"}, "finish_reason": None}]
+
+
+def test_a_stream_with_the_wrong_type_gets_the_right_one_alone():
+    assert run(Body(stream(*RAW), kind=b"text/plain")).header_list == [(b"content-type", SSE)]
+
+
+def test_a_changed_finish_reason_is_named():
+    result = run(stream("Hi", finish="tool_calls"))
+    assert (result.brief[3], result.repairs) == ("stop", {"finish_reason"})
+
+
+@pytest.mark.parametrize(("offered", "sent"), [(b"br, gzip", b"gzip"), (b"br, zstd", b"identity")])
+def test_the_upstream_is_offered_only_an_encoding_that_both_can_read(offered, sent):
+    result = run(stream("Hi"), headers=[(b"accept-encoding", offered)])
+    assert dict(result.upstream.scopes[0]["headers"])[b"accept-encoding"] == sent
