@@ -36,8 +36,8 @@ class _Phase(Enum):
 
 class Attempt:
     __slots__ = (
-        "_body", "_client", "_disconnect", "_has_returned", "_on_news", "_phase", "_reply", "_scope", "_splice", "bug",
-        "exception", "response",
+        "_body", "_client", "_disconnect", "_has_returned", "_is_flowing", "_on_news", "_phase", "_reply", "_scope",
+        "_splice", "bug", "exception", "response",
     )  # fmt: skip
 
     def __init__(
@@ -53,6 +53,7 @@ class Attempt:
         self._on_news = on_news
         self._phase = _Phase.READING
         self._has_returned = False
+        self._is_flowing = False  # both streams are open, so a packet concerns only the reply
         self._splice: Splice | None = None
         self._scope = anyio.CancelScope()
         self._disconnect = anyio.Event()
@@ -99,7 +100,7 @@ class Attempt:
         self._disconnect.set()
         if self._phase is _Phase.READING and not self.response.has_ended:
             self._phase = _Phase.STOPPED
-            self._splice = None
+            self._is_flowing = False
             self._cancel_within(_DISCONNECT_GRACE)
 
     async def receive(self) -> Message:
@@ -114,17 +115,25 @@ class Attempt:
         try:
             splice = self._splice
             body = message.get("body")
-            out = splice(body) if splice and type(body) is bytes and message.get("more_body") else None
-            if out is None:
+            if not self._is_flowing or type(body) is not bytes or not message.get("more_body"):
                 await self._read(message)
                 return
+            out = splice(body) if splice else None
+            if out is None:
+                out = self._reply.feed(body)
+                self._splice = self._reply.splice
+                if self._reply.is_over:
+                    await self._pass_on(out)
+                    return
         except Exception as bug:
             self.bug = bug
             self.stop()
             return
         try:
-            spliced = message if out is body else {"type": "http.response.body", "body": out, "more_body": True}
-            await self._client.send(spliced)
+            if out is body:
+                await self._client.send(message)
+            elif out:
+                await self._client.send({"type": "http.response.body", "body": out, "more_body": True})
         except OSError:
             self._client.leave()
             self.stop()
@@ -132,17 +141,19 @@ class Attempt:
     async def _read(self, message: Message) -> None:
         if self._phase is _Phase.STOPPED:
             await self._cancel()
-            return
+        elif not self.response.has_ended:
+            await self._pass_on(self.response.read(message))
+
+    async def _pass_on(self, out: bytes) -> None:
         response = self.response
-        if response.has_ended:
-            return
-        out = response.read(message)
-        self._splice = self._reply.splice if response.is_plain_stream else None
         await self._write(out)
         if response.has_said_all or response.has_ended or self._client.gone:
             # The app is about to be told to stop, which must not cut off the ending for a slow client.
             with anyio.CancelScope(shield=True):
                 await self._after_last_word()
+        elif response.is_plain_stream and self._client.started and self._phase is not _Phase.STOPPED:
+            self._is_flowing = True
+            self._splice = self._reply.splice
 
     async def _write(self, out: bytes) -> None:
         client = self._client
@@ -156,7 +167,7 @@ class Attempt:
 
     async def _after_last_word(self) -> None:
         response = self.response
-        self._splice = None
+        self._is_flowing = False
         if response.has_ended:
             self._scope.deadline = math.inf  # what the app does now is its own background work
             self._disconnect.set()

@@ -35,7 +35,6 @@ class TurnReader:
         """The ids of the whole turn, where they are known."""
         return self._tap.tokens if self._tap else None
 
-    @property
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
         return self._text.is_undecided

@@ -95,8 +95,8 @@ class Sink(ABC):
     def id(self) -> str: ...
 
     @abstractmethod
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: bool) -> bytes:
-        """`is_undecided`: more of the origin's text is held, and will most likely come unchanged."""
+    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
+        """`is_undecided` tells whether more of the origin's text is held, and will most likely come unchanged."""
 
     @abstractmethod
     def side_event(self, event: SideEvent) -> bytes: ...

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 
-class Counts(NamedTuple):
+class Counts(Struct, frozen=True, gc=False):
     """Tokens."""
 
     prompt: int | None = None

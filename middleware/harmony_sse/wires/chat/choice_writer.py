@@ -7,6 +7,8 @@ the end of the stream, since text, usage or an error may still follow it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...base.codec import Json
 from ...base.sse import event_of
 from ...harmony.ending import Ending
@@ -41,7 +43,7 @@ class ChoiceWriter:
     def is_idle(self) -> bool:
         return not self._waiting and not self.finish
 
-    def write(self, chunk: Chunk, events: list[Event], is_undecided: bool) -> bytes:
+    def write(self, chunk: Chunk, events: list[Event], is_undecided: Callable[[], bool]) -> bytes:
         self._check_shape(chunk)
         if self._is_unchanged(chunk, events):
             return chunk.raw
@@ -54,7 +56,7 @@ class ChoiceWriter:
             self.finish = chunk
             return b"" if chunk.is_intact else self._drain()
         self._waiting.append(chunk)
-        return self._drain(may_wait=is_undecided and len(self._waiting) <= _MAX_WAITING)
+        return self._drain(may_wait=is_undecided() and len(self._waiting) <= _MAX_WAITING)
 
     def flush(self, events: list[Event]) -> bytes:
         self._unsent.add(events)

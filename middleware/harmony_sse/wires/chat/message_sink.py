@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...base.codec import Json, as_object, as_objects, dumps
 from ...base.errors import Failure, LimitExceeded
 from ...harmony.ending import Ending
@@ -104,7 +106,7 @@ class MessageSink(Sink):
     def id(self) -> str:
         return self._envelope.id
 
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: bool) -> bytes:
+    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
         chunk = Chunk.of(origin)
         if not self._envelope.fields:
             self._first = chunk.payload

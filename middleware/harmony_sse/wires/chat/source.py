@@ -67,10 +67,12 @@ class ChatSource(Source):
         return None if holder.get(key) or chunk.unrouted or chunk.has_parts else chunk
 
     def _read_envelope(self, payload: Json, *, whole: bool) -> list[Fact]:
+        request = self._request
         usage = payload.get("usage")
         if usage and type(usage) is dict:
-            payload["usage"] = CHAT_USAGE.write(self._setup.usage.note(CHAT_USAGE.read(usage)))
-        request = self._request
+            counts = self._setup.usage.note(CHAT_USAGE.read(usage))
+            if counts.is_sum:
+                payload["usage"] = CHAT_USAGE.write(counts)
         if request.step:
             holder, key = engines.PROMPT_ID_FIELD
             as_object(payload.get(holder)).pop(key, None)  # a resume's prompt holds the reasoning

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import msgspec
 
 from ...base.codec import Json, dumps
@@ -67,7 +69,7 @@ class StreamSink(Sink):
     def id(self) -> str:
         return self._envelope.id
 
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: bool) -> bytes:
+    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
         chunk = origin if type(origin) is Chunk else Chunk.of(origin)
         choice = self._choices.get(chunk.choice) or self._choice(chunk.choice, chunk.payload)
         if self._is_superseded:
@@ -108,7 +110,7 @@ class StreamSink(Sink):
     def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
         if not self._choices[probe.choice].is_idle:
             return None
-        out = self.feed([event], probe, is_undecided=False)
+        out = self.feed([event], probe, is_undecided=lambda: False)
         if out is probe.raw:
             return as_it_came
         parts = out.split(dumps(event.text))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from ...base.codec import Json, as_text, dumps
@@ -37,7 +38,7 @@ class BridgeSink(Sink):
     def id(self) -> str:
         return as_text(self._response["id"])
 
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: bool) -> bytes:
+    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
         self._writer.check()
         out = self._write([*events, Answer(origin.refusal)] if origin.refusal else events)
         return KEEP_ALIVE if self._streaming and self._keepalive.is_due(out) else out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from ...base.codec import Json, as_object, as_objects, dumps
@@ -44,7 +45,7 @@ class InPlaceSink(Sink):
     def style(self) -> object:
         return self._style
 
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: bool) -> bytes:
+    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
         if origin.raw:
             self._writer.check()
         if not isinstance(origin, ItemEvent):
@@ -54,7 +55,7 @@ class InPlaceSink(Sink):
             self._items[origin.item] = relayed(origin.item, self._outbox, self._writer)
         is_last = origin.stage in (Stage.DONE, Stage.BROKEN_OFF)
         item = self._items.pop(origin.item) if is_last else self._items[origin.item]
-        item.feed(origin, events, is_undecided)
+        item.feed(origin, events, is_undecided())
         out = self._drain()
         self._style = (item, item.is_rewritten, out == origin.raw) if out else None
         return out
