@@ -247,3 +247,9 @@ def test_a_limit_holds_in_an_unstreamed_response():
     two = [{"id": id, "type": "function", "function": {"name": "tides", "arguments": "{}"}} for id in "ab"]
     result = run(message(tool_calls=two), request={"stream": False, "tools": tools("tides")}, max_calls=1)
     assert (result.status, "max_calls=1" in result.error) == (502, True)
+
+
+def test_a_lost_call_that_spent_the_budget_ends_in_length():
+    header = "<|start|>assistant<|channel|>commentary to=functions.tides<|end|>"
+    result = run(stream(THINK, header, used=usage(5, 7)), request={"tools": tools("tides"), "max_tokens": 7})
+    assert result.brief == ("Think.", "", [], "length")

@@ -234,3 +234,8 @@ def test_an_unstreamed_completion_becomes_a_chat_completion():
 def test_only_a_refusal_sends_a_completions_request_to_the_chat_route(status, paths):
     result = run(Body({"error": {"message": "no"}}, status), stream("Hi"), owner="vllm", source="completions")
     assert result.upstream.paths == ["completions", "chat/completions"][:paths]
+
+
+def test_a_resume_goes_on_in_mid_message_where_only_the_chat_route_gives_ids():
+    result = run(tapped(THINK + FINAL + "H", FAIL), completion("i<|return|>", with_ids=False), owner="nvidia")
+    assert result.brief == ("Think.", "Hi", [], "stop")

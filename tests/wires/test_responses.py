@@ -339,3 +339,10 @@ def test_cleaning_a_name_in_the_history_leaves_its_arguments_as_they_are():
     call = {"type": "function_call", "call_id": "c", "name": "tides<|channel|>commentary", "arguments": {"a": 1}}
     sent = ask(response_stream(GOOD), request={"input": [call]}).upstream.requests[0]["input"]
     assert sent == [call | {"name": "tides"}]
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_the_bridge_answers_in_the_form_that_the_client_wants(streamed):
+    result = bridge(message(content="Hi") if streamed else stream("Hi"), streamed=streamed)
+    assert result.body.startswith(b"event:" if streamed else b"{")
+    assert assemble_response(result) == ("", "Hi", [], "completed")
