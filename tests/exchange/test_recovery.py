@@ -253,3 +253,22 @@ def test_a_lost_call_that_spent_the_budget_ends_in_length():
     header = "<|start|>assistant<|channel|>commentary to=functions.tides<|end|>"
     result = run(stream(THINK, header, used=usage(5, 7)), request={"tools": tools("tides"), "max_tokens": 7})
     assert result.brief == ("Think.", "", [], "length")
+
+
+def test_usage_after_a_retry_has_the_first_generations_prompt_and_cache():
+    first = usage(5, 7) | {"prompt_tokens_details": {"cached_tokens": 2}}
+    second = usage(6, 3) | {"prompt_tokens_details": {"cached_tokens": 6}}
+    request = {"stream_options": {"include_usage": True}}
+    result = run(stream({"reasoning": "a"}, used=first), stream("Hi", used=second), request=request)
+    assert [event["usage"] for event in result.events if event.get("usage")] == [first | usage(5, 10)]
+
+
+def test_a_retry_streams_although_the_failed_generation_had_finished():
+    result = run(stream({"reasoning": "a"}), stream("H", "i"))
+    assert (result.brief, result.repairs) == (("a", "Hi", [], "stop"), {"retried"})
+
+
+def test_a_raw_call_that_was_open_at_a_parse_error_is_not_sent_twice():
+    first = [*stream(THINK, CALL, "{}", finish=None), error_event(HEADER_ERROR), DONE]
+    result = run(first, stream(CALL, '{"a":1}'), request={"tools": tools("tides")})
+    assert result.brief[2:] == ([("tides", '{"a":1}')], "tool_calls")

@@ -239,3 +239,16 @@ def test_only_a_refusal_sends_a_completions_request_to_the_chat_route(status, pa
 def test_a_resume_goes_on_in_mid_message_where_only_the_chat_route_gives_ids():
     result = run(tapped(THINK + FINAL + "H", FAIL), completion("i<|return|>", with_ids=False), owner="nvidia")
     assert result.brief == ("Think.", "Hi", [], "stop")
+
+
+def test_a_resume_from_text_takes_half_a_character():
+    script = stream({"reasoning": "So \ud83c"})
+    result = run(script, completion("Hi<|return|>", with_ids=False), owner="sglang")
+    assert (result.upstream.paths[-1], result.brief[1]) == ("completions", "Hi")
+
+
+def test_usage_after_a_resume_from_text_does_not_count_the_reasoning_as_prompt():
+    request = {"stream_options": {"include_usage": True}}
+    result = run(stream({"reasoning": "So."}), completion("Hi<|return|>", False), owner="sglang", request=request)
+    before_the_turn = len(result.upstream.requests[1]["prompt"]) - len(tokens(resumed_from(result)))
+    assert result.events[-1]["usage"]["prompt_tokens"] == before_the_turn

@@ -43,3 +43,10 @@ def test_ids_that_the_client_asked_for_hold_only_the_answer():
     result = run(script, request={**EXCLUDED, "return_token_ids": True}, owner="vllm")
     ids = [id for event in result.events for id in event["choices"][0].get("token_ids") or ()]
     assert (result.brief[:2], ids) == (("", "Hi there"), tokens("Hi there"))
+
+
+def test_logprobs_of_an_answer_of_several_tokens_are_kept():
+    entries = [{"token": token, "logprob": -1} for token in (THINK, FINAL, "H", "i", "!")]
+    script = [chunk({"role": "assistant", "content": THINK + FINAL + "Hi!"}, logprobs={"content": entries})]
+    result = run([*script, chunk({}, "stop"), DONE], request=EXCLUDED)
+    assert result.events[0]["choices"][0]["logprobs"] == {"content": entries[2:]}

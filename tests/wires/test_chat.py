@@ -298,3 +298,21 @@ def test_a_changed_finish_reason_is_named():
 def test_the_upstream_is_offered_only_an_encoding_that_both_can_read(offered, sent):
     result = run(stream("Hi"), headers=[(b"accept-encoding", offered)])
     assert dict(result.upstream.scopes[0]["headers"])[b"accept-encoding"] == sent
+
+
+def test_a_usage_chunk_with_no_envelope_gets_one():
+    script = stream("Hi")
+    script.insert(-1, event({"choices": [], "usage": usage(1, 2)}))
+    assert run(script).events[-1] == {**ENVELOPE, "choices": [], "usage": usage(1, 2)}
+
+
+def test_reasoning_that_ends_like_the_start_of_a_closing_tag_is_kept():
+    assert run(stream("<think>So </th", finish="length")).brief == ("So </th", "", [], "length")
+
+
+def test_usage_on_every_chunk_keeps_its_counts_when_it_repeats():
+    script = stream()
+    script[1:1] = [chunk({"content": text}, top={"usage": usage(1, 2)}) for text in (FINAL, *"abcdefgh")]
+    assert [one["usage"] for one in run(script).events if one["choices"][0]["delta"].get("content")] == [
+        usage(1, 2)
+    ] * 8

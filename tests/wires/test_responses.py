@@ -310,6 +310,7 @@ def test_a_leaked_call_in_the_history_keeps_its_arguments_and_its_result(mode):
         ({"text": {"format": {"type": "text"}}}, "response_format", None),
         ({"text": {"format": {"type": "json_object"}}}, "response_format", {"type": "json_object"}),
         ({"tool_choice": "required"}, "tool_choice", "required"),
+        ({"tool_choice": "auto"}, "tool_choice", "auto"),
     ],
 )
 def test_the_bridge_converts_the_simple_forms(fields, name, sent):
