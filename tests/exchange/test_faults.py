@@ -162,3 +162,16 @@ def test_a_bug_of_our_own_is_an_error_and_logs_no_text(monkeypatch, caplog, plac
     assert result.brief[3] == "error"
     assert "ZeroDivisionError" in caplog.text
     assert "IT IS" not in caplog.text
+
+
+def test_the_app_hears_a_disconnect_when_the_client_leaves():
+    heard = []
+
+    async def app(scope, receive, send):
+        async def listen():
+            heard.append(await receive())
+
+        await Upstream([[*stream("Hi", finish=None), listen]])(scope, receive, send)
+
+    anyio.run(lambda: post(HarmonyMiddleware(app, engine="generic"), request_with(), leave_after=2))
+    assert heard == [{"type": "http.disconnect"}]

@@ -221,3 +221,11 @@ def test_a_fence_is_known_however_its_backticks_are_cut():
 
 def test_a_header_with_no_message_marker_keeps_text_from_each_of_its_parts():
     check(f"{THINK}{A}<|channel|>final One <|constrain|>json two<|return|>", ("Think.", "One two"))
+
+
+def test_backticks_after_a_code_span_open_no_fence():
+    check(f"{THINK}{FINAL}`a` ```\nb<|return|>junk", ("Think.", "`a` ```\nb", [], "stop"))
+
+
+def test_white_space_around_whole_arguments_stays():
+    check(f"{CALL} {{}} \n<|call|>", ("", "", [("tides", " {} \n")], "tool_calls"))

@@ -129,3 +129,9 @@ def test_real_text_keeps_its_bytes_and_takes_the_fast_path(engine):
     fast, _, taken = both_paths(packets)
     assert fast.body == b"".join(packets)
     assert taken > 0.95 * len(packets)
+
+
+def test_events_that_share_a_packet_take_the_fast_path_too():
+    packet = b"".join(stream(*PLAIN * 10))
+    fast, _, taken = both_paths([packet])
+    assert (fast.body, taken > 30) == (packet, True)

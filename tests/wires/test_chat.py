@@ -316,3 +316,10 @@ def test_usage_on_every_chunk_keeps_its_counts_when_it_repeats():
     assert [one["usage"] for one in run(script).events if one["choices"][0]["delta"].get("content")] == [
         usage(1, 2)
     ] * 8
+
+
+def test_a_finished_choice_does_not_wait_for_the_others():
+    first = [chunk({"role": "assistant", "content": "Hi"}), chunk({}, "stop")]
+    second = [chunk({"role": "assistant", "content": "Ho"}, index=1), chunk({}, "stop", index=1), DONE]
+    result = run([*first, *second], request={"n": 2})
+    assert result.body == result.upstream.sent
