@@ -13,7 +13,7 @@ demo: .venv/.server
 	$(BIN)/harmony-sse demo
 
 test: $(VOCABULARY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check
