@@ -3,13 +3,34 @@
 from __future__ import annotations
 
 from ..base.codec import Json, as_object, as_objects, as_requested_count, as_text
+from ..engines import Engine
 from ..harmony.tools import Tools
 from ..request.conversation import Tool
 from ..request.efforts import nearest_effort
+from ..request.format import RequestFormat
 from ..request.options import Options
+from ..request.refusals import Change, Changes
 
 BUDGET_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _EFFORT_INSIDE = {"reasoning": "effort", "chat_template_kwargs": "reasoning_effort"}
+
+
+class OpenAIRequest(RequestFormat):
+    """The changes that both formats make alike."""
+
+    def with_change(self, request: Json, change: Change, allowed: Changes, engine: Engine) -> Json | None:
+        match change:
+            case Change.EFFORT:
+                return _with_nearest_effort(request)
+            case Change.WITHHOLD_EXCLUSION:
+                return _without_exclusion(request)
+        return None
+
+    def with_budget(self, request: Json, tokens: int) -> Json:
+        budgets = {key: tokens for key in BUDGET_FIELDS if request.get(key)}
+        if (as_requested_count(request.get("min_tokens")) or 0) > tokens:
+            budgets["min_tokens"] = tokens
+        return request | budgets
 
 
 def options_of(request: Json) -> Options:
@@ -40,7 +61,7 @@ def effort_of(request: Json) -> str:
     return str(effort)
 
 
-def with_nearest_effort(request: Json) -> Json | None:
+def _with_nearest_effort(request: Json) -> Json | None:
     changes: Json = {}
     if nearest := nearest_effort(request.get("reasoning_effort")):
         changes["reasoning_effort"] = nearest
@@ -50,7 +71,7 @@ def with_nearest_effort(request: Json) -> Json | None:
     return request | changes if changes else None
 
 
-def without_exclusion(request: Json) -> Json | None:
+def _without_exclusion(request: Json) -> Json | None:
     """Engines mishandle both ways to exclude reasoning, so it is done here."""
     if not _excludes_reasoning(request):
         return None
@@ -61,13 +82,6 @@ def without_exclusion(request: Json) -> Json | None:
         if not changed["reasoning"]:
             del changed["reasoning"]
     return changed
-
-
-def with_budget(request: Json, tokens: int) -> Json:
-    budgets = {key: tokens for key in BUDGET_FIELDS if request.get(key)}
-    if (as_requested_count(request.get("min_tokens")) or 0) > tokens:
-        budgets["min_tokens"] = tokens
-    return request | budgets
 
 
 def _excludes_reasoning(request: Json) -> bool:

@@ -11,7 +11,11 @@ from ...request.conversation import Message, PastCall
 REASONING_KEYS = ("reasoning", "reasoning_content")
 
 
-def read_message(entry: Any) -> Message:
+def read_messages(request: Json) -> tuple[Message, ...]:
+    return tuple(map(_read_message, _entries(request)))
+
+
+def _read_message(entry: Any) -> Message:
     if not isinstance(entry, dict):
         return Message("", is_plain=False, origin=entry)
     role = as_text(entry.get("role"))

@@ -8,14 +8,13 @@ from ...base.codec import Json, as_object, as_objects, as_requested_count
 from ...engines import Engine
 from ...harmony.markers import TERMINATOR_IDS
 from ...request.conversation import Conversation, Message
-from ...request.format import RequestFormat
 from ...request.options import Options
 from ...request.refusals import Change, Changes
 from .. import openai_fields
 from . import completions, history, ids
 
 
-class ChatRequest(RequestFormat):
+class ChatRequest(openai_fields.OpenAIRequest):
     route = "chat/completions"
 
     def options(self, request: Json) -> Options:
@@ -34,10 +33,9 @@ class ChatRequest(RequestFormat):
         )
 
     def read(self, request: Json) -> Conversation:
-        entries = request.get("messages")
         return Conversation(
             request,
-            tuple(map(history.read_message, entries)) if isinstance(entries, list) else (),
+            history.read_messages(request),
             openai_fields.tools_of(request),
             openai_fields.effort_of(request),
             continues_last_message=_begins_elsewhere(request),
@@ -58,14 +56,7 @@ class ChatRequest(RequestFormat):
             case Change.AVOID_REASONING:
                 spare = None if Change.AVOID_REASONING_CONTENT in allowed else "reasoning_content"
                 return history.with_reasoning_moved(request, "reasoning", spare)
-            case Change.EFFORT:
-                return openai_fields.with_nearest_effort(request)
-            case Change.WITHHOLD_EXCLUSION:
-                return openai_fields.without_exclusion(request)
-        return None
-
-    def with_budget(self, request: Json, tokens: int) -> Json:
-        return openai_fields.with_budget(request, tokens)
+        return super().with_change(request, change, allowed, engine)
 
     def as_completion(self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
         return completions.completion_request(request, engine, prompt, budget, spent)

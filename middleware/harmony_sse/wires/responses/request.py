@@ -8,14 +8,13 @@ from typing import Any
 from ...base.codec import Json, as_object, as_text
 from ...engines import Engine
 from ...request.conversation import Conversation, Message, PastCall
-from ...request.format import RequestFormat
 from ...request.options import Options
 from ...request.refusals import Change, Changes
 from .. import openai_fields
 from .items import text_of
 
 
-class ResponsesRequest(RequestFormat):
+class ResponsesRequest(openai_fields.OpenAIRequest):
     route = "responses"
 
     def options(self, request: Json) -> Options:
@@ -36,14 +35,7 @@ class ResponsesRequest(RequestFormat):
         match change:
             case Change.AVOID_REASONING | Change.AVOID_REASONING_CONTENT:
                 return _without_reasoning(request)
-            case Change.EFFORT:
-                return openai_fields.with_nearest_effort(request)
-            case Change.WITHHOLD_EXCLUSION:
-                return openai_fields.without_exclusion(request)
-        return None
-
-    def with_budget(self, request: Json, tokens: int) -> Json:
-        return openai_fields.with_budget(request, tokens)
+        return super().with_change(request, change, allowed, engine)
 
 
 def _items(request: Json) -> list[Any]:
