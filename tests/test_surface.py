@@ -26,7 +26,7 @@ not_a_call lost_recipient reasoning_effort"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each layer imports only from itself and from the layers before it.
 LAYERS = [
-    "base repairs engines settings",
+    "base repairs engines models settings",
     "harmony",
     "request",
     "pipeline",

@@ -6,9 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .base.codec import Json, as_count, as_object, as_objects, as_text
+from .base.codec import Json
 
-DEFAULT_CONTEXT = 131_072  # both gpt-oss models
 _RAW_OUTPUT = {"skip_special_tokens": False}
 _RAW_AND_STOPPING = {**_RAW_OUTPUT, "stop_token_ids": [200002, 200012]}
 
@@ -66,7 +65,7 @@ REASONING_BESIDE_CONTENT = re.compile(r"both content and thinking")  # gpt-oss's
 @dataclass(frozen=True, slots=True)
 class Engine:
     name: str
-    owned_by: str = ""  # how it signs its models in /v1/models
+    signatures: tuple[str, ...] = ()  # its `owned_by` in /v1/models
     reasoning_field: str = "reasoning_content"  # where it writes reasoning, or "both"
     history_fields: tuple[str, ...] = ()  # where it reads replayed reasoning
     tap: Literal["return_token_ids", "nvext"] | None = None  # how to ask for token ids
@@ -76,74 +75,50 @@ class Engine:
     strict_tools: bool = False  # whether it enforces `strict` and `tool_choice` with a Harmony grammar
 
 
+VLLM = Engine(
+    "vllm",
+    signatures=("vllm", "vllm-frontend-rs"),
+    reasoning_field="reasoning",
+    history_fields=("reasoning", "reasoning_content"),
+    tap="return_token_ids",
+    completions=True,
+    raw_fields=_RAW_AND_STOPPING,
+    strict_tools=True,
+)
+DYNAMO = Engine(
+    "dynamo",
+    signatures=("nvidia",),
+    history_fields=("reasoning_content",),
+    tap="nvext",
+    completions=True,
+)
+SGLANG = Engine(
+    "sglang",
+    signatures=("sglang",),
+    history_fields=("reasoning_content",),
+    completions=True,
+    raw_fields={**_RAW_AND_STOPPING, "no_stop_trim": True},
+    prefers_completions=True,
+    strict_tools=True,
+)
+TENSORRT_LLM = Engine(
+    "tensorrt-llm",
+    signatures=("tensorrt_llm",),
+    reasoning_field="both",
+    history_fields=("reasoning_content",),
+    completions=True,
+    raw_fields=_RAW_AND_STOPPING,
+    prefers_completions=True,
+)
+# Its /v1/completions would skip the grammar that it holds every call to, so a retry is the better cure.
+LLAMACPP = Engine("llamacpp", signatures=("llamacpp",), history_fields=("reasoning_content",), raw_fields={})
+OLLAMA = Engine("ollama", signatures=("library",), reasoning_field="reasoning", history_fields=("reasoning",))
+# Providers give no tokens and take no rendered prompt. Most sign a model with its maker's name, and so are generic.
+HOSTED = Engine("hosted", signatures=("Cerebras", "fireworks"))
 GENERIC = Engine("generic")
 
-ENGINES = {
-    engine.name: engine
-    for engine in (
-        Engine(
-            "vllm",
-            owned_by="vllm",
-            reasoning_field="reasoning",
-            history_fields=("reasoning", "reasoning_content"),
-            tap="return_token_ids",
-            completions=True,
-            raw_fields=_RAW_AND_STOPPING,
-            strict_tools=True,
-        ),
-        Engine("dynamo", "nvidia", history_fields=("reasoning_content",), tap="nvext", completions=True),
-        Engine(
-            "sglang",
-            owned_by="sglang",
-            history_fields=("reasoning_content",),
-            completions=True,
-            raw_fields={**_RAW_AND_STOPPING, "no_stop_trim": True},
-            prefers_completions=True,
-            strict_tools=True,
-        ),
-        Engine(
-            "tensorrt-llm",
-            owned_by="tensorrt_llm",
-            reasoning_field="both",
-            history_fields=("reasoning_content",),
-            completions=True,
-            raw_fields=_RAW_AND_STOPPING,
-            prefers_completions=True,
-        ),
-        # Its /v1/completions would skip the grammar that it holds every call to, so a retry is the better cure.
-        Engine("llamacpp", "llamacpp", history_fields=("reasoning_content",), raw_fields={}),
-        Engine("ollama", "library", reasoning_field="reasoning", history_fields=("reasoning",)),
-        GENERIC,
-    )
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Model:
-    """What is known about one model of the upstream."""
-
-    engine: Engine = GENERIC
-    root: str = ""  # the model that an alias stands for
-    context: int = DEFAULT_CONTEXT
+ENGINES = {engine.name: engine for engine in (VLLM, DYNAMO, SGLANG, TENSORRT_LLM, LLAMACPP, OLLAMA, HOSTED, GENERIC)}
 
 
 def engine_signed(owned_by: object) -> Engine:
-    return next((engine for engine in ENGINES.values() if engine.owned_by == owned_by), GENERIC)
-
-
-def models_in(listing: Json, named: Engine | None = None) -> dict[str, Model]:
-    """The models in an answer from /v1/models, by name."""
-    models = {}
-    for model in as_objects(listing.get("data")):
-        name = as_text(model.get("id"))
-        engine = named or engine_signed(model.get("owned_by"))
-        models[name] = Model(engine, as_text(model.get("root")), _context_of(model))
-    return models
-
-
-def _context_of(model: Json) -> int:
-    meta = as_object(model.get("meta"))
-    for size in (model.get("max_model_len"), model.get("context_window"), meta.get("n_ctx")):
-        if context := as_count(size):
-            return context
-    return DEFAULT_CONTEXT
+    return next((engine for engine in ENGINES.values() if owned_by in engine.signatures), GENERIC)

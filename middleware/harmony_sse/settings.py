@@ -80,7 +80,7 @@ class Settings:
         return cls(**_from_environment() | options)
 
     def claims(self, *names: str) -> bool:
-        """Whether any of a model's names, its own or its root's, is one of `models`."""
+        """Whether any of a model's names is one of `models`."""
         return any(fnmatchcase(name[:_MAX_NAME].lower(), pattern) for name in names for pattern in self.models)
 
 

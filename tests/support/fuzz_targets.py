@@ -7,10 +7,11 @@ from harmony_sse import Settings
 from harmony_sse.base.codec import dumps, load_object
 from harmony_sse.base.errors import Refusal
 from harmony_sse.base.sse import Framer, data_of, is_done
-from harmony_sse.engines import ENGINES, Model
+from harmony_sse.engines import ENGINES
 from harmony_sse.filters import FILTERS
 from harmony_sse.harmony.ending import OnEmpty
 from harmony_sse.harmony.markers import MARKERS
+from harmony_sse.models import Model
 from harmony_sse.pipeline.parts import Parts
 from harmony_sse.pipeline.reply import Reply
 from harmony_sse.request.options import Options

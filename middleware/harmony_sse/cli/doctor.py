@@ -10,11 +10,12 @@ from rich.text import Text
 
 from ..base.codec import Json, as_object, as_objects, as_text
 from ..base.upstream_errors import complaint_in
-from ..engines import DEFAULT_CONTEXT, GENERIC, Engine, models_in
+from ..engines import GENERIC, Engine
 from ..exchange.library import Loader
 from ..harmony.header import opens_with_header
 from ..harmony.markers import CALL, CHANNEL, ID_OF
 from ..harmony.spellings import spelling_of
+from ..models import DEFAULT_CONTEXT, models_in
 from ..request.prompt import Library, render_prompt
 from ..settings import Settings
 from ..wires.chat import ids
@@ -79,7 +80,7 @@ class _Doctor:
         status, listing = await self._upstream.ask("models")
         models = models_in(listing) if status == 200 else {}
         settings = Settings()
-        claimed = [name for name, model in models.items() if settings.claims(name, model.root)]
+        claimed = [name for name, model in models.items() if settings.claims(name, *model.names)]
         self._model = self._model or next(iter(claimed or models), None)
         if self._model is None or status in _UNAUTHORIZED + _UNREACHABLE:
             self._say("problem", "engine", f"/v1/models: {_complaint(status, listing)}{_advice(status)}")

@@ -15,8 +15,9 @@ import tempfile
 import uvicorn
 from uvicorn.config import LOGGING_CONFIG
 
-from ..engines import ENGINES, GENERIC, Engine, models_in
+from ..engines import ENGINES, GENERIC, Engine
 from ..exchange.library import Loader
+from ..models import models_in
 from ..proxy.options import ProxyOptions
 from ..settings import Settings
 from .upstream import Upstream
@@ -118,7 +119,7 @@ async def _detect(url: str, settings: Settings) -> tuple[Engine | None, str]:
     if not models and status != 404:
         why = f"answered {status}" if status < 500 else "cannot be reached"
         return None, f"engine: not known yet, as /v1/models {why}; it is asked again with the first request"
-    claimed = [model for name, model in models.items() if settings.claims(name, model.root)]
+    claimed = [model for name, model in models.items() if settings.claims(name, *model.names)]
     candidates = claimed or list(models.values())
     engine = candidates[0].engine if candidates else GENERIC
     return engine, f"engine: {engine.name}"

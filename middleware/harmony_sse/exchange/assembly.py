@@ -73,7 +73,7 @@ class Assembly:
             return None
         name = as_text(request.get("model"))
         model = await self._discovery.model(name, scope, wire.route, deadline)
-        is_claimed = settings.claims(name, model.root)
+        is_claimed = settings.claims(name, *model.names)
         find_way = partial(_way_for, wire, bridge if is_claimed else None, request, body.data)
         way = await in_thread(find_way) if is_large else find_way()
         if way is None:

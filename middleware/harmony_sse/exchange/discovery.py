@@ -10,7 +10,8 @@ import anyio
 from starlette.types import ASGIApp, Scope
 
 from ..base.codec import load_object
-from ..engines import ENGINES, GENERIC, Engine, Model, models_in
+from ..engines import ENGINES, GENERIC, Engine
+from ..models import Model, models_in
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
 from .background import Background
@@ -72,6 +73,8 @@ class _Listing:
         return monotonic() >= self._stale_at
 
     def model(self, name: str) -> Model:
+        if not name and self._unlisted.engine is not GENERIC:
+            return next(iter(self._models.values()), self._unlisted)  # an engine serves its first by default
         return self._models.get(name, self._unlisted)
 
     async def refresh(self, app: ASGIApp, scope: Scope, deadline: float) -> None:
@@ -128,7 +131,7 @@ class _Listing:
         self._models = (self._models | models) if len(self._models) < _MAX_MODELS else models
         engines = {model.engine.name for model in models.values()}
         if len(engines) == 1:  # llama.cpp serves its one model under any name
-            self._unlisted = replace(next(iter(models.values())), root="")
+            self._unlisted = replace(next(iter(models.values())), names=())
         else:
             self._unlisted = Model(self._named or GENERIC)
         if not before:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ..base.codec import Json
 from ..base.errors import Failure
-from ..engines import Model
 from ..harmony.ending import Ending, OnEmpty
 from ..harmony.events import Answer, Event, Reasoning
 from ..harmony.fields import Content
+from ..models import Model
 from ..repairs import Repair
 from ..request.options import Options
 from ..request.upstream_request import UpstreamRequest

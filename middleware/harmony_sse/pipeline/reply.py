@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..base.errors import Failure, LimitExceeded, Refusal
-from ..engines import Model
 from ..harmony.ending import Ending, StopSigns, of_all_choices
+from ..models import Model
 from ..repairs import Repair
 from ..request.options import Options
 from ..request.upstream_request import Progress, UpstreamRequest

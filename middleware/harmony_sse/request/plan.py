@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ..base.codec import Json, dumps, loads
 from ..base.errors import BadRequest
-from ..engines import Model
+from ..models import Model
 from ..settings import Settings
 from . import history
 from .conversation import Conversation
