@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import Enum, auto
 
 from .base.codec import Json
 
@@ -55,6 +55,8 @@ UNKNOWN_FIELD = re.compile(
 CONTEXT_TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|too long|too many tokens|(?:prompt|input|model) len|reduce the length"
 )
+CONTEXT_LIMIT = re.compile(r"maximum context length (?:is|of) (\d{1,9}) tokens")
+TOKENS_REQUESTED = re.compile(r"requested (?:a total of )?(\d{1,9}) tokens")  # SGLang adds its draft tokens
 LIST_OF_FIELDS = re.compile(r"expected one of.*", re.DOTALL)  # it names fields that are not at fault
 NO_ROUTE = re.compile(r"route|^(?:file |page )?not (?:found|implemented|allowed)\.?$")
 BAD_ROLE = re.compile(r"(?:unknown|invalid|unexpected)(?: message)? role")
@@ -62,17 +64,43 @@ BAD_ARGUMENTS = re.compile(r"\barguments\b|expecting value")
 REASONING_BESIDE_CONTENT = re.compile(r"both content and thinking")  # gpt-oss's own chat template
 
 
+class Tap(Enum):
+    """How an engine is asked for its tokens."""
+
+    TOKEN_IDS = auto()
+    NVEXT = auto()
+
+
+class Preference(Enum):
+    """When /v1/completions loses less than the chat route, whose parser drops text silently."""
+
+    NEVER = auto()
+    WITHOUT_IDS = auto()  # in the releases whose chat route sends none
+    ALWAYS = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Engine:
     name: str
     signatures: tuple[str, ...] = ()  # its `owned_by` in /v1/models
+    package: str = ""  # of its server, where to be mounted in that changes the way in
+
+    # Its chat route.
     reasoning_field: str = "reasoning_content"  # where it writes reasoning, or "both"
     history_fields: tuple[str, ...] = ()  # where it reads replayed reasoning
-    tap: Literal["return_token_ids", "nvext"] | None = None  # how to ask for token ids
-    completions: bool = False  # whether a failed turn can be resumed through /v1/completions
-    raw_fields: Json = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep them
-    prefers_completions: bool = False  # it has no tap, and its chat parser loses text silently
+    tap: Tap | None = None
     strict_tools: bool = False  # whether it enforces `strict` and `tool_choice` with a Harmony grammar
+    default_effort: str = ""  # where it is not Harmony's
+    streams_usage: bool = False  # without being asked to
+    shows_forbidden_tools: bool = False  # they stay in the prompt under `tool_choice: "none"`
+    damages_history: bool = False
+
+    # Its /v1/completions.
+    completions: bool = False  # whether it is fit for a rendered prompt
+    completions_tap: Tap | None = None
+    raw_fields: Json = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep the markers
+    chat_only_fields: tuple[str, ...] = ()  # that it would refuse or ignore
+    prefers_completions: Preference = Preference.NEVER
 
 
 VLLM = Engine(
@@ -80,35 +108,51 @@ VLLM = Engine(
     signatures=("vllm", "vllm-frontend-rs"),
     reasoning_field="reasoning",
     history_fields=("reasoning", "reasoning_content"),
-    tap="return_token_ids",
-    completions=True,
-    raw_fields=_RAW_AND_STOPPING,
+    tap=Tap.TOKEN_IDS,
     strict_tools=True,
+    shows_forbidden_tools=True,
+    completions=True,
+    completions_tap=Tap.TOKEN_IDS,
+    raw_fields=_RAW_AND_STOPPING,
+    chat_only_fields=("return_prompt_text",),
 )
 DYNAMO = Engine(
     "dynamo",
     signatures=("nvidia",),
     history_fields=("reasoning_content",),
-    tap="nvext",
+    tap=Tap.NVEXT,
+    damages_history=True,
     completions=True,
+    completions_tap=Tap.NVEXT,
+    prefers_completions=Preference.WITHOUT_IDS,
 )
 SGLANG = Engine(
     "sglang",
     signatures=("sglang",),
+    package="sglang",
     history_fields=("reasoning_content",),
-    completions=True,
-    raw_fields={**_RAW_AND_STOPPING, "no_stop_trim": True},
-    prefers_completions=True,
     strict_tools=True,
-)
+    completions=True,
+    completions_tap=Tap.TOKEN_IDS,
+    raw_fields=_RAW_AND_STOPPING,
+    chat_only_fields=(
+        "input_ids", "return_input_ids_in_sglext", "return_meta_info", "return_output_ids_in_sglext",
+        "return_prompt_token_ids", "return_sampling_mask",
+    ),
+    prefers_completions=Preference.ALWAYS,
+)  # fmt: skip
 TENSORRT_LLM = Engine(
     "tensorrt-llm",
     signatures=("tensorrt_llm",),
+    package="tensorrt_llm",
     reasoning_field="both",
     history_fields=("reasoning_content",),
+    default_effort="low",
+    streams_usage=True,
     completions=True,
     raw_fields=_RAW_AND_STOPPING,
-    prefers_completions=True,
+    chat_only_fields=("cache_salt",),
+    prefers_completions=Preference.ALWAYS,
 )
 # Its /v1/completions would skip the grammar that it holds every call to, so a retry is the better cure.
 LLAMACPP = Engine("llamacpp", signatures=("llamacpp",), history_fields=("reasoning_content",), raw_fields={})

@@ -45,7 +45,7 @@ class Settings:
     models: Sequence[str] = setting(("*gpt?oss*", "*gptoss*"), "Model names to claim; * and ? are wildcards.")
     mode: str = setting("repair", "Repair, or only log and count.", ("repair", "observe"))
     engine: str = setting("auto", "The engine; auto asks /v1/models.", ("auto", *ENGINES))
-    source: str = setting("chat", "The upstream route that serves chat.", ("chat", "completions"))
+    source: str = setting("auto", "The upstream route that serves chat.", ("auto", "chat", "completions"))
     responses: str = setting("repair", "How /v1/responses is served.", ("repair", "bridge"))
     tap: bool = setting(True, "Ask the engine for token ids.")
     resume: bool = setting(True, "Continue a failed turn through /v1/completions.")

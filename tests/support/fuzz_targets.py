@@ -17,6 +17,7 @@ from harmony_sse.pipeline.reply import Reply
 from harmony_sse.request.options import Options
 from harmony_sse.request.plan import Plan
 from harmony_sse.request.upstream_request import UpstreamRequest
+from harmony_sse.request.ways import Ways
 from harmony_sse.wires import WIRES
 from harmony_sse.wires.responses.to_chat import to_chat
 from harmony_sse.wires.wire import NeedsRoute
@@ -87,7 +88,9 @@ def request(data):
         if asked := load_object(data):
             before = dumps(asked)
             for format in (wire.native.request for wire in WIRES):
-                plan = Plan(data, format, format.options(asked), SETTINGS, Model(ENGINES["sglang"]), frozenset(), None)
+                options, model = format.options(asked), Model(ENGINES["sglang"])
+                ways = Ways(options, SETTINGS, model.engine, frozenset(), has_library=False, is_next_to_engine=True)
+                plan = Plan(data, format, options, SETTINGS, model, None, ways)
                 assert others(load_object(plan.first(plan.read(asked)).take_body())) == others(asked)
             assert dumps(asked) == before
             dumps(to_chat(asked))

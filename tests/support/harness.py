@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import anyio
 
 from harmony_sse import HarmonyMiddleware
+from harmony_sse.exchange.host import Forwarder
 from tests.conformance import check
 from tests.support.vocabulary import FOLDER
 
@@ -165,6 +166,10 @@ class Upstream:
         await send({"type": "http.response.body", "body": b""})
 
 
+class Proxied(Upstream, Forwarder):
+    """The same, as the proxy reaches it."""
+
+
 @dataclass
 class Result:
     status: int = 0
@@ -259,3 +264,16 @@ def run(*scripts, request=None, owner=None, backend="asyncio", path=CHAT, header
     app = HarmonyMiddleware(result.upstream, **{"on_repair": result.reports.append, **settings})
     request = request if isinstance(request, bytes) else request_with(request)
     return anyio.run(post, app, request, path, headers, leave_after, result, backend=backend)
+
+
+class Server:
+    """One middleware for several requests, in front of a proxied upstream."""
+
+    def __init__(self, *scripts, owner, **settings):
+        self.upstream, self.reports = Proxied(list(scripts), owner), []
+        self.app = HarmonyMiddleware(self.upstream, on_repair=self.reports.append, **settings)
+
+    def ask(self, fields=None, path=CHAT, headers=()):
+        self.reports.clear()
+        result = Result(upstream=self.upstream, reports=self.reports)
+        return anyio.run(post, self.app, request_with(fields), path, headers, None, result)

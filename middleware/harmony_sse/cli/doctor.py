@@ -117,7 +117,7 @@ class _Doctor:
     async def _chat(self, topic: str, question: str, tapped: bool = False, **fields: object) -> Chunk | None:
         request = self._request(question) | fields
         if tapped:
-            request = ids.asking_for_ids(request, self._engine) or request
+            request = (self._engine.tap and ids.asking_for_ids(request, self._engine.tap)) or request
         status, reply = await self._upstream.ask("chat/completions", request)
         choices = as_objects(reply.get("choices"))
         if status != 200 or not choices:
@@ -154,7 +154,7 @@ class _Doctor:
         """Returns whether the engine sends token ids."""
         if not self._engine.tap:
             self._say("note", "tap", "not possible: this engine sends no token ids")
-            self._wants_completions |= self._engine.prefers_completions
+            self._wants_completions |= self._engine.completions
             return False
         answer = await self._chat("tap", "Say hello.", tapped=True)
         if answer and ID_OF[CHANNEL] in answer.delta.ids:

@@ -17,12 +17,14 @@ from ..pipeline.reply import Reply
 from ..request.options import Options
 from ..request.plan import Plan
 from ..request.upstream_request import Prepared
+from ..request.ways import Ways
 from ..settings import REASONING_FIELDS, Settings
 from ..wires import chat
 from ..wires.wire import Bridge, Native, NeedsRoute, Wire
 from .background import in_thread
 from .body import Body
 from .discovery import MAX_WAIT, Discovery
+from .host import is_next_to_engine
 from .lessons import Lessons, Target
 from .library import Libraries
 from .messages import header
@@ -58,6 +60,7 @@ class _Way(NamedTuple):
 class Assembly:
     def __init__(self, app: ASGIApp, settings: Settings, lessons: Lessons, reporter: Reporter) -> None:
         self.libraries = Libraries(settings, reporter)
+        self._app = app
         self._settings = settings
         self._lessons = lessons
         self._discovery = Discovery(app, settings, reporter)
@@ -84,9 +87,10 @@ class Assembly:
         target = Target(scope["path"].removesuffix(wire.route), format.route, model.engine.name, name)
         can_use_library = is_claimed and (options.may_be_tapped or options.fits_completions)
         library = await self.libraries.library(model.engine, deadline) if can_use_library else None
-        plan = Plan(
-            way.body, format, options, settings, model, self._lessons.about(target), library, way.needs_route_for
-        )
+        is_direct = can_use_library and is_next_to_engine(self._app, scope, model.engine)
+        ways = Ways(options, settings, model.engine, self._lessons.about(target), library is not None, is_direct)
+        model = self._lessons.corrected(target, model)
+        plan = Plan(way.body, format, options, settings, model, library, ways, way.needs_route_for)
         first = await _first_request(plan, way.request, is_large=is_large)
 
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]

@@ -23,7 +23,7 @@ from ..base.errors import Failure, Refusal
 from ..harmony.ending import Ending
 from ..repairs import Outcome
 from ..request.refusals import Complaint
-from ..request.upstream_request import COMPLETIONS, Prepared
+from ..request.upstream_request import Prepared
 from ..settings import Settings
 from .assembly import Job
 from .attempt import Attempt
@@ -31,6 +31,7 @@ from .background import Background, in_thread
 from .budget import RetryBudget
 from .client import Client
 from .handover import Handover
+from .learner import Learner
 from .lessons import Lessons
 from .messages import Scopes
 from .pass_through import PassThrough
@@ -39,10 +40,6 @@ from .reporter import Reporter, describe, outcome_of
 from .response import Response
 
 BUG = Failure("harmony-sse failed while repairing this response; the server's log has the cause", "internal_error", 500)
-_NO_IDS = (
-    "{engine} returned no token ids, so text that its parser drops is lost: "
-    "set source=completions (--source completions, or HARMONY_SSE_SOURCE=completions)"
-)
 _UNREADABLE = Failure("the upstream gave no response that could be read", "upstream_error")
 
 
@@ -69,6 +66,7 @@ class Exchange:
         self._job = job
         self._client = Client(send, job.wire.error_body)
         self._scopes = Scopes(scope, job.wire.route)
+        self._learner = Learner(job, shared.lessons, shared.reporter)
         self._phase = _Phase.OPENING
         self._attempt: Attempt | None = None
         self._handover: Handover | None = None
@@ -142,13 +140,12 @@ class Exchange:
         if attempt.is_passing:
             return
         response = attempt.response
-        if response.request.route == COMPLETIONS and not self._client.gone:
-            self._shared.lessons.note_completions(self._job.target, response.status)
+        if not self._client.gone:
+            self._learner.note_status(response.request, response.status)
         if self._phase is not _Phase.FINISHED and not self._client.gone:
             await attempt.conclude()
             if self._recovery:
-                self._recovery.note_result(response.ending)
-                await self._recover(self._recovery)
+                await self._after_recovery(response, self._recovery)
             else:
                 await self._after_opening(attempt)
         if self._client.gone:
@@ -170,8 +167,7 @@ class Exchange:
     async def _after_refusal(self, attempt: Attempt) -> None:
         """The response is no turn. Unless the plan has something else to send, it goes out as it came."""
         response = attempt.response
-        complaint = Complaint(response.status or 500, response.body)
-        stand_in = await in_thread(self._job.plan.instead, response.request, complaint)
+        stand_in = await in_thread(self._job.plan.instead, response.request, _complaint_in(response))
         if self._client.gone:
             return
         if stand_in:
@@ -186,15 +182,20 @@ class Exchange:
         elif not attempt.exception:
             await self._client.refuse(_UNREADABLE)
 
+    async def _after_recovery(self, response: Response, recovery: Recovery) -> None:
+        if response.ending is None:
+            smaller = await in_thread(self._job.plan.with_smaller_budget, response.request, _complaint_in(response))
+            if smaller and not self._client.gone:
+                await self._try(smaller)
+                return
+        recovery.note_result(response.ending)
+        await self._recover(recovery)
+
     def _accept(self, response: Response) -> None:
         """The upstream has given a turn for this request."""
-        shared = self._shared
         self._first = response
-        shared.budget.note_request()
-        if response.request.lesson:
-            shared.lessons.learn(self._job.target, response.request.lesson)
-        if self._job.reply.lacks_ids and shared.settings.source == "chat":
-            shared.reporter.warn_once(_NO_IDS.format(engine=self._job.target.engine))
+        self._shared.budget.note_request()
+        self._learner.note_first_turn(response.request)
 
     async def _recover(self, recovery: Recovery) -> None:
         prepared = await recovery.next_request()
@@ -240,3 +241,7 @@ class Exchange:
         taken = recovery.steps_taken(recovered=outcome == "healthy") if recovery else []
         extra_tokens = recovery.extra_tokens if recovery else 0
         self._callback = self._shared.reporter.report(describe(self._job.reply, outcome, taken, extra_tokens))
+
+
+def _complaint_in(response: Response) -> Complaint:
+    return Complaint(response.status or 500, response.body)

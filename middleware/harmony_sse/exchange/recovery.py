@@ -26,6 +26,8 @@ class Recovery:
         self._under_way: RecoveryStep | None = None
         self._turned_away: list[RecoveryStep] = []
         self._is_paid_for = False  # the budget has allowed the next generation
+        # Where our own choice of route has failed before any output, the chat route's turn is the first, and is free.
+        self._is_owed_the_chat_route = first.is_our_choice and not self._first_tokens
 
     @property
     def extra_tokens(self) -> int:
@@ -37,9 +39,14 @@ class Recovery:
         return [*self._taken, (self._under_way, "recovered" if recovered else "failed")]
 
     async def next_request(self) -> Prepared | None:
-        if not self.ending.recoverable or not self._generations_left:
+        if not self.ending.recoverable:
             return None
         progress = self._reply.progress()
+        if self._is_owed_the_chat_route:
+            self._under_way = "retry"
+            return await in_thread(self._plan.recover, "retry", self._first, progress)
+        if not self._generations_left:
+            return None
         steps = [step for step in self._plan.steps(self._first, progress) if step not in self._turned_away]
         if not steps or not self._pay_for(steps[0]):
             return None
@@ -52,14 +59,19 @@ class Recovery:
     def note_result(self, ending: Ending | None) -> None:
         """`ending` is None where the upstream's response was no turn."""
         step = self._under_way
+        was_free = self._is_owed_the_chat_route
         self._under_way = None
+        self._is_owed_the_chat_route = False
         if step is None:
             return
         if ending is None or self._generated_nothing(ending):
             self._turned_away.append(step)
             self._taken.append((step, "refused"))
+            if was_free:
+                self._generations_left = 0  # neither route gives a turn
             return
-        self._generations_left -= 1
+        if not was_free:
+            self._generations_left -= 1
         self._is_paid_for = False
         self._taken.append((step, "recovered" if ending.good else "failed"))
         # An empty turn is no better than the error before it.

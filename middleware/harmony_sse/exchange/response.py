@@ -6,6 +6,7 @@ leaves no trace in it.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import Enum, auto
 
 from starlette.types import Message
@@ -126,8 +127,12 @@ class Response:
             out = self._begin() + reply.end(failure)
         else:
             return b""
-        last, self.ending = reply.conclude()
+        last, ending = reply.conclude()
+        self.ending = replace(ending, recoverable=True) if self._leaves_it_to_chat(ending) else ending
         return out + last
+
+    def _leaves_it_to_chat(self, ending: Ending) -> bool:
+        return self.request.is_our_choice and ending.failure is not None and not self._reply.generated
 
     def _begin(self) -> bytes:
         if self._is_begun:

@@ -15,8 +15,9 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..exchange.host import Forwarder
 from ..middleware import HarmonyMiddleware
 from ..settings import Settings
 from .options import ProxyOptions
@@ -27,6 +28,18 @@ HEALTH = "/harmony-sse/health"
 METRICS = "/harmony-sse/metrics"
 
 
+class _Routes(Forwarder):
+    def __init__(self, own: ASGIApp, relay: Relay) -> None:
+        self._own = own
+        self._relay = relay
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] in (HEALTH, METRICS):
+            await self._own(scope, receive, send)
+        else:
+            await self._relay(scope, receive, send)
+
+
 class Proxy:
     def __init__(self, options: ProxyOptions, settings: Settings) -> None:
         self._options = options
@@ -34,17 +47,11 @@ class Proxy:
         transparent = settings.mode == "observe"
         self._relay = Relay(options.upstream, options.connect_timeout, options.read_timeout, transparent)
         routes = [Route(HEALTH, _health), Route(METRICS, _metrics)]
-        self._own_routes = Starlette(routes=routes, lifespan=self._lifespan)
-        self._app = HarmonyMiddleware(self._route, settings)
+        own = Starlette(routes=routes, lifespan=self._lifespan)
+        self._app = HarmonyMiddleware(_Routes(own, self._relay), settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
-
-    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in (HEALTH, METRICS):
-            await self._own_routes(scope, receive, send)
-        else:
-            await self._relay(scope, receive, send)
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:

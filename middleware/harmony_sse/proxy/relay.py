@@ -12,6 +12,7 @@ from yarl import URL
 from ..base.errors import CUT_CONNECTION, Failure, Refusal
 from ..base.sse import DONE, event_of
 from ..exchange.client import Client
+from ..exchange.host import Forwarder
 from ..exchange.messages import Headers, header, is_event_stream, without
 from ..wires import wire_for
 
@@ -29,7 +30,7 @@ _SHUTTING_DOWN = Failure("the proxy is shutting down", "shutting_down", 503)
 _BAD_TARGET = Failure("the request's target must be a path", "invalid_request", 400)
 
 
-class Relay:
+class Relay(Forwarder):
     def __init__(self, upstream: str, connect_timeout: float, read_timeout: float, transparent: bool = False) -> None:
         """`transparent`: when the upstream cuts a stream, cut the client's too, and add no error event."""
         self._transparent = transparent

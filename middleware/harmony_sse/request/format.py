@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ..base.codec import Json
-from ..engines import Engine
+from ..engines import Engine, Tap
 from .conversation import Conversation, Message
 from .options import Options
 from .refusals import Change, Changes
@@ -32,6 +32,14 @@ class RequestFormat(ABC):
 
     @abstractmethod
     def with_budget(self, request: Json, tokens: int) -> Json: ...
+
+    def with_tap(self, request: Json, tap: Tap) -> Json | None:
+        """None where the request asks for its tokens already."""
+        return None
+
+    def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
+        """Whether /v1/completions would do all that the engine's own route does. A resume needs less than that."""
+        return False
 
     def as_completion(
         self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int

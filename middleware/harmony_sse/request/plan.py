@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..base.codec import Json, dumps, loads
@@ -18,10 +19,11 @@ from . import history
 from .conversation import Conversation
 from .format import RequestFormat
 from .options import Options
-from .prompt import Library, render_prompt, render_turn
+from .prompt import Library, as_the_engine_reads, render_prompt, render_turn
 from .prompt_text import Unrenderable
-from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint, Lesson, usual_changes
+from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint, usual_changes
 from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, UpstreamRequest
+from .ways import Ways
 
 _CURES_OF_HISTORY = {
     Change.DROP_REASONING_BESIDE_CONTENT: history.drop_reasoning_beside_content,
@@ -44,8 +46,8 @@ class Plan:
     options: Options
     settings: Settings
     model: Model
-    lessons: frozenset[Lesson]
     library: Library | None
+    ways: Ways
     needs_route_for: str | None = None  # the field that kept the request off the bridge
 
     def read(self, request: Json) -> Conversation:
@@ -54,19 +56,16 @@ class Plan:
 
     def is_slow(self, conversation: Conversation) -> bool:
         """Whether `first` would take too long for the event loop."""
-        return self._begins_with_completions or history.is_slow_to_clean(conversation)
+        return self.ways.begins_with_completions or history.is_slow_to_clean(conversation)
 
     def first(self, conversation: Conversation) -> Prepared:
-        allowed = usual_changes(self.lessons) if self.options.is_claimed_by_name else frozenset()
-        request = UpstreamRequest(self.format.route, self.body, may_resume=self._may_resume, allowed=allowed)
-        if not self._begins_with_completions:
-            return self._for_own_route(conversation, request)
-        try:
-            changed, made = self._changed(conversation, allowed)
-            prompt = self._render(changed)
-            return self._for_completions(changed, request._replace(made=made, prompt_size=len(prompt)), prompt)
-        except Unrenderable:
-            return self._for_own_route(conversation, request)
+        ways = self.ways
+        allowed = usual_changes(ways.lessons) if self.options.is_claimed_by_name else frozenset()
+        request = UpstreamRequest(self.format.route, self.body, may_resume=ways.may_resume, allowed=allowed)
+        if ways.begins_with_completions and self.format.is_kept_by_completions(conversation.request, ways.engine):
+            with suppress(Unrenderable):
+                return self._from_completions(conversation, request)
+        return self._for_own_route(conversation, request)
 
     def instead(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
         """What to send when the upstream has refused the first request, or a stand-in for it."""
@@ -75,10 +74,26 @@ class Plan:
             raise BadRequest(self.needs_route_for, problem)
         if refused.route != COMPLETIONS:
             return self._stand_in(refused, complaint) if complaint.may_be_a_refusal else None
-        if complaint.status not in (*REFUSED, *NO_SUCH_ROUTE):
+        if smaller := self.with_smaller_budget(refused, complaint):
+            return smaller
+        if not refused.is_our_choice and complaint.status not in (*REFUSED, *NO_SUCH_ROUTE):
             return None
         request = UpstreamRequest(self.format.route, self.body, allowed=refused.allowed)
-        return self._for_own_route(self._conversation(), request)
+        return self._for_own_route(self._conversation(), request._replace(completions_status=complaint.status))
+
+    def with_smaller_budget(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
+        """The same request to /v1/completions once more, where the refusal names a limit."""
+        prompt = refused.prompt
+        if prompt is None or refused.context:
+            return None
+        context = complaint.context_for(len(prompt) + len(refused.turn) + (refused.budget or 0))
+        if context is None:
+            return None
+        fields, _ = self._changed(self._conversation(), refused.allowed)
+        try:
+            return self._for_completions(fields, refused._replace(context=context), prompt)
+        except Unrenderable:
+            return None
 
     def steps(self, first: UpstreamRequest, progress: Progress) -> list[RecoveryStep]:
         """The recoveries that apply, best first. `first` is the request that the upstream accepted."""
@@ -95,41 +110,13 @@ class Plan:
 
     def recover(self, step: RecoveryStep, first: UpstreamRequest, progress: Progress) -> Prepared | None:
         """The request for a step, or None where it proves impossible."""
-        request = UpstreamRequest(self.format.route, self.body, step=step, allowed=first.allowed)
+        request = UpstreamRequest(self.format.route, self.body, step=step, allowed=first.allowed, context=first.context)
         if step == "retry":
             return self._for_own_route(self._conversation(), request, progress.spent)
         try:
             return self._resume(request, progress)
         except Unrenderable:
             return None
-
-    @property
-    def _may_use_completions(self) -> bool:
-        options = self.options
-        engine = self.model.engine
-        has_the_route = engine.completions or self.settings.source == "completions"
-        if not has_the_route or self.library is None or Lesson.COMPLETIONS in self.lessons:
-            return False
-        needs_a_grammar = options.has_strict_tools and engine.strict_tools
-        return options.fits_completions and options.choices == 1 and not needs_a_grammar
-
-    @property
-    def _begins_with_completions(self) -> bool:
-        return self.settings.source == "completions" and self._may_use_completions
-
-    @property
-    def _may_resume(self) -> bool:
-        return self.settings.resume and self.settings.retries > 0 and self._may_use_completions
-
-    @property
-    def _may_tap(self) -> bool:
-        options = self.options
-        engine = self.model.engine
-        if not (self.settings.tap and engine.tap):
-            return False
-        # Without a Harmony grammar, an engine may make a forced call out of output that is no call in Harmony.
-        may_invent_the_call = options.forces_call and not engine.strict_tools
-        return options.may_be_tapped and options.choices == 1 and not may_invent_the_call
 
     def _conversation(self) -> Conversation:
         return self.read(loads(self.body))
@@ -175,37 +162,43 @@ class Plan:
             fields = self.format.with_budget(fields, budget)
         return self._prepared(fields, request._replace(made=made, budget=budget), conversation.request)
 
+    def _from_completions(self, conversation: Conversation, request: UpstreamRequest) -> Prepared:
+        fields, made = self._changed(conversation, request.allowed)
+        prompt = self._render(fields)
+        request = request._replace(made=made, prompt_size=len(prompt), is_our_choice=self.settings.source == "auto")
+        return self._for_completions(fields, request, prompt)
+
     def _resume(self, request: UpstreamRequest, progress: Progress) -> Prepared:
         fields, _ = self._changed(self._conversation(), request.allowed)
         prompt = progress.prompt or self._render(fields)
         request = request._replace(prompt_size=len(prompt))
         if progress.ids is not None:
-            request = request._replace(continues_ids=True)
-            return self._for_completions(fields, request, prompt, progress.ids, progress.spent)
+            request = request._replace(continues_ids=True, turn=array("I", progress.ids), spent=progress.spent)
+            return self._for_completions(fields, request, prompt)
         if progress.text is None or self.library is None:
             raise Unrenderable("turn")
         vocabulary = self.library.vocabulary
         turn = render_turn(progress.text, vocabulary, room=self.model.context - len(prompt))
         header = vocabulary.header("final") if progress.must_answer_next else []
         spent = max(progress.spent, progress.spent_earlier + len(turn))
-        request = request._replace(answer_header=header, failed_tokens=len(turn))
-        return self._for_completions(fields, request, [*prompt, *turn], header, spent)
+        request = request._replace(answer_header=header, failed_tokens=len(turn), turn=header, spent=spent)
+        return self._for_completions(fields, request, [*prompt, *turn])
 
-    def _for_completions(
-        self, fields: Json, request: UpstreamRequest, prompt: Sequence[int], turn: Sequence[int] = (), spent: int = 0
-    ) -> Prepared:
-        budget = self.model.context - len(prompt) - len(turn)
+    def _for_completions(self, fields: Json, request: UpstreamRequest, prompt: Sequence[int]) -> Prepared:
+        ids = [*prompt, *request.turn]
+        budget = (request.context or self.model.context) - len(ids)
         if self.options.budget:
-            budget = min(budget, self.options.budget - spent)
-        completion = self.format.as_completion(fields, self.model.engine, [*prompt, *turn], budget, spent)
+            budget = min(budget, self.options.budget - request.spent)
+        completion = self.format.as_completion(fields, self.model.engine, ids, budget, request.spent)
         if completion is None or budget < 1:
             raise Unrenderable("context")
         return self._prepared(completion, request._replace(route=COMPLETIONS, budget=budget, prompt=array("I", prompt)))
 
     def _prepared(self, fields: Json, request: UpstreamRequest, original: Json | None = None) -> Prepared:
         """Adds the tap, where there can be one. A request that is still the `original` keeps its bytes."""
-        if self.library and Change.TAP in request.allowed and self._may_tap:
-            tapped = self.format.with_change(fields, Change.TAP, request.allowed, self.model.engine)
+        tap = self.ways.tap_on(request.route)
+        if tap and self.library and Change.TAP in request.allowed:
+            tapped = self.format.with_tap(fields, tap)
             made = request.made if tapped is None else request.made | {Change.TAP}
             request = request._replace(vocabulary=self.library.vocabulary, made=made)
             fields = tapped or fields
@@ -214,4 +207,5 @@ class Plan:
     def _render(self, fields: Json) -> list[int]:
         if self.library is None:
             raise Unrenderable("library")
-        return render_prompt(self.format.read(fields), self.library, self.model.context)
+        conversation = as_the_engine_reads(self.format.read(fields), self.options, self.model.engine)
+        return render_prompt(conversation, self.library, self.model.context)

@@ -11,10 +11,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..base.codec import dumps
+from ..engines import Engine
 from ..harmony.markers import CALL, CHANNEL, END, ID_OF, MESSAGE, START
 from ..harmony.tokens import NEXT_MESSAGE, Vocabulary
 from .conversation import Conversation, Message, Tool
+from .options import Options
 from .prompt_text import PromptText, Unrenderable
 from .upstream_request import SentText
 
@@ -28,6 +32,16 @@ class Library:
 
     encoding: Any
     vocabulary: Vocabulary
+
+
+def as_the_engine_reads(conversation: Conversation, options: Options, engine: Engine) -> Conversation:
+    """With what the engine's own chat route would have assumed, or left out."""
+    shows_tools = options.tools.offered or engine.shows_forbidden_tools
+    return replace(
+        conversation,
+        effort=conversation.effort or engine.default_effort,
+        tools=conversation.tools if shows_tools else (),
+    )
 
 
 def render_prompt(conversation: Conversation, library: Library, context: int) -> list[int]:

@@ -35,12 +35,13 @@ class Change(Enum):
 
 
 class Lesson(Enum):
-    """What an upstream does not take from any client. The values are for the log."""
+    """What holds for every client of an upstream. The values are for the log."""
 
-    TAP = "the field that asks for token ids, so the tap is off"
-    COMPLETIONS = "requests to /v1/completions, so nothing is resumed or served from there"
-    REASONING_CONTENT = "`reasoning_content` in the history, so replayed reasoning is moved out of it"
-    REASONING = "`reasoning` in the history, so replayed reasoning is moved out of it"
+    TAP = "refuses the field that asks for token ids, so the tap is off"
+    NO_IDS = "sends no token ids, so chat is served from /v1/completions"
+    COMPLETIONS = "refuses requests to /v1/completions, so nothing is resumed or served from there"
+    REASONING_CONTENT = "refuses `reasoning_content` in the history, so replayed reasoning is moved out of it"
+    REASONING = "refuses `reasoning` in the history, so replayed reasoning is moved out of it"
 
 
 Changes = frozenset[Change]
@@ -81,6 +82,16 @@ class Complaint:
         if self.status != 404 or self._failure is None:
             return self.status in NO_SUCH_ROUTE
         return bool(engines.NO_ROUTE.search(self._failure.message.lower()))
+
+    def context_for(self, asked: int) -> int | None:
+        """The most tokens that the upstream takes, where it says that `asked` were too many."""
+        limit = engines.CONTEXT_LIMIT.search(self._text)
+        if limit is None or self.status not in REFUSED:
+            return None
+        counted = engines.TOKENS_REQUESTED.search(self._text)
+        reserved = max(int(counted[1]) - asked, 0) if counted else 0
+        context = int(limit[1]) - reserved
+        return context if 0 < context < asked else None
 
     def stand_ins(self, made: Changes, fields: Iterable[str]) -> Iterator[StandIn]:
         """Other requests to try, best first. `made` was done to the refused one, which has these `fields`."""

@@ -35,9 +35,14 @@ class UpstreamRequest(NamedTuple):
     made: Changes = frozenset()  # those of them that changed anything
     refused: tuple[Changes, ...] = ()  # what was made of the requests that this one stands in for
     lesson: Lesson | None = None  # it holds if this stand-in succeeds
+    completions_status: int | None = None  # with which /v1/completions failed, where this stands in for that
 
     # For /v1/completions.
+    is_our_choice: bool = False  # no setting asked for this route, so it must not cost the client anything
+    context: int | None = None  # tokens, where a refusal has named fewer than /v1/models did
     prompt: array[int] | None = None  # all that comes before the ids of the turn
+    turn: Sequence[int] = ()
+    spent: int = 0  # tokens of the client's budget
     prompt_size: int = 0  # of the client's own prompt, in tokens
     continues_ids: bool = False  # it goes on from the turn's token ids
     answer_header: Sequence[int] = ()  # where a resume without ids forces the answer

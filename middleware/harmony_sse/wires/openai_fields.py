@@ -12,7 +12,8 @@ from ..request.options import Options
 from ..request.refusals import Change, Changes
 
 BUDGET_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_EFFORT_INSIDE = {"reasoning": "effort", "chat_template_kwargs": "reasoning_effort"}
+TEMPLATE_FIELDS = ("chat_template_kwargs", "chat_template_args")  # the second is Dynamo's
+_EFFORT_INSIDE = {"reasoning": "effort", **dict.fromkeys(TEMPLATE_FIELDS, "reasoning_effort")}
 
 
 class OpenAIRequest(RequestFormat):

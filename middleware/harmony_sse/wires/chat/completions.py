@@ -7,26 +7,44 @@ from typing import Any
 
 from ...base.codec import Json, as_object, as_objects, as_requested_count, as_text
 from ...engines import Engine
-from ..openai_fields import BUDGET_FIELDS
+from ..openai_fields import BUDGET_FIELDS, TEMPLATE_FIELDS
 
 # Rendered into the prompt, or of no meaning there. Every other field is passed on.
 _CHAT_ONLY = frozenset((
     "messages", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "reasoning_effort", "include_reasoning",
-    "chat_template_kwargs", "response_format", "logprobs", "top_logprobs", "store", "metadata", "modalities",
-    "service_tier", "prompt_cache_key", "safety_identifier", "verbosity", "add_generation_prompt",
-    "continue_final_message", "echo", "kv_transfer_params", "separate_reasoning", "stream_reasoning",
-    "reasoning_format", *BUDGET_FIELDS,
+    "response_format", "logprobs", "top_logprobs", "store", "metadata", "modalities", "service_tier",
+    "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "verbosity", "prediction", "function_call",
+    "web_search_options", "add_generation_prompt", "continue_final_message", "echo", "kv_transfer_params",
+    "separate_reasoning", "stream_reasoning", "reasoning_format", "thinking", "thinking_token_budget",
+    "mm_processor_kwargs", "media_io_kwargs", *TEMPLATE_FIELDS, *BUDGET_FIELDS,
 ))  # fmt: skip
 _GRAMMARS = ("structured_outputs", "structural_tag", "grammar", "json_schema", "regex", "ebnf")
 _PROMPT_CHANGES = ("chat_template", "documents", "functions", "truncate_prompt_tokens", "prompt_logprobs", "audio")
+_READ_BY_THE_TEMPLATE = frozenset(("model_identity", "builtin_tools"))  # gpt-oss's own, besides the effort
+_IDLE_IN_THE_TEMPLATE = frozenset(("enable_thinking", "thinking"))  # clients send these to every model
+_LEFT_OUT_AT_A_COST = ("thinking_token_budget", "kv_transfer_params")
 
 
 def can_honour(request: Json) -> bool:
     """Whether the request has no grammar, and nothing that only the engine can put into the prompt."""
     fields = {**as_object(request.get("nvext")), **request}
     has_grammar = any(value and (key in _GRAMMARS or key.startswith("guided_")) for key, value in fields.items())
-    template_options = set(as_object(request.get("chat_template_kwargs"))) - {"reasoning_effort"}
-    return not (has_grammar or template_options or any(map(request.get, _PROMPT_CHANGES)))
+    changes_the_prompt = any(map(request.get, _PROMPT_CHANGES)) or _template_options(request) & _READ_BY_THE_TEMPLATE
+    return not (has_grammar or changes_the_prompt)
+
+
+def loses_nothing(request: Json, engine: Engine) -> bool:
+    """Whether the chat route would do no more for a request that can be honoured, and would not refuse its budget."""
+    is_for_another_template = _template_options(request) - _IDLE_IN_THE_TEMPLATE
+    if is_for_another_template or any(map(request.get, (*_LEFT_OUT_AT_A_COST, *engine.chat_only_fields))):
+        return False
+    budgets = (request[key] for key in BUDGET_FIELDS if request.get(key) is not None)
+    return all(map(as_requested_count, budgets))
+
+
+def _template_options(request: Json) -> set[str]:
+    """Those that are not rendered here."""
+    return {option for key in TEMPLATE_FIELDS for option in as_object(request.get(key))} - {"reasoning_effort"}
 
 
 def completion_request(request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
@@ -39,6 +57,8 @@ def completion_request(request: Json, engine: Engine, prompt: Sequence[int], bud
         completion["logprobs"] = as_requested_count(request.get("top_logprobs")) or 0
     if least := as_requested_count(request.get("min_tokens")):
         completion["min_tokens"] = min(max(least - spent, 0), budget)
+    if engine.streams_usage and request.get("stream"):
+        completion["stream_options"] = {"include_usage": True, **as_object(request.get("stream_options"))}
     return completion
 
 

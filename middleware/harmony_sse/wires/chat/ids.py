@@ -5,19 +5,19 @@ from __future__ import annotations
 from array import array
 
 from ...base.codec import Json, as_object
-from ...engines import Engine
+from ...engines import Tap
 
 _NVEXT_IDS = "completion_token_ids"
 
 
-def asking_for_ids(request: Json, engine: Engine) -> Json | None:
+def asking_for_ids(request: Json, tap: Tap) -> Json | None:
     """None where the request asks for them already."""
     nvext = as_object(request.get("nvext"))
     fields = nvext.get("extra_fields")
     fields = fields if isinstance(fields, list) else []
     if request.get("return_token_ids") or _NVEXT_IDS in fields:
         return None
-    if engine.tap == "nvext":
+    if tap is Tap.NVEXT:
         return {**request, "nvext": {**nvext, "extra_fields": [*fields, _NVEXT_IDS]}}
     return {**request, "return_token_ids": True}
 

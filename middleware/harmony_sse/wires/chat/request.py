@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...base.codec import Json, as_object, as_objects, as_requested_count
-from ...engines import Engine
+from ...engines import Engine, Tap
 from ...harmony.markers import TERMINATOR_IDS
 from ...request.conversation import Conversation, Message
 from ...request.options import Options
@@ -47,8 +47,6 @@ class ChatRequest(openai_fields.OpenAIRequest):
 
     def with_change(self, request: Json, change: Change, allowed: Changes, engine: Engine) -> Json | None:
         match change:
-            case Change.TAP:
-                return ids.asking_for_ids(request, engine)
             case Change.RENAME:
                 return history.with_reasoning_where_it_is_read(request, engine)
             case Change.AVOID_REASONING_CONTENT:
@@ -57,6 +55,12 @@ class ChatRequest(openai_fields.OpenAIRequest):
                 spare = None if Change.AVOID_REASONING_CONTENT in allowed else "reasoning_content"
                 return history.with_reasoning_moved(request, "reasoning", spare)
         return super().with_change(request, change, allowed, engine)
+
+    def with_tap(self, request: Json, tap: Tap) -> Json | None:
+        return ids.asking_for_ids(request, tap)
+
+    def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
+        return completions.loses_nothing(request, engine)
 
     def as_completion(self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
         return completions.completion_request(request, engine, prompt, budget, spent)
@@ -71,7 +75,7 @@ def _begins_elsewhere(request: Json) -> bool:
 
 def _ids_would_match_the_text(request: Json) -> bool:
     """A stop string or token is cut from the text but not from the ids. A legacy call has no Harmony of its own."""
-    if request.get("stop") or request.get("functions") or _begins_elsewhere(request):
+    if any(map(request.get, ("stop", "stop_regex", "functions"))) or _begins_elsewhere(request):
         return False
     stop_tokens = request.get("stop_token_ids")
     return not isinstance(stop_tokens, list) or all(token in TERMINATOR_IDS for token in stop_tokens)
