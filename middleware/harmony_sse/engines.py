@@ -47,7 +47,8 @@ OUTPUT_ID_FIELD = ("sglext", "output_ids")
 PROMPT_ID_FIELD = ("sglext", "input_ids")
 
 # How they refuse a request. These are matched in lower case.
-TAP_FIELDS = re.compile(r"(?:return_|completion_|\b)token_ids|nvext|extra_fields")
+ID_FIELDS = re.compile(r"(?:return_|completion_|\b)token_ids|nvext|extra_fields")
+LOGPROBS_FIELD = re.compile(r"\blogprobs")
 UNKNOWN_FIELD = re.compile(
     r"unsupported|unknown|unrecogni[sz]ed|unexpected (?:field|key|prop|arg|param)|extra|additional|no such"
     r"|not (?:support|permit|allow|accept|recogni[sz]e|take)"
@@ -69,6 +70,7 @@ class Tap(Enum):
 
     TOKEN_IDS = auto()
     NVEXT = auto()
+    LOGPROBS = auto()  # the tokens come as text
 
 
 class Preference(Enum):
@@ -94,6 +96,7 @@ class Engine:
     streams_usage: bool = False  # without being asked to
     shows_forbidden_tools: bool = False  # they stay in the prompt under `tool_choice: "none"`
     damages_history: bool = False
+    respells_tools: bool = False  # the model sees each name as an identifier
 
     # Its /v1/completions.
     completions: bool = False  # whether it is fit for a rendered prompt
@@ -156,7 +159,14 @@ TENSORRT_LLM = Engine(
 )
 # Its /v1/completions would skip the grammar that it holds every call to, so a retry is the better cure.
 LLAMACPP = Engine("llamacpp", signatures=("llamacpp",), history_fields=("reasoning_content",), raw_fields={})
-OLLAMA = Engine("ollama", signatures=("library",), reasoning_field="reasoning", history_fields=("reasoning",))
+OLLAMA = Engine(
+    "ollama",
+    signatures=("library",),
+    reasoning_field="reasoning",
+    history_fields=("reasoning",),
+    tap=Tap.LOGPROBS,
+    respells_tools=True,
+)
 # Providers give no tokens and take no rendered prompt. Most sign a model with its maker's name, and so are generic.
 HOSTED = Engine("hosted", signatures=("Cerebras", "fireworks"))
 GENERIC = Engine("generic")

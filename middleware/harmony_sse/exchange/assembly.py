@@ -17,7 +17,7 @@ from ..pipeline.reply import Reply
 from ..request.options import Options
 from ..request.plan import Plan
 from ..request.upstream_request import Prepared
-from ..request.ways import Ways
+from ..request.ways import Ways, for_engine
 from ..settings import REASONING_FIELDS, Settings
 from ..wires import chat
 from ..wires.wire import Bridge, Native, NeedsRoute, Wire
@@ -84,6 +84,7 @@ class Assembly:
 
         format = way.upstream.request
         options = self._options(wire, format.options(way.request), scope, is_claimed=is_claimed)
+        options = for_engine(options, model.engine, settings)
         target = Target(scope["path"].removesuffix(wire.route), format.route, model.engine.name, name)
         can_use_library = is_claimed and (options.may_be_tapped or options.fits_completions)
         library = await self.libraries.library(model.engine, deadline) if can_use_library else None

@@ -16,7 +16,7 @@ import anyio
 
 from ..engines import ENGINES, Engine
 from ..harmony.markers import FIRST_SPECIAL_ID
-from ..harmony.tokens import Vocabulary
+from ..harmony.tokens import NO_TEXT, Vocabulary
 from ..request.prompt import Library
 from ..settings import Settings
 from .reporter import Reporter
@@ -37,7 +37,7 @@ class _TokenBytes(dict[int, bytes]):
 
     def __missing__(self, token: int) -> bytes:
         if not 0 <= token < FIRST_SPECIAL_ID:
-            return b"\xff"
+            return NO_TEXT
         data: bytes = self._decode([token], errors="surrogateescape").encode(errors="surrogateescape")
         self[token] = data
         return data

@@ -168,7 +168,8 @@ class Response:
     def _form_of(self, first: bytes) -> _Form:
         """A content type can be wrong or missing, so the first bytes say what this is."""
         looks_like_events = first.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"d", b"e", b":"))
-        return _Form.STREAM if self._reply.setup.options.stream and looks_like_events else _Form.WHOLE
+        was_asked_for = self._reply.setup.options.stream or self.request.is_streamed_for_us
+        return _Form.STREAM if was_asked_for and looks_like_events else _Form.WHOLE
 
     def _inflated_event(self, data: bytes) -> bytes:
         if not self._inflater:

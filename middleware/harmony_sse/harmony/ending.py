@@ -20,6 +20,7 @@ _FAILED = ("error", "abort", "cancelled")
 UNFINISHED = Failure("the upstream's stream ended before the turn did", "unfinished_stream")
 CUT_CALL = Failure("the model's tool call was cut off, and was withheld", "cut_tool_call")
 LOST_CALL = Failure("the model began a tool call, and no call came of it", "lost_tool_call")
+LOST_TEXT = Failure("the engine dropped the model's output, and a character in it could not be read", "lost_text")
 EMPTY = Failure("the model ended its turn with no answer and no tool call", "empty_turn")
 
 
@@ -87,6 +88,8 @@ def conclude(reader: TurnReader, stop: StopSigns, on_empty: OnEmpty = OnEmpty.PA
     if stop.done and _distrusts_done(reader, stop):
         stop = replace(stop, done=False)
     reader.flush()
+    if stop.cut_may_be_parse_error and _broke_off(reader, stop) and reader.close_whole_call():
+        reader.turn.repairs.add(Repair.SALVAGED)
     ending = _unfinished_ending(reader, stop)
     if ending:
         reader.turn.discard_reserve()
@@ -170,6 +173,8 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if Fault.CUT in turn.faults:
         is_budget = stop.out_of_tokens or stop.reason == "length"
         return Ending("length") if is_budget else Ending(failure=CUT_CALL)
+    if _has_lost_text(turn):
+        return Ending(failure=LOST_TEXT, recoverable=True)
     if turn.names:
         return Ending("tool_calls")
     if turn.answered:
@@ -182,6 +187,10 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if stop.stop_strings and not turn.has_reserve:
         return Ending("stop")  # one of them may have ended the reasoning, and would again
     return Ending(recoverable=True)
+
+
+def _has_lost_text(turn: Turn) -> bool:
+    return Fault.HOLE_IN_ANSWER in turn.faults or (Fault.HOLE in turn.faults and not turn.answered)
 
 
 def _salvage(reader: TurnReader, stop: StopSigns, error: ParseError) -> Ending | None:

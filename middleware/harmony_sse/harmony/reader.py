@@ -8,10 +8,11 @@ from .delta import Delta
 from .engine_text import EngineText
 from .events import Text
 from .fields import Content
-from .markers import CHANNEL, MESSAGE
+from .markers import CALL, CHANNEL, ID_OF, MESSAGE
 from .router import Router
 from .tap import Tap
 from .tokens import TokenReader, Vocabulary
+from .tools import is_object
 from .turn import Turn
 
 
@@ -71,6 +72,21 @@ class TurnReader:
         if self._tap:
             self._tap.hand_over(self._text)
             self._tap = None
+
+    def lose_ids(self) -> None:
+        """The next ids cannot be read, so only the engine's own deltas are left."""
+        if self._tap and not self.turn.ended:
+            self.turn.lose_text(in_answer=self._tap.is_sole_source_of_answer)
+        self.distrust_ids()
+
+    def close_whole_call(self) -> bool:
+        """Where ids never hold the stop token, complete arguments stand for it. Returns whether there were any."""
+        tokens = self.tokens
+        call = tokens.router.open_call if tokens else None
+        if tokens is None or call is None or not is_object(call.arguments):
+            return False
+        tokens.feed([ID_OF[CALL]])
+        return True
 
     def flush(self) -> None:
         """Nothing more comes from this generation. Bodies stay open, as a resume may continue them."""

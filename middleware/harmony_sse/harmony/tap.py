@@ -47,6 +47,12 @@ class Tap:
             return None
         return self.tokens.router.flowing
 
+    @property
+    def is_sole_source_of_answer(self) -> bool:
+        """Whether an answer is going out that the engine's own deltas do not have."""
+        is_in_answer = self.tokens is not None and self.tokens.router.flowing is Answer
+        return is_in_answer and not self._probation.is_in_step
+
     def read(self, delta: Delta, text: EngineText) -> bool:
         """Returns whether the ids are still trusted. If not, `text` has been given all that it needs to go on."""
         if self.tokens and self._probation.agrees(delta):

@@ -7,6 +7,7 @@ from codecs import utf_8_decode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..base.errors import LimitExceeded
 from .header import Header
 from .markers import (
     ASSISTANT_ID,
@@ -23,11 +24,13 @@ from .markers import (
 from .router import Place, Router
 
 NEXT_MESSAGE = (ID_OF[END], ID_OF[START], ASSISTANT_ID)
+NO_TEXT = b"\xff"  # a byte that no text holds
+_MAX_NUMBERED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
-    bytes_of: Mapping[int, bytes]  # a control token maps to a byte that no text holds
+    bytes_of: Mapping[int, bytes]  # a control token maps to NO_TEXT
     encode: Callable[[str], list[int]]  # marker-like text stays ordinary tokens
 
     def decode(self, ids: Sequence[int]) -> bytes:
@@ -39,6 +42,31 @@ class Vocabulary:
     def call_header(self, name: str) -> list[int]:
         words = [*self.encode(f"commentary to=functions.{name} "), ID_OF[CONSTRAIN], *self.encode("json")]
         return [ID_OF[CHANNEL], *words, ID_OF[MESSAGE]]
+
+
+class Numbering:
+    """Gives ids to tokens that come as text, for one generation."""
+
+    __slots__ = ("_bytes_of", "_id_of", "_size", "vocabulary")
+
+    def __init__(self) -> None:
+        self._id_of = dict(ID_OF)
+        self._bytes_of = dict.fromkeys(MARKER_OF, NO_TEXT)
+        self._size = 0
+        self.vocabulary = Vocabulary(self._bytes_of, lambda text: self.ids_of([text]))
+
+    def ids_of(self, tokens: Sequence[str]) -> list[int]:
+        return [self._id_of.get(token) or self._add(token) for token in tokens]
+
+    def _add(self, token: str) -> int:
+        data = token.encode(errors="replace")
+        id = len(self._id_of)
+        self._size += len(data)
+        if id >= FIRST_SPECIAL_ID or self._size > _MAX_NUMBERED_BYTES:
+            raise LimitExceeded("the text of the different tokens", "more than a whole context holds")
+        self._id_of[token] = id
+        self._bytes_of[id] = data
+        return id
 
 
 class TokenReader:

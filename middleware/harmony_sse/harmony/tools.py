@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from .markers import HEADER_WORDS, MARKER, PATIENCE
@@ -22,6 +24,7 @@ class Tools(NamedTuple):
     parallel: bool = True
     streams: bool = False  # arguments go out as they come
     json_answer: bool = False  # the request wants JSON for an answer, so JSON need not be a call's arguments
+    respelled: Mapping[str, str] = MappingProxyType({})  # the client's names, by those that the model was shown
 
     def declares(self, name: str | None) -> bool:
         """Whether the model may call a tool of that name."""
@@ -29,6 +32,17 @@ class Tools(NamedTuple):
 
     def clean(self, recipient: str) -> str | None:
         """The name that a client should see, or None where `recipient` names no tool."""
+        name = self._name_in(recipient)
+        return self.respelled.get(name, name) if name else None
+
+    def as_identifiers(self) -> Tools | None:
+        """For an engine that shows the model each name as an identifier. None where two would then be alike."""
+        respelled = {_identifier(name): name for name in self.names}
+        if len(respelled) < len(self.names):
+            return None
+        return self._replace(names=self.names.union(respelled), respelled=respelled)
+
+    def _name_in(self, recipient: str) -> str | None:
         if recipient in self.names:
             return recipient
         name = recipient.partition("<|")[0].strip()
@@ -46,6 +60,11 @@ class Tools(NamedTuple):
                 return None
             name = stem.rstrip()
         return name
+
+
+def _identifier(name: str) -> str:
+    word = re.sub(r"[^\w$]", "", re.sub(r"[ .-]", "_", name))
+    return f"_{word}" if word[:1].isdigit() else word or "unnamed"
 
 
 def _without_last_word(name: str) -> str:

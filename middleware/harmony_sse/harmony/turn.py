@@ -42,12 +42,14 @@ class _Answer(Enum):
 
 
 class Fault(Enum):
-    """What has gone wrong with the turn's calls."""
+    """What has gone wrong with the turn."""
 
-    CUT = auto()  # one was withheld
+    CUT = auto()  # a call was withheld
     GAP = auto()  # an event that may have been part of one could not be read
     CUT_NONE = auto()  # one broke off that was no call anyway
     LOST = auto()  # a header began one, and nothing came of it
+    HOLE = auto()  # some output could not be read, which matters only if no answer or call comes
+    HOLE_IN_ANSWER = auto()  # the rest of an answer that has begun to go out could not be read
 
 
 class Turn:
@@ -316,6 +318,9 @@ class Turn:
         """Part of the output could not be read. If a call is open, it may have been part of that."""
         if in_call or self._open_calls:
             self._note(Fault.GAP)
+
+    def lose_text(self, *, in_answer: bool) -> None:
+        self._note(Fault.HOLE_IN_ANSWER if in_answer else Fault.HOLE)
 
     def _is_a_call(self, call: Call) -> bool:
         return self.tools.declares(call.name) or (self.tools.offered and call.is_json)

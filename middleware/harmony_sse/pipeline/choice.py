@@ -7,21 +7,20 @@ from dataclasses import replace
 from ..harmony.delta import Delta
 from ..harmony.ending import Ending, StopSigns, conclude, give_up, worse_reason
 from ..harmony.events import Answer, Event, Reasoning
-from ..harmony.fields import Content
 from ..harmony.reader import TurnReader
 from ..harmony.turn import Turn
 from ..request.upstream_request import SentText, UpstreamRequest
 from .facts import Finish, MessageStart, Origin, Output
 from .filter_chain import FilterChain
-from .parts import Parts, Setup
+from .parts import Parts, Setup, Source
 
 
 class Choice:
     __slots__ = ("_earlier_deltas", "_on_empty", "ending", "filters", "finish", "is_closed", "reader", "turn")
 
-    def __init__(self, setup: Setup, parts: Parts, request: UpstreamRequest, content: Content) -> None:
+    def __init__(self, setup: Setup, parts: Parts, request: UpstreamRequest, source: Source) -> None:
         self.turn = Turn(setup.options.tools, setup.settings, setup.repairs, keeps_text=request.may_resume)
-        self.reader = TurnReader(self.turn, content, request.vocabulary)
+        self.reader = TurnReader(self.turn, source.content, source.vocabulary)
         self.filters = FilterChain.of(parts.filters, setup)
         self.finish: Finish | None = None  # as the upstream has said it
         self.ending: Ending | None = None  # once this generation has been judged
@@ -72,7 +71,7 @@ class Choice:
         self.ending = conclude(self.reader, stop, self._on_empty)
         return self.ending
 
-    def go_on(self, request: UpstreamRequest, content: Content) -> list[Event]:
+    def go_on(self, request: UpstreamRequest, source: Source) -> list[Event]:
         """A recovery has begun. Returns what the failed generation had still held."""
         tokens = self.reader.tokens if request.continues_ids else None
         if tokens:
@@ -81,7 +80,7 @@ class Choice:
             self.reader.abandon()
         if request.step == "resume" and self.turn.transcript:
             self.turn.transcript.clear()  # from here on it is part of the prompt
-        self.reader = TurnReader(self.turn, content, request.vocabulary, tokens)
+        self.reader = TurnReader(self.turn, source.content, source.vocabulary, tokens)
         if request.answer_header:
             self.reader.begin_in_answer(request.answer_header)
         self.finish = None

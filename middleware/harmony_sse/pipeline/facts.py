@@ -85,6 +85,12 @@ class Withheld(Struct, frozen=True):
     choice: int
 
 
+class Hole(Struct, frozen=True):
+    """The tap cannot read what follows. The upstream's own deltas may have it."""
+
+    choice: int
+
+
 class Gap(Struct, frozen=True):
     """Part of the output could not be read."""
 
@@ -116,4 +122,4 @@ class Split(Struct, frozen=True):
     as_parts: bytes
 
 
-Fact = Output | SideEvent | Finish | OtherOutput | Withheld | Gap | PromptIds | ResponseEnd | Leftovers | Split
+Fact = Output | SideEvent | Finish | OtherOutput | Withheld | Hole | Gap | PromptIds | ResponseEnd | Leftovers | Split

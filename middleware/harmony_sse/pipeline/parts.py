@@ -11,6 +11,7 @@ from ..base.errors import Failure
 from ..harmony.ending import Ending, OnEmpty
 from ..harmony.events import Answer, Event, Reasoning
 from ..harmony.fields import Content
+from ..harmony.tokens import Vocabulary
 from ..models import Model
 from ..repairs import Repair
 from ..request.options import Options
@@ -41,6 +42,7 @@ class Source(ABC):
     """Reads one upstream response into facts."""
 
     content: Content  # what is known of its text before any has come
+    vocabulary: Vocabulary | None = None  # of its token ids, where they were asked for
     names_finish_reason = False  # its reason is meant for the client, so to give another is a repair
     may_cut_a_failed_turn = False  # it may report a parse error by nothing more than a cut connection
 

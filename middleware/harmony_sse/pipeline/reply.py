@@ -70,7 +70,7 @@ class Reply:
         """Whether token ids were asked for, and text came without them."""
         readers = [choice.reader for choice in self._choices.values()]
         has_only_text = any(reader.deltas and not reader.id_count for reader in readers)
-        return has_only_text and self._generation.request.vocabulary is not None
+        return has_only_text and self._generation.source.vocabulary is not None
 
     @property
     def generated(self) -> int:
@@ -102,8 +102,8 @@ class Reply:
         out = b""
         if request.step:
             setup.usage.next_generation(max(self.generated, request.failed_tokens))
-            out = self._sink.pause(self._choice(0).go_on(request, source.content))
-        elif streamed is not None and not self.parts.is_bridged:
+            out = self._sink.pause(self._choice(0).go_on(request, source))
+        elif streamed is not None and not (self.parts.is_bridged or request.is_streamed_for_us):
             self.streaming = streamed
         setup.usage.note_prompt(request.prompt_size)
         setup.repairs.update(request.repairs)
@@ -199,7 +199,7 @@ class Reply:
             if len(self._choices) >= limit:
                 raise LimitExceeded("the number of choices", f"max_choices={limit}")
             generation = self._generation
-            self._choices[index] = Choice(self.setup, self.parts, generation.request, generation.source.content)
+            self._choices[index] = Choice(self.setup, self.parts, generation.request, generation.source)
         return self._choices[index]
 
     def _apply(self, found: Sequence[Fact]) -> bytes:
@@ -246,6 +246,8 @@ class Reply:
                 self._choice(fact.choice).turn.note_other_output(is_answer=fact.is_answer)
             case facts.Withheld():
                 self._choice(fact.choice).reader.distrust_ids()
+            case facts.Hole():
+                self._choice(fact.choice).reader.lose_ids()
             case facts.Gap():
                 self._note_gap(fact)
         return b""

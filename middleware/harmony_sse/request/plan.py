@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from ..base.codec import Json, dumps, loads
 from ..base.errors import BadRequest
+from ..engines import Tap
 from ..models import Model
 from ..settings import Settings
 from . import history
@@ -124,8 +125,8 @@ class Plan:
     def _stand_in(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
         conversation = self._conversation()
         tried = (*refused.refused, refused.made)
-        for stand_in in complaint.stand_ins(refused.made, conversation.request):
-            request = refused._replace(allowed=stand_in.changes, refused=tried, lesson=stand_in.lesson, vocabulary=None)
+        for stand_in in complaint.stand_ins(refused.made, refused.tap, conversation.request):
+            request = refused._replace(allowed=stand_in.changes, refused=tried, lesson=stand_in.lesson)
             prepared = self._for_own_route(conversation, request)
             if prepared.request.made not in tried:
                 return prepared
@@ -196,12 +197,19 @@ class Plan:
 
     def _prepared(self, fields: Json, request: UpstreamRequest, original: Json | None = None) -> Prepared:
         """Adds the tap, where there can be one. A request that is still the `original` keeps its bytes."""
-        tap = self.ways.tap_on(request.route)
-        if tap and self.library and Change.TAP in request.allowed:
-            tapped = self.format.with_tap(fields, tap)
-            made = request.made if tapped is None else request.made | {Change.TAP}
-            request = request._replace(vocabulary=self.library.vocabulary, made=made)
-            fields = tapped or fields
+        tap = self.ways.tap_on(request.route) if Change.TAP in request.allowed else None
+        made = request.made
+        if tap and (tapped := self.format.with_tap(fields, tap)):
+            fields = tapped
+            made |= {Change.TAP}
+        if tap is Tap.LOGPROBS:
+            # Only a stream has the tokens of a turn that then fails, and no prompt can be made of them.
+            request = request._replace(may_resume=False)
+            if streamed := self.format.with_change(fields, Change.STREAM, request.allowed, self.model.engine):
+                fields = streamed
+                made |= {Change.STREAM}
+        vocabulary = self.library.vocabulary if tap and self.library else None
+        request = request._replace(tap=tap, vocabulary=vocabulary, made=made)
         return Prepared(request, self.body if fields is original else dumps(fields))
 
     def _render(self, fields: Json) -> list[int]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .. import engines
 from ..base.codec import as_text, load_object
 from ..base.upstream_errors import complaint_in, failure_in
+from ..engines import Tap
 
 REFUSED = (400, 422)
 NO_SUCH_ROUTE = (404, 405, 501)
@@ -23,6 +24,7 @@ class Change(Enum):
     """Something that is done to a request, and that an upstream may refuse."""
 
     TAP = auto()
+    STREAM = auto()
     HISTORY = auto()
     RENAME = auto()
     EFFORT = auto()
@@ -45,8 +47,8 @@ class Lesson(Enum):
 
 
 Changes = frozenset[Change]
-_USUAL = frozenset((Change.TAP, Change.HISTORY, Change.RENAME, Change.EFFORT, Change.WITHHOLD_EXCLUSION))
-_OUTSIDE_HISTORY = frozenset((Change.TAP, Change.EFFORT, Change.WITHHOLD_EXCLUSION))
+_OUTSIDE_HISTORY = frozenset((Change.TAP, Change.STREAM, Change.EFFORT, Change.WITHHOLD_EXCLUSION))
+_USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RENAME}
 _CURE_OF = {Lesson.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Lesson.REASONING: Change.AVOID_REASONING}
 
 
@@ -93,12 +95,13 @@ class Complaint:
         context = int(limit[1]) - reserved
         return context if 0 < context < asked else None
 
-    def stand_ins(self, made: Changes, fields: Iterable[str]) -> Iterator[StandIn]:
+    def stand_ins(self, made: Changes, tap: Tap | None, fields: Iterable[str]) -> Iterator[StandIn]:
         """Other requests to try, best first. `made` was done to the refused one, which has these `fields`."""
         names = self._names(fields)
         # A field that is refused together with another is not refused for every client.
         is_alone = not names - {*_HISTORY_FIELDS, "nvext", "reasoning"}
-        if Change.TAP in made and engines.TAP_FIELDS.search(self._text):
+        tap_fields = engines.LOGPROBS_FIELD if tap is Tap.LOGPROBS else engines.ID_FIELDS
+        if Change.TAP in made and tap_fields.search(self._text):
             yield StandIn(frozenset(), Lesson.TAP if is_alone else None)
         if field := self._reasoning_field():
             lesson = field if is_alone and engines.UNKNOWN_FIELD.search(self._text) else None

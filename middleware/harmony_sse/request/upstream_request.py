@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from ..engines import Tap
 from ..harmony.tokens import Vocabulary
 from ..repairs import Repair
 from .refusals import Change, Changes, Lesson
@@ -29,7 +30,8 @@ class UpstreamRequest(NamedTuple):
     budget: int | None = None  # tokens
     step: RecoveryStep | None = None
     may_resume: bool = False
-    vocabulary: Vocabulary | None = None  # set where token ids were asked for
+    tap: Tap | None = None
+    vocabulary: Vocabulary | None = None  # set where that gives token ids
 
     allowed: Changes = frozenset()  # none: it is the request as the client sent it
     made: Changes = frozenset()  # those of them that changed anything
@@ -52,6 +54,11 @@ class UpstreamRequest(NamedTuple):
     def hides_ids(self) -> bool:
         """Whether token ids come that the client did not ask for."""
         return Change.TAP in self.made
+
+    @property
+    def is_streamed_for_us(self) -> bool:
+        """Whether a stream comes to a client that wants one body."""
+        return Change.STREAM in self.made
 
     @property
     def repairs(self) -> set[Repair]:

@@ -11,6 +11,18 @@ from .refusals import Lesson
 from .upstream_request import COMPLETIONS
 
 
+def for_engine(options: Options, engine: Engine, settings: Settings) -> Options:
+    """Tokens show a call as the model wrote it, where the engine's deltas would have mended its name and text."""
+    if engine.tap is not Tap.LOGPROBS or not settings.tap:
+        return options
+    # Its own calls come whole, and one of them may have to take the place of a call that was read from tokens.
+    tools = options.tools._replace(streams=False)
+    as_shown = tools.as_identifiers() if engine.respells_tools else tools
+    if as_shown is None:
+        return options._replace(may_be_tapped=False)
+    return options._replace(tools=as_shown)
+
+
 @dataclass(frozen=True, slots=True)
 class Ways:
     options: Options
@@ -39,10 +51,12 @@ class Ways:
         options = self.options
         # Without a Harmony grammar, an engine may make a forced call out of output that is no call in Harmony.
         may_invent_the_call = options.forces_call and not self.engine.strict_tools
-        is_allowed = self.settings.tap and options.may_be_tapped and options.choices == 1
-        if not is_allowed or may_invent_the_call or not self.has_library:
+        is_on = self.settings.tap and self.settings.mode == "repair"
+        is_allowed = is_on and options.may_be_tapped and options.choices == 1
+        if not is_allowed or may_invent_the_call:
             return None
-        return self.engine.completions_tap if route == COMPLETIONS else self.engine.tap
+        tap = self.engine.completions_tap if route == COMPLETIONS else self.engine.tap
+        return tap if self.has_library or tap is Tap.LOGPROBS else None
 
     @property
     def _may_use_completions(self) -> bool:

@@ -1,18 +1,24 @@
 """Chat Completions, and /v1/completions as another way to get its turns."""
 
 from ...base.sse import DONE
-from ...pipeline.parts import Setup, Sink
-from ...request.upstream_request import COMPLETIONS
+from ...engines import Tap
+from ...pipeline.parts import Setup, Sink, Source
+from ...request.upstream_request import COMPLETIONS, UpstreamRequest
 from ..wire import Native, Wire
+from .logprobs import LogprobsSource
 from .message_sink import MessageSink
 from .request import ChatRequest
 from .source import ChatPeeker, ChatSource, CompletionsSource
 from .stream_sink import StreamSink
 
 
+def _source(setup: Setup, request: UpstreamRequest) -> Source:
+    return LogprobsSource(setup, request) if request.tap is Tap.LOGPROBS else ChatSource(setup, request)
+
+
 def _sink(setup: Setup, streaming: bool) -> Sink:
     return StreamSink(setup) if streaming else MessageSink(setup)
 
 
-NATIVE = Native(ChatRequest(), {ChatRequest.route: ChatSource, COMPLETIONS: CompletionsSource}, _sink, ChatPeeker)
+NATIVE = Native(ChatRequest(), {ChatRequest.route: _source, COMPLETIONS: CompletionsSource}, _sink, ChatPeeker)
 WIRE = Wire("chat", ChatRequest.route, NATIVE, may_stream_calls=True, last_event=DONE)

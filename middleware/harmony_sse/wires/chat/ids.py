@@ -12,6 +12,8 @@ _NVEXT_IDS = "completion_token_ids"
 
 def asking_for_ids(request: Json, tap: Tap) -> Json | None:
     """None where the request asks for them already."""
+    if tap is Tap.LOGPROBS:
+        return None if request.get("logprobs") else {**request, "logprobs": True}
     nvext = as_object(request.get("nvext"))
     fields = nvext.get("extra_fields")
     fields = fields if isinstance(fields, list) else []

@@ -18,6 +18,8 @@ from .envelope import Envelope, ReasoningField
 from .history import REASONING_KEYS
 from .unsent import Unsent
 
+_EVENT_BYTES = 100  # about what one takes in memory, besides its text
+
 
 class _Choice:
     def __init__(self, index: int, field: ReasoningField) -> None:
@@ -111,8 +113,8 @@ class MessageSink(Sink):
         if not self._envelope.fields:
             self._first = chunk.payload
             self._envelope.learn(chunk.payload)
-        if "delta" in chunk.fields:  # an upstream that streams when it was not asked to
-            self._charge(len(chunk.raw))
+        if "delta" in chunk.fields:
+            self._charge(_kept_size(chunk))
         self._choice(chunk.choice).add(events, chunk)
         return b""
 
@@ -152,6 +154,15 @@ class MessageSink(Sink):
         self._room -= size
         if self._room < 0:
             raise LimitExceeded("the response", f"max_body_bytes={self._setup.settings.max_body_bytes}")
+
+
+def _kept_size(chunk: Chunk) -> int:
+    """Of a stream's chunk only the output is kept, and not the envelope."""
+    if chunk.fields.get("logprobs") or chunk.fields.get("token_ids"):
+        return len(chunk.raw)
+    delta = chunk.delta
+    arguments = sum(len(call.arguments) for call in delta.calls)
+    return _EVENT_BYTES + len(delta.reasoning) + len(delta.content) + arguments
 
 
 def _without_index(call: Json) -> Json:

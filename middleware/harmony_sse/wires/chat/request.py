@@ -13,6 +13,8 @@ from ...request.refusals import Change, Changes
 from .. import openai_fields
 from . import completions, history, ids
 
+_STREAM_WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+
 
 class ChatRequest(openai_fields.OpenAIRequest):
     route = "chat/completions"
@@ -47,6 +49,8 @@ class ChatRequest(openai_fields.OpenAIRequest):
 
     def with_change(self, request: Json, change: Change, allowed: Changes, engine: Engine) -> Json | None:
         match change:
+            case Change.STREAM:
+                return None if request.get("stream") else request | _STREAM_WITH_USAGE
             case Change.RENAME:
                 return history.with_reasoning_where_it_is_read(request, engine)
             case Change.AVOID_REASONING_CONTENT:

@@ -25,6 +25,7 @@ class ChatSource(Source):
 
     def __init__(self, setup: Setup, request: UpstreamRequest) -> None:
         self.content = Content.ANY_SPELLING if setup.options.is_claimed_by_name else Content.MAYBE_RAW
+        self.vocabulary = request.vocabulary
         self._setup = setup
         self._request = request
         self._hides_ids = request.hides_ids
@@ -83,7 +84,6 @@ class ChatSource(Source):
         return [facts.PromptIds(prompt)] if is_news else []
 
     def _read(self, raw: bytes, payload: Json, entry: Json, *, whole: bool = False, may_repeat: bool = False) -> Chunk:
-        vocabulary = self._request.vocabulary
         return read_choice(
             raw,
             payload,
@@ -91,9 +91,12 @@ class ChatSource(Source):
             whole=whole,
             is_intact=self._is_for_the_client,
             may_repeat=may_repeat,
-            ids=ids.take_ids(payload, entry, hide=self._hides_ids) if vocabulary else (),
-            vocabulary=vocabulary,
+            ids=self._take_ids(payload, entry) if self.vocabulary else (),
+            vocabulary=self.vocabulary,
         )
+
+    def _take_ids(self, payload: Json, entry: Json) -> Sequence[int]:
+        return ids.take_ids(payload, entry, hide=self._hides_ids)
 
     def _facts_in(self, chunk: Chunk) -> list[Fact]:
         if not chunk.is_intact and chunk.has_parts:

@@ -1,0 +1,110 @@
+"""A chat stream that is tapped through its logprobs, as Ollama's is.
+
+They give each token's text and no id. So every text is numbered as it comes, and those numbers are read as
+an engine's ids would be. Three things are missing from them:
+
+    the stop token       the finish reason stands for it
+    a split character    its parts come as U+FFFD, and the delta beside them has it whole
+    a parse error        the stream just stops
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from ...base.codec import Json, as_object, as_objects, as_text
+from ...harmony.markers import CALL, ID_OF, RETURN
+from ...harmony.tokens import Numbering
+from ...pipeline import facts
+from ...pipeline.facts import Fact
+from ...pipeline.parts import Setup
+from ...request.upstream_request import UpstreamRequest
+from .chunk import Chunk
+from .source import ChatSource
+
+_BROKEN = "\ufffd"
+_NON_ASCII = re.compile(r"[^\x00-\x7f]+")
+_STOP_TOKEN = {"stop": RETURN, "tool_calls": CALL}
+_MAX_WAITING = 64  # tokens
+
+
+class LogprobsSource(ChatSource):
+    may_cut_a_failed_turn = True
+
+    def __init__(self, setup: Setup, request: UpstreamRequest) -> None:
+        super().__init__(setup, request)
+        self._numbering = Numbering()
+        self.vocabulary = self._numbering.vocabulary
+        self._waiting: list[str] = []  # tokens that end in part of a character
+        self._count = 0
+        self._has_a_hole = False  # in the latest chunk
+        self._has_finished = False
+
+    def finish(self) -> Sequence[Fact]:
+        found: list[Fact] = [facts.Hole(0)] if self._waiting else []
+        budget = self._request.budget
+        if budget and self._count >= budget and not self._has_finished:
+            found.append(facts.Finish(0, "length"))  # a call that the budget has cut is a parse error to Ollama
+        return found
+
+    def _take_ids(self, payload: Json, entry: Json) -> Sequence[int]:
+        logprobs = entry.pop("logprobs", None) if self._hides_ids else entry.get("logprobs")
+        tokens = [as_text(token.get("token")) for token in as_objects(as_object(logprobs).get("content"))]
+        self._count += len(tokens)
+        reason = as_text(entry.get("finish_reason"))
+        self._has_finished |= bool(reason)
+        tokens = self._whole_characters(tokens, _text_in(entry))
+        if self._count and reason in _STOP_TOKEN:
+            tokens.append(_STOP_TOKEN[reason])
+        return self._numbering.ids_of(tokens)
+
+    def _facts_in(self, chunk: Chunk) -> list[Fact]:
+        found = super()._facts_in(chunk)
+        if self._has_a_hole:
+            self._has_a_hole = False
+            found.insert(0, facts.Hole(chunk.choice))
+        return found
+
+    def _whole_characters(self, tokens: list[str], sent: str) -> list[str]:
+        """The tokens that can be read now. `sent` is the text of the delta beside them."""
+        tokens = self._waiting + tokens
+        self._waiting = []
+        if not any(_BROKEN in token for token in tokens):
+            return tokens
+        may_go_on = tokens[-1].endswith(_BROKEN) and not self._has_finished
+        if may_go_on and not sent and len(tokens) < _MAX_WAITING:
+            self._waiting = tokens
+            return []
+        mended = _mended(tokens, sent)
+        self._has_a_hole = mended is None
+        return mended or tokens
+
+
+def _text_in(entry: Json) -> str:
+    message = as_object(entry.get("delta") or entry.get("message"))
+    return as_text(message.get("reasoning")) + as_text(message.get("content"))
+
+
+def _mended(tokens: list[str], sent: str) -> list[str] | None:
+    """As many tokens, with the characters that the engine has sent. None where it has not sent them."""
+    written = _NON_ASCII.findall("".join(tokens))
+    whole = _NON_ASCII.findall(sent)
+    if len(written) != len(whole) or not all(map(_may_spell, written, whole)):
+        return None
+    characters = iter(whole)
+    mended: list[str] = []
+    for is_marker, group in groupby(tokens, ID_OF.__contains__):
+        texts = list(group)
+        if not is_marker:
+            text = _NON_ASCII.sub(lambda _: next(characters), "".join(texts))
+            texts = [text, *[""] * (len(texts) - 1)]
+        mended += texts
+    return mended
+
+
+def _may_spell(written: str, whole: str) -> bool:
+    if _BROKEN not in written:
+        return written == whole
+    return whole.startswith(written.partition(_BROKEN)[0]) and whole.endswith(written.rpartition(_BROKEN)[2])
