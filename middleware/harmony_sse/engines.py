@@ -33,6 +33,8 @@ PARSE_ERROR_CODES = ("tool_use_failed", "output_parse_failed", "json_validate_fa
 UNPARSED_REST = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
 AT_STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while")
 
+ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"  # only /invocations reads it
+
 # Fields of a message in which gateways repeat the reasoning.
 OTHER_REASONING_FIELDS = (
     "reasoning_details",

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Scope
 
 from ..base.codec import Json, as_text, dumps
 from ..base.errors import BadRequest, LimitExceeded
+from ..engines import ADAPTER_HEADER
 from ..filters import FILTERS
 from ..harmony.ending import OnEmpty
 from ..pipeline.parts import MakeSink, Parts
@@ -72,10 +73,10 @@ class Assembly:
         is_large = len(body.data) > _LARGE
         request = await in_thread(body.parse) if is_large else body.parse()
         bridge = self._bridge(wire, request)
-        if request is None:
+        if request is None or (wire.marked_by and wire.marked_by not in request):
             return None
         name = as_text(request.get("model"))
-        model = await self._discovery.model(name, scope, wire.route, deadline)
+        model = await self._discovery.model(name, scope, wire, deadline)
         is_claimed = settings.claims(name, *model.names)
         find_way = partial(_way_for, wire, bridge if is_claimed else None, request, body.data)
         way = await in_thread(find_way) if is_large else find_way()
@@ -85,7 +86,7 @@ class Assembly:
         format = way.upstream.request
         options = self._options(wire, format.options(way.request), scope, is_claimed=is_claimed)
         options = for_engine(options, model.engine, settings)
-        target = Target(scope["path"].removesuffix(wire.route), format.route, model.engine.name, name)
+        target = Target(wire.prefix_of(scope["path"]), format.route, model.engine.name, name)
         can_use_library = is_claimed and (options.may_be_tapped or options.fits_completions)
         library = await self.libraries.library(model.engine, deadline) if can_use_library else None
         is_direct = can_use_library and is_next_to_engine(self._app, scope, model.engine)
@@ -115,7 +116,9 @@ class Assembly:
         if is_claimed and options.choices > settings.max_choices:
             raise LimitExceeded("the number of choices", f"max_choices={settings.max_choices}")
         streams_calls = wire.may_stream_calls and settings.tool_calls == "stream"
+        names_an_adapter = bool(header(scope["headers"], ADAPTER_HEADER))
         return options._replace(
+            fits_completions=options.fits_completions and not names_an_adapter,
             is_claimed_by_name=is_claimed,
             tools=options.tools._replace(streams=True) if streams_calls else options.tools,
             reasoning_field=self._reasoning_field(scope, is_claimed=is_claimed),

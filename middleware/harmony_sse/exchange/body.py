@@ -22,10 +22,11 @@ class TooCostly(Exception):
 
 
 class Body:
-    __slots__ = ("_is_replayed", "_more", "_receive", "data")
+    __slots__ = ("_is_replayed", "_more", "_receive", "data", "is_whole")
 
     def __init__(self, receive: Receive) -> None:
         self.data = b""
+        self.is_whole = False  # it has been read, within its limit
         self._receive = receive
         self._more = True
         self._is_replayed = False
@@ -46,6 +47,7 @@ class Body:
         self.data = b"".join(parts)
         if is_too_large:
             raise LimitExceeded("the request", f"max_body_bytes={limit}")
+        self.is_whole = True
         return True
 
     def parse(self) -> Json | None:

@@ -14,6 +14,7 @@ from ..engines import ENGINES, GENERIC, Engine
 from ..models import Model, models_in
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
+from ..wires.wire import Wire
 from .background import Background
 from .messages import ABOUT_BODY, fetch, sibling, without
 from .reporter import Reporter
@@ -34,12 +35,12 @@ class Discovery:
         self._named = ENGINES.get(settings.engine)
         self._listings: dict[str, _Listing] = {}
 
-    async def model(self, name: str, scope: Scope, route: str, deadline: float) -> Model:
+    async def model(self, name: str, scope: Scope, wire: Wire, deadline: float) -> Model:
         if self._named is GENERIC:
             return Model()
-        listing = self._listing(scope["path"].removesuffix(route))
+        listing = self._listing(wire.prefix_of(scope["path"]))
         if listing.is_stale:
-            await listing.refresh(self._app, _models_scope(scope, route), deadline)
+            await listing.refresh(self._app, _models_scope(scope, wire), deadline)
         return listing.model(name)
 
     def _listing(self, prefix: str) -> _Listing:
@@ -143,10 +144,10 @@ class _Listing:
         return "/".join(sorted({model.engine.name for model in self._models.values()}))
 
 
-def _models_scope(scope: Scope, route: str) -> Scope:
+def _models_scope(scope: Scope, wire: Wire) -> Scope:
     headers = without(scope["headers"], b"content-type", b"accept", b"accept-encoding", *ABOUT_BODY)
     return {
-        **sibling(scope, route, "models"),
+        **sibling(scope, wire.route, wire.path_end_for("models")),
         "method": "GET",
         "headers": headers,
         "state": dict(scope.get("state", {})),

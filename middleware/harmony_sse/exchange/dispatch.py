@@ -39,7 +39,8 @@ class Dispatcher:
             shared.reporter.warn_once(f"a request went on unprotected, because {reason}")
         except Exception as error:
             failure = self._failure_of(error)
-            if not is_observing:
+            may_be_of_another_kind = bool(wire.marked_by) and not body.is_whole
+            if not is_observing and not may_be_of_another_kind:
                 await Client(send, wire.error_body).refuse(failure)
                 return
         if job is None:

@@ -103,7 +103,7 @@ class Exchange:
             app = PassThrough(app, attempt, self._client, reply, self._job.sniffer)
             scope = self._scopes.original()
         else:
-            scope = self._scopes.for_request(request.route, prepared.size)
+            scope = self._scopes.for_request(self._job.wire.path_end_for(request.route), prepared.size)
         try:
             await attempt.run(app, scope, prepared)
             await handover.app_has_returned()

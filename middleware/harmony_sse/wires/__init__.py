@@ -5,6 +5,7 @@ from .wire import Wire
 
 WIRES: list[Wire] = [
     chat.WIRE,
+    chat.INVOCATIONS,
     responses.WIRE,
 ]
 

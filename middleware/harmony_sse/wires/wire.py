@@ -57,3 +57,14 @@ class Wire(NamedTuple):
     may_stream_calls: bool = False
     error_body: Callable[[Failure], Json] = Failure.body
     last_event: bytes = b""  # of every stream
+    others_under: str = ""  # the folder of the upstream's other routes, where that is not this route's
+    marked_by: str = ""  # where other kinds of request have the same path: a field that only ours have
+
+    def prefix_of(self, path: str) -> str:
+        """What the upstream's other routes begin with."""
+        return path.removesuffix(self.route) + self.others_under
+
+    def path_end_for(self, route: str) -> str:
+        """What takes the place of this route's name in the path, for a request to that route of the upstream."""
+        is_own = self.native is not None and route == self.native.request.route
+        return self.route if is_own else self.others_under + route
