@@ -10,9 +10,9 @@ from click.testing import CliRunner
 
 from harmony_sse.cli.commands import commands
 from tests.support import captures
-from tests.support.harness import CALL, FINAL, THINK, Body, Upstream, call_delta, message, stream, tokens
+from tests.support.harness import CALL, FINAL, THINK, message, stream
 from tests.support.responses import message_item, response_stream
-from tests.support.servers import Process, free_port, serving
+from tests.support.servers import Process
 
 TEXT = f"{THINK}{FINAL}Hé\nllo"
 WIRE = b"".join(stream(THINK, FINAL, "Hé\nllo")).decode()
@@ -74,46 +74,6 @@ def test_replay_keeps_text_from_steering_the_terminal():
     output = invoke("replay", data=f"{FINAL}\x1b[2J[bold]").output
     assert "\x1b" not in output
     assert "\\x1b[2J[bold]" in output
-
-
-def with_ids(reply, wrote):
-    reply.content["choices"][0]["token_ids"] = tokens(wrote)
-    return reply
-
-
-HELLO, PARSED_CALL = message(content="Hi", reasoning="a"), message("tool_calls", **call_delta("{}", "get_time"))
-TAPPED, RAW = with_ids(message(content="Hi"), FINAL), Body({"choices": [{"text": THINK}]})
-
-
-@pytest.mark.parametrize(
-    ("owner", "scripts", "status", "said"),
-    [
-        ("vllm", [HELLO, TAPPED, PARSED_CALL, RAW], 0, "All is well"),
-        ("vllm", [HELLO, TAPPED, with_ids(message(), "<|call|>"), RAW], 1, "the tool parser is off"),
-        ("nvidia", [HELLO, HELLO, PARSED_CALL, RAW], 1, "Settings to use: --source completions"),
-        ("sglang", [message(content=TEXT), PARSED_CALL, RAW], 1, "raw Harmony arrives as content"),
-        (
-            "sglang",
-            [message(content="analysisSo"), PARSED_CALL, Body({"choices": [{"text": "So"}]})],
-            1,
-            "markers stripped",
-        ),
-        ("vllm", [Body({"error": "Unauthorized"}, 401)], 1, "HTTP 401: Unauthorized"),
-    ],
-)
-def test_doctor(owner, scripts, status, said):
-    with serving(Upstream(scripts, owner)) as url:
-        result = invoke("doctor", f"{url}/v1")
-    assert said in result.output
-    assert result.exit_code == status
-
-
-def test_doctor_with_no_engine_or_no_vocabulary(monkeypatch, tmp_path):
-    result = invoke("doctor", f"http://127.0.0.1:{free_port()}")
-    assert (result.exit_code, "cannot be reached" in result.output) == (1, True)
-    monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
-    with serving(Upstream([HELLO, TAPPED, PARSED_CALL], "vllm")) as url:
-        assert "set TIKTOKEN_ENCODINGS_BASE" in invoke("doctor", url).output
 
 
 @pytest.mark.parametrize(

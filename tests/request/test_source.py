@@ -10,8 +10,6 @@ from harmony_sse.exchange import lessons
 from tests.support import captures
 from tests.support.harness import (
     DONE,
-    FINAL,
-    THINK,
     Body,
     Server,
     Upstream,
@@ -24,9 +22,8 @@ from tests.support.harness import (
     stream,
     tools,
 )
-from tests.support.tapped import completion, tapped
+from tests.support.tapped import TURN, completion, limited, tapped
 
-TURN = f"{THINK}{FINAL}Hi.<|return|>"
 GOOD = ("Think.", "Hi.", [], "stop")
 PARSED = stream({"reasoning_content": "Think."}, "Hi.")
 LOST = stream({"reasoning_content": "Think."})
@@ -181,19 +178,6 @@ def test_a_vllm_with_no_ids_stays_on_chat_and_the_cure_is_named(caplog):
     assert [server.ask().brief, server.ask().brief] == [GOOD, GOOD]
     assert server.upstream.paths == [ON_CHAT, ON_CHAT]
     assert caplog.text.count("set source=completions") == 1
-
-
-def limited(limit, reserved, wording="This model's maximum context length is {} tokens on this server.", wrote=TURN):
-    """SGLang, where the room is less than /v1/models says."""
-
-    def play(request):
-        total = len(request["prompt"]) + reserved + request["max_tokens"]
-        if total <= limit:
-            return completion(wrote)(request)
-        said = f"{wording.format(limit)} You requested a total of {total} tokens: some in, and some out."
-        return Body({"object": "error", "message": said, "code": 400}, 400)
-
-    return play
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,22 @@
 """Scripted streams that carry token ids, and the /v1/completions streams that resume them."""
 
-from tests.support.harness import DONE, HEADER_ERROR, chunk, encoding, error_event, event, tokens, usage
+from tests.support.harness import (
+    DONE,
+    FINAL,
+    HEADER_ERROR,
+    THINK,
+    Body,
+    chunk,
+    encoding,
+    error_event,
+    event,
+    tokens,
+    usage,
+)
 
 START = "<|start|>assistant"
 PROMPT = tokens(f"<|start|>user<|message|>Go.<|end|>{START}")
+TURN = f"{THINK}{FINAL}Hi.<|return|>"
 FAIL = (error_event(HEADER_ERROR), DONE)
 
 
@@ -53,3 +66,16 @@ def completion(wrote, with_ids=True, finish="stop"):
 
 def resumed_from(result):
     return encoding().decode(result.upstream.requests[-1]["prompt"]).partition(f"Go.<|end|>{START}")[2]
+
+
+def limited(limit, reserved, wording="This model's maximum context length is {} tokens on this server.", wrote=TURN):
+    """SGLang, where the room is less than /v1/models says."""
+
+    def play(request):
+        total = len(request["prompt"]) + reserved + request["max_tokens"]
+        if total <= limit:
+            return completion(wrote)(request)
+        said = f"{wording.format(limit)} You requested a total of {total} tokens: some in, and some out."
+        return Body({"object": "error", "message": said, "code": 400}, 400)
+
+    return play

@@ -106,11 +106,13 @@ def doctor(url: str, model: str | None, api_key: str | None, timeout: float) -> 
     """Try an engine with a few small requests, and say what works. Exits 0 only if all is well."""
     try:
         url = base_url(url)
+        settings = Settings.load()
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if api_key and not api_key.strip().isprintable():
         raise click.UsageError("the API key holds a control character")
     from .doctor import run
 
-    all_is_well = run(url, model, api_key, timeout)
+    logging.getLogger("harmony_sse").setLevel(logging.ERROR)
+    all_is_well = run(url, model, api_key, timeout, settings)
     sys.exit(0 if all_is_well else 1)

@@ -1,33 +1,31 @@
-"""`harmony-sse doctor`: what works on an engine, what is misconfigured, and the settings to use."""
+"""`harmony-sse doctor`: what works on an engine, what is lost, and the settings to use.
+
+It judges by what a client gets through the real middleware, so the engine sees the requests that a proxy would send.
+"""
 
 from __future__ import annotations
 
 import asyncio
+from dataclasses import replace
 from typing import Literal
 
 from rich.console import Console
 from rich.text import Text
 
-from ..base.codec import Json, as_object, as_objects, as_text
+from ..base.codec import Json, as_object, load_object
 from ..base.upstream_errors import complaint_in
-from ..engines import GENERIC, Engine
+from ..engines import ENGINES, GENERIC, HOSTED, Engine
 from ..exchange.library import Loader
 from ..harmony.header import opens_with_header
-from ..harmony.markers import CALL, CHANNEL, ID_OF
 from ..harmony.spellings import spelling_of
-from ..models import DEFAULT_CONTEXT, models_in
-from ..request.prompt import Library, render_prompt
+from ..models import models_in
 from ..settings import Settings
-from ..wires.chat import ids
-from ..wires.chat.chunk import Chunk, read_choice
-from ..wires.chat.completions import completion_request
-from ..wires.chat.request import ChatRequest
 from .display import printable
+from .trial import Leg, Outcome, Trial
 from .upstream import Upstream
 
 _Verdict = Literal["ok", "note", "problem"]
 _STYLE = {"ok": "green", "note": "yellow", "problem": "bold red"}
-_MAX_TOKENS = 256
 _MAX_FINDING = 400  # characters
 _UNAUTHORIZED = (401, 403)
 _UNREACHABLE = (502, 504)
@@ -41,27 +39,30 @@ _TOOL = {
     },
 }
 _USE_COMPLETIONS = "--source completions"
+_WITHOUT_TAP = "what the engine's parser drops is lost, and a wrong turn that looks whole goes out"
+_WITHOUT_RESUME = "a failed turn is generated again from the start, and is an error once its answer has begun"
 
 
-def run(url: str, model: str | None, api_key: str | None, timeout: float) -> bool:
+def run(url: str, model: str | None, api_key: str | None, timeout: float, settings: Settings) -> bool:
     """Returns whether all is well."""
 
     async def examine() -> bool:
         async with Upstream(url, api_key, timeout) as upstream:
-            return await _Doctor(upstream, model).examine()
+            return await _Doctor(upstream, model, settings).examine()
 
     return asyncio.run(examine())
 
 
 class _Doctor:
-    def __init__(self, upstream: Upstream, model: str | None) -> None:
+    def __init__(self, upstream: Upstream, model: str | None, settings: Settings) -> None:
         self._upstream = upstream
         self._model = model
+        self._settings = replace(settings, mode="repair", metrics=False)
         self._engine: Engine = GENERIC
+        self._has_library = False
         self._console = Console(soft_wrap=True)
         self._flags: list[str] = []
         self._problems = 0
-        self._wants_completions = False
 
     async def examine(self) -> bool:
         if await self._check_engine():
@@ -78,127 +79,180 @@ class _Doctor:
     async def _check_engine(self) -> bool:
         """Returns whether there is a model to try."""
         status, listing = await self._upstream.ask("models")
-        models = models_in(listing) if status == 200 else {}
-        settings = Settings()
-        claimed = [name for name, model in models.items() if settings.claims(name, *model.names)]
-        self._model = self._model or next(iter(claimed or models), None)
-        if self._model is None or status in _UNAUTHORIZED + _UNREACHABLE:
+        named = ENGINES.get(self._settings.engine)
+        models = models_in(listing, named) if status == 200 else {}
+        claimed = [name for name, model in models.items() if self._settings.claims(*model.names)]
+        name = self._model = self._model or next(iter(claimed or models), None)
+        if name is None or status in _UNAUTHORIZED + _UNREACHABLE:
             self._say("problem", "engine", f"/v1/models: {_complaint(status, listing)}{_advice(status)}")
             return False
-        self._engine = models[self._model].engine if self._model in models else GENERIC
-        self._report_model(is_claimed=self._model in claimed or settings.claims(self._model))
+        self._engine = models[name].engine if name in models else named or GENERIC
+        self._say("note" if self._engine is GENERIC else "ok", "engine", f"{self._engine.name}, model {name}")
+        if name not in claimed and not self._settings.claims(name):
+            self._say("note", "model", "its name does not say gpt-oss, so it has to be claimed by name")
+            self._flags.append(f"--models {name}")
+            self._settings = replace(self._settings, models=["*"])
         return True
 
-    def _report_model(self, is_claimed: bool) -> None:
-        verdict: _Verdict = "note" if self._engine is GENERIC else "ok"
-        self._say(verdict, "engine", f"{self._engine.name}, model {self._model}")
-        if not is_claimed:
-            self._say("note", "model", "its name does not say gpt-oss, so it has to be claimed by name")
-            self._flags.append(f"--models {self._model}")
-
     async def _check_features(self) -> None:
-        answer = await self._chat("chat", "Say hello.")
-        if not answer:
+        self._check_library()
+        trial = Trial(self._upstream, self._settings)
+        greeting = await trial.ask(self._request("Say hello."))
+        if not self._check_answer(greeting):
             return
-        self._check_parsers(answer)
-        library = self._check_library()
-        tapped = await self._check_tap(library)
-        await self._check_calls(tapped)
-        resumes = await self._check_resume(library)
-        self._say("ok", "retry", "works wherever chat does")
-        if resumes and self._wants_completions:
-            self._flags.append(_USE_COMPLETIONS)
+        call = await trial.ask(self._request("What time is it? Use the tool.", tools=[_TOOL]))
+        # The first request may have shown the middleware a better route.
+        has_moved = bool(call.legs) and not call.turn.is_chat
+        way = call if has_moved else greeting
+        if way.turn.is_chat:
+            await self._check_chat_route(way, trial)
+        else:
+            self._check_completions_route(way.turn, has_asked_twice=greeting.turn is not greeting.legs[0])
+        self._check_call(call)
+        is_billed = self._engine in (HOSTED, GENERIC)
+        self._say("ok", "retry", "works; a hosted provider bills each one" if is_billed else "works")
         flags = " ".join(self._flags) or "the defaults"
         self._console.print(Text(printable(f"\nSettings to use: {flags}")))
 
-    def _request(self, question: str) -> Json:
-        return {"model": self._model, "messages": [{"role": "user", "content": question}], "max_tokens": _MAX_TOKENS}
+    def _request(self, question: str, **fields: object) -> Json:
+        """As most clients send it: streamed, and with no budget."""
+        return {"model": self._model, "messages": [{"role": "user", "content": question}], "stream": True, **fields}
 
-    async def _chat(self, topic: str, question: str, tapped: bool = False, **fields: object) -> Chunk | None:
-        request = self._request(question) | fields
-        if tapped:
-            request = (self._engine.tap and ids.asking_for_ids(request, self._engine.tap)) or request
-        status, reply = await self._upstream.ask("chat/completions", request)
-        choices = as_objects(reply.get("choices"))
-        if status != 200 or not choices:
-            self._say("problem", topic, _complaint(status, reply))
-            return None
-        token_ids = ids.take_ids(reply, choices[0], hide=False)
-        return read_choice(b"", reply, choices[0], whole=True, ids=token_ids)
-
-    def _check_parsers(self, answer: Chunk) -> None:
-        if opens_with_header(answer.delta.content):
-            self._say("problem", "parsers", "off: raw Harmony arrives as content (the middleware routes it)")
-        elif not answer.delta.reasoning and spelling_of(answer.delta.content) == "stripped":
-            self._say("problem", "parsers", "off, with the markers stripped: headers can only be guessed")
-            self._wants_completions = True
-        elif not answer.delta.content and answer.finish != "length":
-            self._say("problem", "parsers", "the answer was lost: the reply has no content")
-            self._wants_completions = True
-        else:
-            self._say("ok", "parsers", "no Harmony leaks into the answer")
-
-    def _check_library(self) -> Library | None:
+    def _check_library(self) -> None:
+        is_needed = self._engine.completions or self._settings.source == "completions"
+        if not is_needed and self._engine is not GENERIC:
+            return
         loader = Loader()
         loader.start()
         loader.finished.wait()
-        verdict = "ok" if loader.library else self._verdict_without_resume()
-        self._say(verdict, "vocabulary", loader.problem or "loaded")
-        return loader.library
-
-    def _verdict_without_resume(self) -> _Verdict:
-        """It is a problem only on an engine that is known to resume."""
-        return "problem" if self._engine.completions else "note"
-
-    async def _check_tap(self, library: Library | None) -> bool:
-        """Returns whether the engine sends token ids."""
-        if not self._engine.tap:
-            self._say("note", "tap", "not possible: this engine sends no token ids")
-            self._wants_completions |= self._engine.completions
-            return False
-        answer = await self._chat("tap", "Say hello.", tapped=True)
-        if answer and ID_OF[CHANNEL] in answer.delta.ids:
-            if library:
-                self._say("ok", "tap", "works")
-            else:
-                self._say("note", "tap", "would work, with the vocabulary")
-            self._wants_completions = False
-            return True
-        if answer:
-            self._say("problem", "tap", f"no token ids came, so what the parser drops is lost; use {_USE_COMPLETIONS}")
-        self._wants_completions = True
-        return False
-
-    async def _check_calls(self, tapped: bool) -> None:
-        answer = await self._chat("tool calls", "What time is it? Use the tool.", tapped, tools=[_TOOL])
-        if not answer:
-            return
-        model_made_call = ID_OF[CALL] in answer.delta.ids or "to=functions" in answer.delta.content
-        if answer.delta.calls:
-            self._say("ok", "tool calls", "parsed by the engine")
-        elif model_made_call:
-            finding = "the tool parser is off: the model made a call, and the engine gave none"
-            self._say("problem", "tool calls", finding)
+        self._has_library = loader.library is not None
+        if loader.problem:
+            self._say("problem" if is_needed else "note", "vocabulary", loader.problem)
         else:
-            self._say("note", "tool calls", "not checked: the model made no call")
+            self._say("ok", "vocabulary", "loaded")
 
-    async def _check_resume(self, library: Library | None) -> bool:
-        if not library:
-            self._say("note", "resume", "not checked: it needs the vocabulary")
-            return self._engine.completions
-        chat = self._request("Say hello.")
-        prompt = render_prompt(ChatRequest().read(chat), library, DEFAULT_CONTEXT)
-        request = completion_request(chat, self._engine, prompt, 16, 0)
-        status, reply = await self._upstream.ask("completions", request)
-        text = "".join(as_text(choice.get("text")) for choice in as_objects(reply.get("choices")))
-        if status == 200 and opens_with_header(text):
-            self._say("ok", "resume", "works" if self._engine.completions else f"works with {_USE_COMPLETIONS}")
+    def _check_answer(self, outcome: Outcome) -> bool:
+        """Returns whether the engine gave a turn at all."""
+        if self._has_failed("chat", outcome):
+            return False
+        if outcome.seen.content or outcome.seen.finish_reason == "length":
+            self._say("ok", "chat", "the answer arrives")
+        else:
+            self._say("problem", "chat", "the answer was lost: the reply has no content")
+        return True
+
+    def _has_failed(self, topic: str, outcome: Outcome) -> bool:
+        if outcome.status != 200 or not outcome.legs:
+            self._say("problem", topic, _complaint_in(outcome.status, outcome.body))
+        elif error := outcome.seen.error:
+            self._say("problem", topic, error)
+        else:
+            return False
+        return True
+
+    def _check_completions_route(self, leg: Leg, *, has_asked_twice: bool) -> None:
+        if not leg.has_markers:
+            self._say("problem", "route", "/v1/completions gives its text with the markers stripped")
+            self._flags.append("--source chat")
+            return
+        self._say("ok", "route", "/v1/completions, so the engine's parsers and its chat template are skipped")
+        if has_asked_twice:
+            self._say("note", "context", "the engine takes fewer tokens than /v1/models says, and is asked for those")
+        if leg.has_tokens:
+            self._say("ok", "tap", "works")
+        else:
+            self._say("note", "tap", "no token ids come, so an answer that spells a marker unquoted is cut there")
+        if self._settings.resume and self._settings.retries:
+            self._say("ok", "resume", "works")
+        else:
+            self._say("note", "resume", "switched off")
+
+    async def _check_chat_route(self, outcome: Outcome, trial: Trial) -> None:
+        first = outcome.legs[0]
+        if first.is_chat:
+            self._say("ok", "route", "/v1/chat/completions")
+        else:
+            self._say("problem", "route", f"chat, as /v1/completions fails: {_why(first)}")
+        loses_text = self._check_tap(outcome.turn)
+        self._check_parsers(outcome.turn)
+        if not await self._check_resume(trial):
+            return
+        if loses_text:
+            self._flags.append(_USE_COMPLETIONS)
+        elif self._engine.damages_history:
+            self._say("note", "agents", f"its chat route damages replayed calls and reasoning: use {_USE_COMPLETIONS}")
+
+    def _check_tap(self, leg: Leg) -> bool:
+        """Returns whether the engine's parser can lose text."""
+        if leg.has_tokens:
+            self._say("ok", "tap", "works")
+            return False
+        if opens_with_header(leg.seen.content):
+            self._say("ok", "tap", "not needed, as the engine drops nothing")
+            return False
+        if not self._engine.tap:
+            self._say("note", "tap", f"this route gives no tokens, so {_WITHOUT_TAP}")
+        elif not self._settings.tap or (self._engine.completions and not self._has_library):
+            self._say("note", "tap", f"off, so {_WITHOUT_TAP}")
+        else:
+            self._say("problem", "tap", f"the tokens of a header did not come, so {_WITHOUT_TAP}")
+        return True
+
+    def _check_parsers(self, leg: Leg) -> None:
+        seen = leg.seen
+        is_stripped = not seen.reasoning and spelling_of(seen.content) == "stripped"
+        if is_stripped and not leg.has_tokens:
+            self._say("problem", "parsers", "off, with the markers stripped: headers can only be guessed")
+        elif is_stripped or opens_with_header(seen.content):
+            self._say("note", "parsers", "off, which does no harm: the middleware routes the text")
+        else:
+            self._say("ok", "parsers", "on")
+
+    async def _check_resume(self, trial: Trial) -> bool:
+        """Returns whether /v1/completions is fit for a rendered prompt."""
+        request = self._request("Say hello.", tools=[_TOOL])  # with tools, the model writes the next header itself
+        if self._engine is GENERIC and self._has_library:
+            return await self._check_unknown_completions(request)
+        outcome = await trial.ask(request, fail_first=True) if self._engine.completions else None
+        resumes = [leg for leg in outcome.legs if not leg.is_chat] if outcome else []
+        if not resumes:
+            self._say("note", "resume", f"none, so {_WITHOUT_RESUME}")
+            return False
+        if resumes[-1].has_markers:
+            self._say("ok", "resume", "works")
             return True
-        why = "no markers came back: they are stripped" if status == 200 else _complaint(status, reply)
-        self._say(self._verdict_without_resume(), "resume", f"/v1/completions: {why}")
-        if self._engine.completions:
-            self._flags.append("--no-resume")
+        self._say("problem", "resume", f"/v1/completions: {_why(resumes[-1])}; so {_WITHOUT_RESUME}")
+        self._flags.append("--no-resume")
         return False
+
+    async def _check_unknown_completions(self, request: Json) -> bool:
+        outcome = await Trial(self._upstream, replace(self._settings, source="completions")).ask(request)
+        is_fit = any(not leg.is_chat and leg.has_markers for leg in outcome.legs)
+        self._say("note", "resume", f"works with {_USE_COMPLETIONS}" if is_fit else f"none, so {_WITHOUT_RESUME}")
+        return is_fit
+
+    def _check_call(self, outcome: Outcome) -> None:
+        if self._has_failed("tool calls", outcome):
+            return
+        engines = outcome.turn.seen
+        is_from_tokens = outcome.turn.is_chat and not engines.tool_calls and "to=" not in engines.content
+        if not outcome.seen.tool_calls:
+            self._say("note", "tool calls", "not checked: the model made no call")
+        elif is_from_tokens:
+            finding = "the tool parser is off: the tap finds the calls, but a request that cannot be tapped loses them"
+            self._say("note", "tool calls", finding)
+        else:
+            self._say("ok", "tool calls", "they arrive")
+
+
+def _why(leg: Leg) -> str:
+    if leg.status != 200:
+        return _complaint_in(leg.status, leg.body)
+    return leg.seen.error or "no markers came back"
+
+
+def _complaint_in(status: int, body: bytes) -> str:
+    return _complaint(status, load_object(body) or {})
 
 
 def _complaint(status: int, reply: Json) -> str:

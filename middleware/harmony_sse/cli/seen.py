@@ -23,12 +23,12 @@ class Seen:
 def assemble(body: bytes) -> Seen:
     """From a chat or Responses body, streamed or not. Of several choices, the first."""
     assembler = _Assembler()
-    for payload in _payloads(body):
+    for payload in payloads_in(body):
         assembler.feed(payload)
     return assembler.finish()
 
 
-def _payloads(body: bytes) -> list[Json]:
+def payloads_in(body: bytes) -> list[Json]:
     if whole := load_object(body):
         return [whole]
     events = Framer(len(body)).feed(body + b"\n\n")

@@ -19,7 +19,11 @@ from ..engines import ENGINES, GENERIC, Engine
 from ..exchange.library import Loader
 from ..models import models_in
 from ..proxy.options import ProxyOptions
+from ..request.options import Options
+from ..request.upstream_request import COMPLETIONS
+from ..request.ways import Ways
 from ..settings import Settings
+from ..wires.chat.request import ChatRequest
 from .upstream import Upstream
 
 _VOCABULARY_SECONDS = 10
@@ -73,11 +77,19 @@ def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
         engine, about = asyncio.run(_detect(options.upstream, settings))
     needs_vocabulary = engine is None or engine.completions or settings.source == "completions"
     problem = _vocabulary_problem() if needs_vocabulary else None
+    route = _route(engine, settings, has_library=not problem)
     return [
-        about,
-        _capability("tap", engine, _tap_obstacle(engine, settings) or problem),
+        f"{about}, served from /v1/{route}" if engine else about,
+        _capability("tap", engine, _tap_obstacle(engine, settings, route) or problem),
         _capability("resume", engine, _resume_obstacle(engine, settings) or problem),
     ]
+
+
+def _route(engine: Engine | None, settings: Settings, *, has_library: bool) -> str:
+    """Of an ordinary request, before anything has been learnt."""
+    ordinary = Options(fits_completions=True)
+    ways = Ways(ordinary, settings, engine or GENERIC, frozenset(), has_library, is_next_to_engine=True)
+    return COMPLETIONS if ways.begins_with_completions else ChatRequest.route
 
 
 def _capability(step: str, engine: Engine | None, obstacle: str | None) -> str:
@@ -96,18 +108,18 @@ def _vocabulary_problem() -> str | None:
     return loader.problem
 
 
-def _tap_obstacle(engine: Engine | None, settings: Settings) -> str | None:
+def _tap_obstacle(engine: Engine | None, settings: Settings, route: str) -> str | None:
     if not settings.tap:
         return "it is switched off"
-    if engine and not engine.tap:
-        return "the engine sends no token ids"
+    if engine and not (engine.completions_tap if route == COMPLETIONS else engine.tap):
+        return "that route gives no tokens"
     return None
 
 
 def _resume_obstacle(engine: Engine | None, settings: Settings) -> str | None:
     if not settings.resume or not settings.retries:
         return "it is switched off"
-    if engine and not engine.completions and settings.source == "chat":
+    if engine and not engine.completions and settings.source != "completions":
         return "the engine is not known to have a /v1/completions fit for it"
     return None
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 from typing import Self
 
+from starlette.types import ASGIApp
+
 from ..base.codec import Json, dumps, load_object
 from ..base.errors import Failure, Refusal
 from ..exchange.messages import fetch, local_scope, with_json_body
 from ..proxy.relay import Relay
 
-_MAX_ANSWER = 16 << 20
+MAX_ANSWER = 16 << 20
 
 
 class Upstream:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        self._relay = Relay(url, timeout, timeout)
+        self.relay = Relay(url, timeout, timeout)
         self._timeout = timeout
         self._headers = [(b"authorization", f"Bearer {api_key.strip()}".encode())] if api_key else []
 
@@ -23,10 +25,15 @@ class Upstream:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._relay.close()
+        await self.relay.close()
 
-    async def ask(self, route: str, request: Json | None = None) -> tuple[int, Json]:
-        """The status and the JSON answer. With no request it is a GET."""
+    async def ask(self, route: str) -> tuple[int, Json]:
+        """The status and the JSON answer of a GET."""
+        status, answer = await self.call(self.relay, route)
+        return status, load_object(answer) or {}
+
+    async def call(self, app: ASGIApp, route: str, request: Json | None = None) -> tuple[int, bytes]:
+        """`app` is the relay, or stands before it."""
         path = f"/v1/{route}"
         if request:
             body = dumps(request)
@@ -36,9 +43,9 @@ class Upstream:
             scope = local_scope("GET", path, self._headers)
         try:
             async with asyncio.timeout(self._timeout):
-                status, answer = await fetch(self._relay, scope, body, _MAX_ANSWER)
-            return status, load_object(answer) or {}
+                return await fetch(app, scope, body, MAX_ANSWER)
         except TimeoutError:
-            return 504, Failure("the upstream timed out", "upstream_timeout").body()
+            failure = Failure("the upstream timed out", "upstream_timeout", 504)
         except Refusal as refusal:
-            return refusal.failure.status, refusal.failure.body()
+            failure = refusal.failure
+        return failure.status, dumps(failure.body())
