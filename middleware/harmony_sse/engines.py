@@ -105,6 +105,7 @@ class Engine:
     completions_tap: Tap | None = None
     raw_fields: Json = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep the markers
     chat_only_fields: tuple[str, ...] = ()  # that it would refuse or ignore
+    max_top_logprobs: int | None = None  # where it gives fewer than chat does
     prefers_completions: Preference = Preference.NEVER
 
 
@@ -129,6 +130,7 @@ DYNAMO = Engine(
     damages_history=True,
     completions=True,
     completions_tap=Tap.NVEXT,
+    max_top_logprobs=5,
     prefers_completions=Preference.WITHOUT_IDS,
 )
 SGLANG = Engine(

@@ -235,7 +235,7 @@ def test_the_clients_stop_string_is_not_delivered():
 @pytest.mark.parametrize(
     "fields",
     [
-        {"logprobs": True, "top_logprobs": 2},
+        {"logprobs": True, "top_logprobs": 20},
         {"chat_template_args": {"reasoning_effort": "high", "other": 1}},
         {"thinking": {"type": "enabled"}},
         {"thinking_token_budget": 500},
@@ -245,7 +245,7 @@ def test_the_clients_stop_string_is_not_delivered():
 )
 def test_a_chat_only_field_does_not_turn_a_resume_into_a_retry(fields):
     def dynamo(request):
-        refused = request.keys() & fields.keys() - {"logprobs"}
+        refused = request.keys() & fields.keys() - {"logprobs"} or request.get("logprobs", 0) > 5
         return Body({"message": "Unsupported parameter"}, 400) if refused else completion("Hi.<|return|>")(request)
 
     result = run(LOST, dynamo, request=fields, owner="nvidia")

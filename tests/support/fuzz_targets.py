@@ -58,7 +58,7 @@ def sse(data):
     for wire in WIRES:
         parts = Parts(wire.api, wire.native.sources, FILTERS, wire.native.sink, OnEmpty.ERROR, is_bridged=False)
         reply = Reply(parts, OPTIONS._replace(excludes_reasoning=len(data) % 5 == 0), SETTINGS, Model())
-        reply.begin(UpstreamRequest(wire.route))
+        reply.begin(UpstreamRequest(wire.native.request.route))
         reply.feed(data)
         reply.end()
         ending, _ = reply.finish(reply.conclude()[1])

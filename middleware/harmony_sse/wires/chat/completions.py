@@ -38,8 +38,14 @@ def loses_nothing(request: Json, engine: Engine) -> bool:
     is_for_another_template = _template_options(request) - _IDLE_IN_THE_TEMPLATE
     if is_for_another_template or any(map(request.get, (*_LEFT_OUT_AT_A_COST, *engine.chat_only_fields))):
         return False
+    if engine.max_top_logprobs and _top_logprobs(request) > engine.max_top_logprobs:
+        return False
     budgets = (request[key] for key in BUDGET_FIELDS if request.get(key) is not None)
     return all(map(as_requested_count, budgets))
+
+
+def _top_logprobs(request: Json) -> int:
+    return as_requested_count(request.get("top_logprobs")) or 0
 
 
 def _template_options(request: Json) -> set[str]:
@@ -54,7 +60,8 @@ def completion_request(request: Json, engine: Engine, prompt: Sequence[int], bud
     if "stop_token_ids" in engine.raw_fields and isinstance(own_stop_tokens, list):
         completion["stop_token_ids"] = [*own_stop_tokens, *engine.raw_fields["stop_token_ids"]]
     if request.get("logprobs"):
-        completion["logprobs"] = as_requested_count(request.get("top_logprobs")) or 0
+        wanted = _top_logprobs(request)
+        completion["logprobs"] = min(wanted, engine.max_top_logprobs or wanted)
     if least := as_requested_count(request.get("min_tokens")):
         completion["min_tokens"] = min(max(least - spent, 0), budget)
     if engine.streams_usage and request.get("stream"):
