@@ -7,7 +7,7 @@ import pytest
 
 from harmony_sse.cli.seen import assemble
 from tests.support import captures
-from tests.support.harness import Body, run
+from tests.support.harness import Body, Server, run, tools
 
 CHAT = {name: capture for name, capture in captures.load("/chat/completions").items() if "-live/" not in name}
 GARBLED_PREAMBLE = re.compile(r"dynamo-0\.9\.1/parsed-step\d+\.tool-preamble")
@@ -104,3 +104,18 @@ def test_chat_from_recorded_completions(name):
     )
     assert result.brief[2:] == (WEATHER, "tool_calls")
     assert result.upstream.paths == ["completions"]
+
+
+@pytest.mark.parametrize("form", ["stream", "whole"])
+@pytest.mark.parametrize("era", ["keep", "keep-notrim-ids"])
+@pytest.mark.parametrize(
+    ("name", "content", "calls"),
+    [("answer", OSLO, []), ("emoji", "潮 🌊 𓀀\n", []), ("tool", "", WEATHER), ("tool-missing-start", "", WEATHER)],
+)
+def test_sglang_with_no_settings(name, content, calls, era, form):
+    capture = captures.load("/v1/completions")[f"sglang-1.0.1/completions-{era}.{name}.{form}"]
+    result = Server(captures.script_of(capture), owner="sglang").ask(
+        {"stream": form == "stream", "tools": tools("get_weather")}
+    )
+    assert result.brief[1:3] == (content, calls)
+    assert b"token_ids" not in result.body

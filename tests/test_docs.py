@@ -41,6 +41,8 @@ def test_no_snippet_is_of_a_kind_that_is_not_run():
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python(code):
+    if "sglang" in code:
+        pytest.skip("`make test-engines` runs it in SGLang")
     names = {}
     exec(code, names)
     assert "events" in names or names["app"].__call__

@@ -1,10 +1,7 @@
 import json
-import subprocess
-import sys
 
 import grpc
 import httpx
-import openai
 import pytest
 
 from harmony_sse.grpc import stubs
@@ -12,41 +9,45 @@ from harmony_sse.request.prompt import render_prompt
 from harmony_sse.wires.chat.request import ChatRequest
 from tests.conformance import check
 from tests.support import corpus, histories
-from tests.support.harness import FINAL, THINK, tools
-from tests.support.rigs import LIVE, MOUNTED, expected, faults, live, score
+from tests.support.harness import encoding, tools
+from tests.support.rigs import (
+    ANY_PROMPT,
+    LIVE,
+    MOUNTED,
+    asking,
+    check_the_bridge,
+    doctor,
+    expected,
+    faults,
+    live,
+    rigs,
+    score,
+)
 from tests.support.servers import free_port, proxy, wait_for
 
 VLLM = ("vllm-0.33.0", "vllm-0.27.1")
 HEALTHY = ("raw-analysis-then-final", "preamble-then-call", "whitespace-and-unicode-kept", "final-without-analysis")
-ANY_PROMPT = [{"when": "Say hello.", "say": f"{THINK}{FINAL}Hello.<|return|>"}]
-ANY_PROMPT += [{"when": "What time", "say": "<|channel|>commentary to=functions.get_time<|message|>{}<|call|>"}]
-ANY_PROMPT += [{"when": histories.MARK, "say": f"{THINK}{FINAL}Hello.<|return|>"}]
+RESULT_HEADERS = ("<|channel|>commentary to=assistant", " to=assistant<|channel|>commentary")
+CHAT_FIELDS = [
+    {"logprobs": True, "top_logprobs": 2},
+    {"logprobs": True, "top_logprobs": 20},
+    {"chat_template_args": {"reasoning_effort": "high", "other": 1}},
+    {"chat_template_kwargs": {"enable_thinking": True}},
+    {"thinking": {"type": "enabled"}},
+    {"thinking_token_budget": 500},
+    {"prediction": {"type": "content", "content": "Hi."}},
+    {"mm_processor_kwargs": {"a": 1}},
+    {"media_io_kwargs": {}},
+    {"store": False, "metadata": {"a": "b"}, "service_tier": "auto", "user": "u", "seed": 1, "modalities": ["text"]},
+    {"parallel_tool_calls": False, "max_completion_tokens": 200, "reasoning_effort": "low", "top_k": 5, "min_p": 0.1},
+    {"web_search_options": {}},
+    {"prompt_cache_key": "k"},
+    {"return_tokens_as_token_ids": False},
+]
 SLOW_RESUME = [
     {"when": "[slow]", "ends_with": "final<|message|>", "say": "word " * 500, "delay": 0.05},
     {"when": "[slow]", "say": "<|channel|>analysis<|message|>Think.<|return|>"},
 ]
-
-
-def rigs(engines, **options):
-    return pytest.mark.parametrize("rig", [{"engine": e, **options} for e in engines], indirect=True, ids=engines)
-
-
-def asking(text, **fields):
-    return {"model": "gpt-oss", "messages": [{"role": "user", "content": text}], **fields}
-
-
-def doctor(url):
-    return subprocess.run([sys.executable, "-m", "harmony_sse", "doctor", url], capture_output=True, text=True)
-
-
-def check_the_bridge(url):
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
-    for case in LIVE:
-        offered = [{"type": "function", **tool["function"]} for tool in check.request_for(case, False).get("tools", [])]
-        with client.responses.stream(model="gpt-oss", input=live.prompt_of(case), tools=offered) as events:
-            response = events.get_final_response()
-        calls = [{"name": i.name, "arguments": i.arguments} for i in response.output if i.type == "function_call"]
-        assert (response.output_text, live.comparable(calls)) == expected(case), case["id"]
 
 
 @rigs(VLLM, flags=MOUNTED, rules=SLOW_RESUME)
@@ -56,6 +57,12 @@ class TestMounted:
         print("generations for", 2 * len(LIVE), "requests:", len(rig.printed("prompt")))
         needs_another = [case for case in LIVE if "retry" in case]
         assert rig.engine != "vllm-0.33.0" or len(rig.printed("prompt")) == 2 * len(LIVE + needs_another)
+
+    @pytest.mark.parametrize("name", ["missing-start-between-messages", "call-token-with-no-recipient"])
+    def test_invocations_with_no_model_named(self, rig, name):
+        request = {"messages": asking(f"Case {name};")["messages"], "tools": tools("tide_times"), "stream": True}
+        reply = httpx.post(f"{rig.url}/invocations", json=request)
+        assert [call["name"] for call in check.assemble_stream(reply.content)["tool_calls"]] == ["tide_times"]
 
     def test_repairs_show_in_the_log_and_metrics_of_vllm(self, rig):
         assert "outcome=repaired" in rig.log
@@ -140,27 +147,51 @@ class TestBehindTheProxy:
 
     @pytest.mark.parametrize("name", histories.REQUESTS)
     def test_prompts_are_rendered_as_vllm_renders_them(self, rig, name):
-        if not rig.engine.startswith("vllm") or (rig.engine == "vllm-0.33.0" and "call" in name):
-            pytest.skip("only vLLM reports its prompt, and 0.33.0 spells past calls its own way")
+        if not rig.engine.startswith("vllm"):
+            pytest.skip("only vLLM reports its prompt")
         request = {"model": "gpt-oss", **histories.REQUESTS[name], "return_token_ids": True}
         theirs = httpx.post(f"{rig.url}/v1/chat/completions", json=request).json()["prompt_token_ids"]
-        assert render_prompt(ChatRequest().read(request), corpus.library(), 4096) == theirs
+        ours = render_prompt(ChatRequest().read(request), corpus.library(), 4096)
+        # The fork of the Harmony library turns the header of a tool's result round. We keep the published order.
+        turned = encoding().decode(theirs).replace(*RESULT_HEADERS)
+        assert encoding().decode(ours) == turned
+        assert ours == theirs or (RESULT_HEADERS[0] in encoding().decode(theirs))
         print("\nPROMPT", json.dumps({name: theirs}))
+
+
+@rigs(["dynamo-1.6.1"])
+class TestDynamo:
+    @pytest.mark.parametrize("fields", CHAT_FIELDS, ids=lambda fields: ",".join(fields))
+    def test_no_field_that_chat_takes_turns_a_resume_into_a_retry(self, rig, dynamo_proxy, fields):
+        """The script would repeat its fault in a retry."""
+        request = asking("Case call-token-with-no-recipient;", tools=tools("tide_times"), **fields)
+        if httpx.post(f"{rig.url}/v1/chat/completions", json=request).status_code == 400:
+            pytest.skip("its chat route refuses that too")
+        assert live.ask(dynamo_proxy.url, request)["finish_reason"] == "tool_calls"
+
+    @pytest.fixture(scope="class")
+    def dynamo_proxy(self, rig):
+        with proxy(rig.url) as front:
+            yield front
 
 
 @rigs(["dynamo-0.9.1"], rules=ANY_PROMPT)
 class TestDynamoWithNoTap:
-    def test_lost_answers_are_resumed_and_the_cure_is_named(self, rig):
+    def test_every_live_case_with_no_settings(self, rig):
         assert score("dynamo-0.9.1 alone", rig.url)
         with proxy(rig.url) as front:
-            found = score("dynamo-0.9.1 proxied", front.url)
-            assert not {"final-header-removed", "final-missing-message-marker", "missing-start-between-messages"} & set(
-                found
+            assert not score("dynamo-0.9.1 proxied", front.url)
+            assert front.log.count("sends no token ids") == 1
+        result = doctor(rig.url)
+        assert (result.returncode, "/v1/completions" in result.stdout) == (0, True), result.stdout
+
+    def test_on_the_chat_route_lost_answers_are_resumed_and_the_cure_is_named(self, rig):
+        with proxy(rig.url, "--source", "chat") as front:
+            found = set(score("dynamo-0.9.1 from chat", front.url))
+            assert (
+                not {"final-header-removed", "final-missing-message-marker", "missing-start-between-messages"} & found
             )
             assert front.log.count("--source completions") == 1
-        result = doctor(rig.url)
-        assert result.returncode == 1
-        assert "Settings to use: --source completions" in result.stdout
 
     def test_every_live_case_from_completions(self, rig):
         with proxy(rig.url, "--source", "completions") as front:
