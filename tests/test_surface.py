@@ -22,7 +22,7 @@ PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain
 REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_markers reasoning_tags content_list
 malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
 tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried
-not_a_call lost_recipient reasoning_effort"""
+not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each layer imports only from itself and from the layers before it.
 LAYERS = [

@@ -88,6 +88,7 @@ class Engine:
     name: str
     signatures: tuple[str, ...] = ()  # its `owned_by` in /v1/models
     package: str = ""  # of its server, where to be mounted in that changes the way in
+    may_host_tools: bool = False  # such as a web search
 
     # Its chat route.
     reasoning_field: str = "reasoning_content"  # where it writes reasoning, or "both"
@@ -98,6 +99,7 @@ class Engine:
     streams_usage: bool = False  # without being asked to
     shows_forbidden_tools: bool = False  # they stay in the prompt under `tool_choice: "none"`
     damages_history: bool = False
+    drops_later_instructions: bool = False  # gpt-oss's own template reads one system message, at the top
     respells_tools: bool = False  # the model sees each name as an identifier
 
     # Its /v1/completions.
@@ -128,6 +130,7 @@ DYNAMO = Engine(
     history_fields=("reasoning_content",),
     tap=Tap.NVEXT,
     damages_history=True,
+    drops_later_instructions=True,
     completions=True,
     completions_tap=Tap.NVEXT,
     max_top_logprobs=5,
@@ -139,6 +142,7 @@ SGLANG = Engine(
     package="sglang",
     history_fields=("reasoning_content",),
     strict_tools=True,
+    drops_later_instructions=True,
     completions=True,
     completions_tap=Tap.TOKEN_IDS,
     raw_fields=_RAW_AND_STOPPING,
@@ -162,7 +166,13 @@ TENSORRT_LLM = Engine(
     prefers_completions=Preference.ALWAYS,
 )
 # Its /v1/completions would skip the grammar that it holds every call to, so a retry is the better cure.
-LLAMACPP = Engine("llamacpp", signatures=("llamacpp",), history_fields=("reasoning_content",), raw_fields={})
+LLAMACPP = Engine(
+    "llamacpp",
+    signatures=("llamacpp",),
+    history_fields=("reasoning_content",),
+    drops_later_instructions=True,
+    raw_fields={},
+)
 OLLAMA = Engine(
     "ollama",
     signatures=("library",),
@@ -172,8 +182,8 @@ OLLAMA = Engine(
     respells_tools=True,
 )
 # Providers give no tokens and take no rendered prompt. Most sign a model with its maker's name, and so are generic.
-HOSTED = Engine("hosted", signatures=("Cerebras", "fireworks"))
-GENERIC = Engine("generic")
+HOSTED = Engine("hosted", signatures=("Cerebras", "fireworks"), may_host_tools=True)
+GENERIC = Engine("generic", may_host_tools=True)
 
 ENGINES = {engine.name: engine for engine in (VLLM, DYNAMO, SGLANG, TENSORRT_LLM, LLAMACPP, OLLAMA, HOSTED, GENERIC)}
 

@@ -41,6 +41,9 @@ class Repair(StrEnum):
     NOT_A_CALL = "not_a_call"
     LOST_RECIPIENT = "lost_recipient"
     REASONING_EFFORT = "reasoning_effort"
+    HOSTED_TOOL = "hosted_tool"
+    VERBOSITY = "verbosity"
+    TOOL_IMAGE = "tool_image"
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ class Settings:
     mode: str = setting("repair", "Repair, or only log and count.", ("repair", "observe"))
     engine: str = setting("auto", "The engine; auto asks /v1/models.", ("auto", *ENGINES))
     source: str = setting("auto", "The upstream route that serves chat.", ("auto", "chat", "completions"))
-    responses: str = setting("repair", "How /v1/responses is served.", ("repair", "bridge"))
+    responses: str = setting("auto", "How /v1/responses is served.", ("auto", "repair", "bridge"))
     tap: bool = setting(True, "Ask the engine for its tokens.")
     resume: bool = setting(True, "Continue a failed turn through /v1/completions.")
     retries: int = setting(1, "Resumes and retries allowed for one request.")

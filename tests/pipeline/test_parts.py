@@ -8,7 +8,7 @@ from harmony_sse import Answer
 from harmony_sse.filters import FILTERS
 from harmony_sse.pipeline.parts import Filter, Sink
 from harmony_sse.wires import WIRES
-from harmony_sse.wires.wire import Bridge, Wire
+from harmony_sse.wires.wire import Bridge, Translation, Use, Wire
 from tests.support.harness import FINAL, MODEL, RESPONSES, THINK, run, stream
 from tests.support.responses import assemble_response, message_item, response_stream
 from tests.support.tapped import FAIL, completion, in_step, said, tapped
@@ -57,8 +57,9 @@ class AnswerLines(Sink):
         return f"data: {json.dumps(text)}\n\n".encode()
 
 
-def question_to_chat(request):
-    return {"model": request["model"], "stream": True, "messages": [{"role": "user", "content": request["question"]}]}
+def translate(request, context):
+    messages = [{"role": "user", "content": request["question"]}]
+    return Translation({"model": request["model"], "stream": True, "messages": messages}, AnswerLines)
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def redacting():
 
 @pytest.fixture
 def lines():
-    WIRES.append(Wire("lines", "lines", bridge=Bridge(lambda _: True, question_to_chat, lambda _: AnswerLines)))
+    WIRES.append(Wire("lines", "lines", bridge=Bridge(lambda *_: Use.FIRST, translate)))
     yield
     WIRES.pop()
 

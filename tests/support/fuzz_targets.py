@@ -19,8 +19,8 @@ from harmony_sse.request.plan import Plan
 from harmony_sse.request.upstream_request import UpstreamRequest
 from harmony_sse.request.ways import Ways
 from harmony_sse.wires import WIRES
-from harmony_sse.wires.responses.to_chat import to_chat
-from harmony_sse.wires.wire import NeedsRoute
+from harmony_sse.wires.responses.to_chat import translate
+from harmony_sse.wires.wire import Context, NeedsRoute
 from tests.support import corpus
 from tests.support.harness import CALL, FINAL, THINK, call_delta, request_with, stream, tools, usage
 from tests.support.responses import call_item, message_item, reasoning_item, response_stream
@@ -56,7 +56,7 @@ def sse(data):
     cut = [event for at in range(0, len(data), size) for event in framer.feed(data[at : at + size])]
     assert [d for d in map(data_of, cut) if d] == [d for d in map(data_of, whole) if d]
     for wire in WIRES:
-        parts = Parts(wire.api, wire.native.sources, FILTERS, wire.native.sink, OnEmpty.ERROR, is_bridged=False)
+        parts = Parts(wire.api, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, is_bridged=False)
         reply = Reply(parts, OPTIONS._replace(excludes_reasoning=len(data) % 5 == 0), SETTINGS, Model())
         reply.begin(UpstreamRequest(wire.native.request.route))
         reply.feed(data)
@@ -93,7 +93,7 @@ def request(data):
                 plan = Plan(data, format, options, SETTINGS, model, None, ways)
                 assert others(load_object(plan.first(plan.read(asked)).take_body())) == others(asked)
             assert dumps(asked) == before
-            dumps(to_chat(asked))
+            dumps(translate(asked, Context(ENGINES["sglang"])).chat)
     except (Refusal, NeedsRoute):
         pass
 

@@ -5,8 +5,9 @@ import json
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.harness import MODEL, Body
+from tests.support.harness import MODEL, RESPONSES, Body, run
 
+TIDES = {"type": "function", "name": "tides", "parameters": {"type": "object"}}
 EVENT = TypeAdapter(ResponseStreamEvent)
 BLANK = {"id": "resp_1", "object": "response", "created_at": 1, "model": MODEL, "status": "in_progress", "output": []}
 BLANK |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
@@ -66,7 +67,11 @@ def response_stream(*items, status="completed", id="resp_1", number_first=False)
 
 
 def text_of(item):
-    return item.get("arguments") or "".join(part.get("text", "") for part in item.get("content") or ())
+    return (
+        item.get("arguments")
+        or item.get("input")
+        or "".join(part.get("text", "") for part in item.get("content") or ())
+    )
 
 
 def assemble_response(result):
@@ -103,3 +108,14 @@ def assemble_response(result):
         [(i["name"], i["arguments"]) for i in output if i["type"] == "function_call"],
         final["status"],
     )
+
+
+def ask(*scripts, streamed=True, request=None, **options):
+    request = {"messages": None, "input": "Go.", "tools": [TIDES], "stream": streamed, **(request or {})}
+    return run(*scripts, path=RESPONSES, request=request, **options)
+
+
+def output_of(result):
+    """The finished response's items, once it has been checked."""
+    assemble_response(result)
+    return (result.json if result.body.startswith(b"{") else result.events[-1]["response"])["output"]

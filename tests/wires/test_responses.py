@@ -7,18 +7,17 @@ from tests.support.harness import (
     CALL,
     FINAL,
     HEADER_ERROR,
-    RESPONSES,
     THINK,
     Body,
     HarmonyError,
     call_delta,
     error_event,
     message,
-    run,
     stream,
     usage,
 )  # fmt: skip
 from tests.support.responses import (
+    ask,
     assemble_response,
     call_item,
     message_item,
@@ -28,14 +27,8 @@ from tests.support.responses import (
 )  # fmt: skip
 
 RECORDED = captures.load("/responses")
-TIDES = {"type": "function", "name": "tides", "parameters": {"type": "object"}}
 THOUGHT, GOOD = reasoning_item("Think", "."), message_item("Hi", " a <", " b")
 SEARCH = {"type": "web_search_call", "action": {"type": "search", "query": "x"}}, None, ()
-
-
-def ask(*scripts, streamed=True, request=None, **options):
-    request = {"messages": None, "input": "Go.", "tools": [TIDES], "stream": streamed, **(request or {})}
-    return run(*scripts, path=RESPONSES, request=request, **options)
 
 
 def bridge(*scripts, **options):
@@ -233,10 +226,9 @@ def test_the_bridge_converts_the_whole_request():
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search_preview"}]}, "tools[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
     ],
 )

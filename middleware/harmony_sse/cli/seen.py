@@ -68,7 +68,7 @@ class _Assembler:
         delta = as_text(payload.get("delta"))
         item = as_object(payload.get("item"))
         opens_call = kind.endswith("added") and "call_id" in item
-        if kind == "response.reasoning_text.delta":
+        if kind in ("response.reasoning_text.delta", "response.reasoning.delta"):
             self._reasoning += delta
         elif kind == "response.output_text.delta":
             self._content += delta

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from starlette.types import ASGIApp, Scope
 
-from ..base.codec import Json, as_text, dumps
+from ..base.codec import Json, as_object, as_text
 from ..base.errors import BadRequest, LimitExceeded
 from ..engines import ADAPTER_HEADER
 from ..filters import FILTERS
 from ..harmony.ending import OnEmpty
-from ..pipeline.parts import MakeSink, Parts
+from ..models import Model
+from ..pipeline.parts import Parts
 from ..pipeline.reply import Reply
+from ..request.format import RequestFormat
 from ..request.options import Options
 from ..request.plan import Plan
+from ..request.refusals import Complaint
 from ..request.upstream_request import Prepared
 from ..request.ways import Ways, for_engine
 from ..settings import REASONING_FIELDS, Settings
 from ..wires import chat
-from ..wires.wire import Bridge, Native, NeedsRoute, Wire
+from ..wires.wire import Context, Use, Wire
 from .background import in_thread
 from .body import Body
+from .courses import Course, Courses
 from .discovery import MAX_WAIT, Discovery
 from .host import is_next_to_engine
 from .lessons import Lessons, Target
@@ -32,12 +37,14 @@ from .messages import header
 from .reporter import Reporter
 from .sniffer import Sniffer
 
+T = TypeVar("T")
+
 _FIELD_HEADER = "X-Harmony-Reasoning-Field"
 _LARGE = 256 << 10  # bytes; a larger request is worked on in a thread
 
 
 class Job(NamedTuple):
-    """All that is needed to serve one request."""
+    """All that is needed to serve one request on one course."""
 
     wire: Wire
     target: Target
@@ -45,17 +52,18 @@ class Job(NamedTuple):
     first: Prepared
     reply: Reply
     sniffer: Sniffer | None  # for a request that only its response can make ours
+    other_course: Callable[[Complaint], Awaitable[Job | None]] | None  # for when the upstream turns it away
 
 
-class _Way(NamedTuple):
-    """How a request reaches the upstream."""
+class _Case(NamedTuple):
+    """What is known of a request, whichever course it takes."""
 
-    upstream: Native
-    request: Json
-    body: bytes
-    sink: MakeSink
-    is_bridged: bool = False
-    needs_route_for: str | None = None  # the field that kept it off the bridge
+    scope: Scope
+    name: str
+    model: Model
+    is_claimed: bool
+    courses: Courses
+    deadline: float  # of the wait for the vocabulary
 
 
 class Assembly:
@@ -68,48 +76,65 @@ class Assembly:
 
     async def job_for(self, wire: Wire, body: Body, scope: Scope) -> Job | None:
         """None for a request that is not ours to touch, such as one that is not JSON."""
-        settings = self._settings
         deadline = monotonic() + MAX_WAIT
-        is_large = len(body.data) > _LARGE
-        request = await in_thread(body.parse) if is_large else body.parse()
-        bridge = self._bridge(wire, request)
+        request = await _work(len(body.data) > _LARGE, body.parse)
+        use = self._use_of_bridge(wire, request)
         if request is None or (wire.marked_by and wire.marked_by not in request):
             return None
         name = as_text(request.get("model"))
         model = await self._discovery.model(name, scope, wire, deadline)
-        is_claimed = settings.claims(name, *model.names)
-        find_way = partial(_way_for, wire, bridge if is_claimed else None, request, body.data)
-        way = await in_thread(find_way) if is_large else find_way()
-        if way is None:
+        is_claimed = self._settings.claims(name, *model.names)
+        if not is_claimed and wire.native is None:
             return None
+        courses = Courses(wire, body.data, use if is_claimed else Use.OFF, Context(model.engine))
+        case = _Case(dict(scope), name, model, is_claimed, courses, deadline)
+        course = await _work(len(body.data) > _LARGE, partial(courses.first, request))
+        job = await self._job(case, course)
+        if courses.use is Use.OFF:
+            return job
+        return job._replace(other_course=partial(self._other_job, case, is_bridged=course.translation is not None))
 
-        format = way.upstream.request
-        options = self._options(wire, format.options(way.request), scope, is_claimed=is_claimed)
-        options = for_engine(options, model.engine, settings)
-        target = Target(wire.prefix_of(scope["path"]), format.route, model.engine.name, name)
-        can_use_library = is_claimed and (options.may_be_tapped or options.fits_completions)
-        library = await self.libraries.library(model.engine, deadline) if can_use_library else None
-        is_direct = can_use_library and is_next_to_engine(self._app, scope, model.engine)
-        ways = Ways(options, settings, model.engine, self._lessons.about(target), library is not None, is_direct)
-        model = self._lessons.corrected(target, model)
-        plan = Plan(way.body, format, options, settings, model, library, ways, way.needs_route_for)
-        first = await _first_request(plan, way.request, is_large=is_large)
+    async def _other_job(self, case: _Case, complaint: Complaint, *, is_bridged: bool) -> Job | None:
+        choose = case.courses.instead_of_bridge if is_bridged else case.courses.instead_of_own
+        course = await in_thread(choose, complaint)
+        return await self._job(case, course) if course else None
 
+    async def _job(self, case: _Case, course: Course) -> Job:
+        settings = self._settings
+        wire = case.courses.wire
+        translation = course.translation
+        upstream = chat.NATIVE if translation or wire.native is None else wire.native
+        options = self._options(wire, upstream.request.options(course.request), case.scope, is_claimed=case.is_claimed)
+        options = for_engine(options, case.model.engine, settings)
+        target = Target(wire.prefix_of(case.scope["path"]), upstream.request.route, case.model.engine.name, case.name)
+        plan = await self._plan(case, target, course.body, upstream.request, options)
+        first = await _first_request(plan, course.request, is_large=len(course.body) > _LARGE)
+
+        sink = translation.sink if translation else upstream.sink_for(course.request)
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]
-        parts = Parts(wire.api, way.upstream.sources, FILTERS, way.sink, on_empty, way.is_bridged)
-        sniffer = None if is_claimed else Sniffer(way.upstream.peeker(), settings.max_body_bytes)
-        return Job(wire, target, plan, first, Reply(parts, options, settings, model), sniffer)
+        parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged=translation is not None)
+        reply = Reply(parts, options, settings, plan.model, translation.repairs if translation else ())
+        sniffer = None if case.is_claimed else Sniffer(upstream.peeker(), settings.max_body_bytes)
+        return Job(wire, target, plan, first, reply, sniffer, None)
 
-    def _bridge(self, wire: Wire, request: Json | None) -> Bridge | None:
-        """The bridge, if it is on. The upstream may then have no such route, so a bad request is refused here."""
-        bridge = wire.bridge
-        if bridge is None or self._settings.mode == "observe" or not bridge.is_on(self._settings):
-            return None
-        if request is None:
+    async def _plan(self, case: _Case, target: Target, body: bytes, format: RequestFormat, options: Options) -> Plan:
+        engine = case.model.engine
+        can_use_library = case.is_claimed and (options.may_be_tapped or options.fits_completions)
+        library = await self.libraries.library(engine, case.deadline) if can_use_library else None
+        is_direct = can_use_library and is_next_to_engine(self._app, case.scope, engine)
+        ways = Ways(options, self._settings, engine, self._lessons.about(target), library is not None, is_direct)
+        return Plan(body, format, options, self._settings, self._lessons.corrected(target, case.model), library, ways)
+
+    def _use_of_bridge(self, wire: Wire, request: Json | None) -> Use:
+        """Where the bridge is always used, the upstream may have no such route. So a bad request is refused here."""
+        if wire.bridge is None or self._settings.mode == "observe":
+            return Use.OFF
+        use = wire.bridge.use_for(request or {}, self._settings)
+        if use is Use.ALWAYS and request is None:
             raise BadRequest("body", "must be a JSON object")
-        if not as_text(request.get("model")):
+        if use is Use.ALWAYS and not as_text(as_object(request).get("model")):
             raise BadRequest("model", "must be a model's name")
-        return bridge
+        return use
 
     def _options(self, wire: Wire, options: Options, scope: Scope, *, is_claimed: bool) -> Options:
         settings = self._settings
@@ -133,21 +158,12 @@ class Assembly:
         return self._settings.reasoning_field
 
 
-def _way_for(wire: Wire, bridge: Bridge | None, request: Json, body: bytes) -> _Way | None:
-    needs_route_for = None
-    if bridge:
-        try:
-            translated = bridge.to_chat(request)
-            return _Way(chat.NATIVE, translated, dumps(translated), bridge.sink_for(request), is_bridged=True)
-        except NeedsRoute as needs:
-            needs_route_for = needs.field
-    if wire.native is None:
-        return None
-    return _Way(wire.native, request, body, wire.native.sink, needs_route_for=needs_route_for)
+async def _work(is_slow: bool, work: Callable[[], T]) -> T:
+    return await in_thread(work) if is_slow else work()
 
 
 async def _first_request(plan: Plan, request: Json, *, is_large: bool) -> Prepared:
     if is_large:
         return await in_thread(lambda: plan.first(plan.read(request)))
     conversation = plan.read(request)
-    return await in_thread(plan.first, conversation) if plan.is_slow(conversation) else plan.first(conversation)
+    return await _work(plan.is_slow(conversation), partial(plan.first, conversation))

@@ -71,6 +71,7 @@ class Exchange:
         self._attempt: Attempt | None = None
         self._handover: Handover | None = None
         self._first: Response | None = None  # the response that gave the first turn
+        self._refusal: Response | None = None  # of a bridged request; it says more than the other route's will
         self._recovery: Recovery | None = None
         self._unhandled: Exception | None = None
         self._callback: Awaitable[object] | None = None
@@ -165,15 +166,16 @@ class Exchange:
         await self._recover(self._recovery)
 
     async def _after_refusal(self, attempt: Attempt) -> None:
-        """The response is no turn. Unless the plan has something else to send, it goes out as it came."""
+        """The response is no turn. Unless there is something else to send, it goes out as it came."""
         response = attempt.response
-        stand_in = await in_thread(self._job.plan.instead, response.request, _complaint_in(response))
+        stand_in = await self._stand_in_for(response)
         if self._client.gone:
             return
         if stand_in:
             await self._try(stand_in)
             return
         self._shared.budget.note_request()
+        response = self._refusal or response
         if response.status >= 500 or attempt.exception:
             self._report("error")
         is_in_another_format = response.status == 200 and self._job.reply.parts.is_bridged
@@ -181,6 +183,21 @@ class Exchange:
             await self._client.respond(response.status, response.headers, response.original)
         elif not attempt.exception:
             await self._client.refuse(_UNREADABLE)
+
+    async def _stand_in_for(self, response: Response) -> Prepared | None:
+        job = self._job
+        complaint = _complaint_in(response)
+        stand_in = await in_thread(job.plan.instead, response.request, complaint)
+        if stand_in or job.other_course is None:
+            return stand_in
+        other = await job.other_course(complaint)
+        if other is None:
+            return None
+        if job.reply.parts.is_bridged and not complaint.lacks_the_route:
+            self._refusal = response
+        self._job = other
+        self._learner = Learner(other, self._shared.lessons, self._shared.reporter)
+        return other.first
 
     async def _after_recovery(self, response: Response, recovery: Recovery) -> None:
         if response.ending is None:

@@ -5,7 +5,7 @@ For each generation call `begin`, `feed` (or `feed_whole`), `end` and `conclude`
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..base.errors import Failure, LimitExceeded, Refusal
 from ..harmony.ending import Ending, StopSigns, of_all_choices
@@ -26,9 +26,12 @@ from .usage import Counts, Usage
 
 
 class Reply:
-    def __init__(self, parts: Parts, options: Options, settings: Settings, model: Model) -> None:
+    def __init__(
+        self, parts: Parts, options: Options, settings: Settings, model: Model, repairs: Iterable[Repair] = ()
+    ) -> None:
+        """`repairs` have been made to the request already."""
         self.parts = parts
-        self.setup = Setup(options, settings, model, set(), Usage())
+        self.setup = Setup(options, settings, model, set(repairs), Usage())
         self.streaming = options.stream
         self._choices: dict[int, Choice] = {}
         self._finishing: int | None = None  # the choice whose finish reason came last

@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..base.codec import Json, dumps, loads
-from ..base.errors import BadRequest
 from ..engines import Tap
 from ..models import Model
 from ..settings import Settings
@@ -49,7 +48,6 @@ class Plan:
     model: Model
     library: Library | None
     ways: Ways
-    needs_route_for: str | None = None  # the field that kept the request off the bridge
 
     def read(self, request: Json) -> Conversation:
         """A request for another model goes as it came, so its history is of no interest."""
@@ -70,9 +68,6 @@ class Plan:
 
     def instead(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
         """What to send when the upstream has refused the first request, or a stand-in for it."""
-        if self.needs_route_for and complaint.lacks_the_route:
-            problem = f"needs a /{self.format.route} route of the upstream's own, and it has none"
-            raise BadRequest(self.needs_route_for, problem)
         if refused.route != COMPLETIONS:
             return self._stand_in(refused, complaint) if complaint.may_be_a_refusal else None
         if smaller := self.with_smaller_budget(refused, complaint):

@@ -85,6 +85,11 @@ class Complaint:
             return self.status in NO_SUCH_ROUTE
         return bool(engines.NO_ROUTE.search(self._failure.message.lower()))
 
+    @property
+    def may_differ_by_route(self) -> bool:
+        """Whether another route might take the same conversation."""
+        return self.status in (*REFUSED, 401, 403) and not engines.CONTEXT_TOO_LONG.search(self._text)
+
     def context_for(self, asked: int) -> int | None:
         """The most tokens that the upstream takes, where it says that `asked` were too many."""
         limit = engines.CONTEXT_LIMIT.search(self._text)

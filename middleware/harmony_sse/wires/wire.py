@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from ..base.codec import Json
 from ..base.errors import Failure
+from ..engines import Engine
 from ..harmony.ending import OnEmpty
 from ..pipeline.parts import MakeSink, MakeSource
+from ..repairs import Repair
 from ..request.format import RequestFormat
 from ..settings import Settings
 
@@ -36,16 +39,41 @@ class Native(NamedTuple):
 
     request: RequestFormat
     sources: Mapping[str, MakeSource]  # by route
-    sink: MakeSink
+    sink_for: Callable[[Json], MakeSink]
     peeker: Callable[[], Peeker]
+
+
+class Use(Enum):
+    """When a request takes the bridge."""
+
+    OFF = auto()
+    SPARE = auto()  # only if the upstream's own route will not do
+    FIRST = auto()  # with that route to fall back on
+    ALWAYS = auto()  # unless it needs that route
+
+
+class Context(NamedTuple):
+    """What a translator may know besides the request."""
+
+    engine: Engine
+
+
+class Translation(NamedTuple):
+    chat: Json
+    sink: MakeSink
+    repairs: frozenset[Repair] = frozenset()  # what was changed in order to fit
+
+    @property
+    def leaves_out_features(self) -> bool:
+        """Whether an upstream with more than a model might have done more with the request."""
+        return not self.repairs.isdisjoint((Repair.HOSTED_TOOL, Repair.VERBOSITY))
 
 
 class Bridge(NamedTuple):
     """For serving the format from the upstream's chat route."""
 
-    is_on: Callable[[Settings], bool]
-    to_chat: Callable[[Json], Json]  # raises BadRequest or NeedsRoute
-    sink_for: Callable[[Json], MakeSink]
+    use_for: Callable[[Json, Settings], Use]
+    translate: Callable[[Json, Context], Translation]  # raises BadRequest or NeedsRoute
 
 
 class Wire(NamedTuple):

@@ -20,6 +20,8 @@ def _sink(setup: Setup, streaming: bool) -> Sink:
     return StreamSink(setup) if streaming else MessageSink(setup)
 
 
-NATIVE = Native(ChatRequest(), {ChatRequest.route: _source, COMPLETIONS: CompletionsSource}, _sink, ChatPeeker)
+NATIVE = Native(
+    ChatRequest(), {ChatRequest.route: _source, COMPLETIONS: CompletionsSource}, lambda _: _sink, ChatPeeker
+)
 WIRE = Wire("chat", ChatRequest.route, NATIVE, may_stream_calls=True, last_event=DONE)
 INVOCATIONS = WIRE._replace(route="invocations", others_under="v1/", marked_by="messages")  # SageMaker's

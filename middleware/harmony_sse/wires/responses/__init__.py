@@ -1,17 +1,25 @@
 """The Responses API: repaired in place, or bridged to the upstream's chat route."""
 
+from ...base.codec import Json
 from ...harmony.ending import OnEmpty
-from ..wire import Bridge, Native, Wire
-from .bridge import sink_for
+from ...settings import Settings
+from ..wire import Bridge, Native, Use, Wire
 from .request import ResponsesRequest
-from .sink import InPlaceSink
+from .sink import in_place_sink_for
 from .source import ResponsesPeeker, ResponsesSource
-from .to_chat import to_chat
+from .to_chat import translate
+
+
+def _use_for(request: Json, settings: Settings) -> Use:
+    if settings.responses != "auto":
+        return Use.ALWAYS if settings.responses == "bridge" else Use.OFF
+    return Use.FIRST if request.get("store") is False else Use.SPARE
+
 
 WIRE = Wire(
     "responses",
     ResponsesRequest.route,
-    Native(ResponsesRequest(), {ResponsesRequest.route: ResponsesSource}, InPlaceSink, ResponsesPeeker),
-    Bridge(lambda settings: settings.responses == "bridge", to_chat, sink_for),
+    Native(ResponsesRequest(), {ResponsesRequest.route: ResponsesSource}, in_place_sink_for, ResponsesPeeker),
+    Bridge(_use_for, translate),
     on_empty=OnEmpty.NEVER_COMPLETE,  # an empty `completed` would hide the failure
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -14,24 +15,45 @@ from ...pipeline.keepalive import KeepAlive
 from ...pipeline.parts import MakeSink, Render, Setup, Sink
 from ...pipeline.usage import Counts
 from ..openai_usage import RESPONSES_USAGE
-from .writer import KEEP_ALIVE, ResponseWriter, blank_response
+from .tools import Shapes
+from .writer import KEEP_ALIVE, ResponseWriter, blank_response, status_of
 
-_ECHOED = (
-    "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "temperature", "text",
-    "tool_choice", "tools", "top_p", "user",
-)  # fmt: skip
+# What a response repeats of its request, with the defaults. Open Responses requires every key.
+_ECHOED: Json = {
+    "instructions": None, "previous_response_id": None, "max_output_tokens": None, "max_tool_calls": None,
+    "metadata": {}, "parallel_tool_calls": True, "tool_choice": "auto", "truncation": "disabled", "temperature": 1.0,
+    "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "top_logprobs": 0, "background": False,
+    "safety_identifier": None, "prompt_cache_key": None, "user": None,
+}  # fmt: skip
+_NOT_YET = {"completed_at": None, "usage": None}
+_OF_A_FUNCTION = {"description": None, "parameters": None, "strict": None}
+_OF_A_SCHEMA = {"description": None, "strict": False}
 
 
 def sink_for(request: Json) -> MakeSink:
-    echoed = {key: request[key] for key in _ECHOED if request.get(key) is not None}
-    return partial(BridgeSink, blank_response(as_text(request.get("model"))) | echoed | {"store": False})
+    """`request` has been checked, and has no nulls."""
+    response = blank_response(as_text(request.get("model"))) | _NOT_YET
+    response |= {key: request.get(key, default) for key, default in _ECHOED.items()}
+    response |= {
+        "tools": [_OF_A_FUNCTION | tool if tool["type"] == "function" else tool for tool in request.get("tools", ())],
+        "reasoning": {"effort": None, "summary": None} | request.get("reasoning", {}),
+        "text": _echoed_text(request.get("text", {})),
+        "service_tier": "default",
+        "store": False,
+    }
+    return partial(BridgeSink, response)
+
+
+def _echoed_text(text: Json) -> Json:
+    format = text.get("format") or {"type": "text"}
+    return {**text, "format": _OF_A_SCHEMA | format if format["type"] == "json_schema" else format}
 
 
 class BridgeSink(Sink):
     def __init__(self, response: Json, setup: Setup, streaming: bool) -> None:
         self._response = response
         self._streaming = streaming
-        self._writer = ResponseWriter(setup.options.model, setup.settings.max_body_bytes)
+        self._writer = ResponseWriter(setup, Shapes(response), names_phases=True)
         self._keepalive = KeepAlive(setup.settings.keepalive)
 
     @property
@@ -54,10 +76,11 @@ class BridgeSink(Sink):
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         fields = RESPONSES_USAGE.translate(usage) if usage else None
-        out = self._writer.start(self._response) + self._writer.finish(ending, fields)
+        base = {"completed_at": int(time.time())} if status_of(ending) == "completed" else None
+        out = self._writer.start(self._response) + self._writer.finish(ending, fields, base)
         if self._streaming:
             return out
-        return dumps(ending.failure.body() if ending.failure else self._writer.final(ending, fields))
+        return dumps(ending.failure.body() if ending.failure else self._writer.final(ending, fields, base))
 
     def abort(self, failure: Failure) -> bytes:
         return self._writer.abort(failure) if self._streaming else dumps(failure.body())

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ...base.codec import Json, as_objects, as_text
 from ...harmony.events import Answer, Reasoning, Text
 
 KIND_OF: dict[str, Text] = {"reasoning": Reasoning, "message": Answer}
 PART_OF: dict[Text, str] = {Reasoning: "reasoning_text", Answer: "output_text"}
 DELTA_OF: dict[Text | None, str] = {kind: f"response.{part}.delta" for kind, part in PART_OF.items()}
-TEXT_DELTAS = tuple(DELTA_OF.values())
+TEXT_DELTAS = (*DELTA_OF.values(), "response.reasoning.delta")  # the last is the name in Open Responses
 ARGUMENTS_DELTA = "response.function_call_arguments.delta"
 ADDED = "response.output_item.added"
 DONE = "response.output_item.done"
+
+
+class CallText(NamedTuple):
+    """Where one type of call has its text."""
+
+    key: str
+    event: str
+    id_prefix: str
+
+
+TEXT_OF_CALL = {
+    "function_call": CallText("arguments", "function_call_arguments", "fc"),
+    "custom_tool_call": CallText("input", "custom_tool_call_input", "ctc"),
+}
 
 
 def text_of(item: Json) -> str:

@@ -11,7 +11,7 @@ from .items import ADDED, OutputItem, text_of
 from .outbox import Outbox, Slot
 from .writer import ResponseWriter
 
-_FRAMING = ("_part.added", "_part.done", "_text.done")
+_FRAMING = ("_part.added", "_part.done", "_text.done", "reasoning.done")
 _MAX_UNDECIDED = 32  # events
 
 
@@ -156,6 +156,8 @@ class RelayedCall(RelayedItem):
     def _is_as_it_came(self, done: ItemEvent, events: list[Event]) -> bool:
         call = events[0] if len(events) == 1 else None
         if self.is_rewritten or not isinstance(call, ToolCall):
+            return False
+        if not self._writer.shapes.is_right(call):
             return False
         item = as_object(done.payload.get("item"))
         said = {(as_text(fields.get("name")), as_text(fields.get("call_id"))) for fields in (item, self.out.fields)}

@@ -12,14 +12,18 @@ from ...request.options import Options
 from ...request.refusals import Change, Changes
 from .. import openai_fields
 from .items import text_of
+from .tools import Shapes
 
 
 class ResponsesRequest(openai_fields.OpenAIRequest):
     route = "responses"
 
     def options(self, request: Json) -> Options:
-        # A background request is answered at once, and its turn is never seen here.
-        return openai_fields.options_of(request)._replace(may_be_retried=not request.get("background"))
+        options = openai_fields.options_of(request)
+        return options._replace(
+            tools=options.tools._replace(names=options.tools.names | Shapes(request).names),
+            may_be_retried=not request.get("background"),  # that is answered at once, and its turn is never seen here
+        )
 
     def read(self, request: Json) -> Conversation:
         messages = tuple(map(_read_item, _items(request)))

@@ -11,7 +11,7 @@ from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
 from ...pipeline.facts import Done, Output, SideEvent
 from ...pipeline.keepalive import KeepAlive
-from ...pipeline.parts import Render, Setup, Sink
+from ...pipeline.parts import MakeSink, Render, Setup, Sink
 from ...pipeline.usage import Counts
 from ...repairs import Repair
 from ..openai_usage import RESPONSES_USAGE
@@ -19,16 +19,21 @@ from .events import Final, ItemEvent, Opening, OtherEvent, Stage, UpstreamItem
 from .items import text_of
 from .outbox import Outbox
 from .relayed import RelayedItem, relayed
+from .tools import Shapes
 from .writer import KEEP_ALIVE, ResponseWriter, status_of
 
 _OF_THE_REQUEST = {Repair.HISTORY, Repair.REASONING_EFFORT}
 
 
+def in_place_sink_for(request: Json) -> MakeSink:
+    return partial(InPlaceSink, Shapes(request))
+
+
 class InPlaceSink(Sink):
-    def __init__(self, setup: Setup, streaming: bool) -> None:
+    def __init__(self, shapes: Shapes, setup: Setup, streaming: bool) -> None:
         self._setup = setup
         self._streaming = streaming
-        self._writer = ResponseWriter(setup.options.model, setup.settings.max_body_bytes)
+        self._writer = ResponseWriter(setup, shapes)
         self._outbox = Outbox()
         self._keepalive = KeepAlive(setup.settings.keepalive)
         self._items: dict[UpstreamItem, RelayedItem] = {}  # the open ones

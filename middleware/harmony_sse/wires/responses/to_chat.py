@@ -1,4 +1,4 @@
-"""A Responses request as a chat request. No field that changes the result is dropped."""
+"""A Responses request as a chat request. What changes the result is kept, or is left out under a name."""
 
 from __future__ import annotations
 
@@ -6,7 +6,13 @@ from typing import Any
 
 from ...base.codec import Json
 from ...base.errors import BadRequest
-from ..wire import NeedsRoute
+from ...engines import Engine
+from ...repairs import Repair
+from ..checks import object_at, string_at
+from ..wire import Context, NeedsRoute, Translation
+from .bridge import sink_for
+from .input_to_chat import InputReader
+from .tools_to_chat import tool_fields
 
 # They say nothing about the generation, and the bridge stores nothing.
 _IGNORED = (
@@ -36,18 +42,20 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "top_p": (int | float, "a number"),
 }
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_ROLES = ("user", "assistant", "system", "developer")
 
 
-def to_chat(request: Json) -> Json:
+def translate(request: Json, context: Context) -> Translation:
     """Raises BadRequest for a malformed request, and NeedsRoute for one that chat cannot serve."""
     request = {key: value for key, value in request.items() if value is not None}
     _check_types(request)
     _check_support(request)
+    repairs: set[Repair] = set()
+    if request.get("text", {}).get("verbosity") not in (None, "medium"):
+        repairs.add(Repair.VERBOSITY)
     # The rest is sampling and the like, which chat spells the same way or refuses by name.
     chat = {key: value for key, value in request.items() if key not in _IGNORED + _NEEDS_ROUTE + _CONVERTED}
-    chat["messages"] = _messages(request)
-    chat |= _tool_fields(request)
+    chat["messages"] = _messages(request, context.engine, repairs)
+    chat |= tool_fields(request, repairs)
     if "tools" not in chat:
         chat.pop("parallel_tool_calls", None)
     if "max_output_tokens" in request:
@@ -57,7 +65,7 @@ def to_chat(request: Json) -> Json:
         chat["response_format"] = response_format
     if request.get("stream"):
         chat["stream_options"] = {"include_usage": True}
-    return chat
+    return Translation(chat, sink_for(request), frozenset(repairs))
 
 
 def _check_types(request: Json) -> None:
@@ -80,158 +88,25 @@ def _check_support(request: Json) -> None:
         raise NeedsRoute("truncation")
     if "message.output_text.logprobs" in request.get("include", ()):
         raise NeedsRoute("include")
-    if request.get("text", {}).get("verbosity") not in (None, "medium"):
-        raise NeedsRoute("text.verbosity")
     if request.get("max_output_tokens", 1) < 1:
         raise BadRequest("max_output_tokens", "must be 1 or more")
     if request.get("n", 1) != 1:
         raise BadRequest("n", "a response has one output")
 
 
-def _messages(request: Json) -> list[Json]:
+def _messages(request: Json, engine: Engine, repairs: set[Repair]) -> list[Json]:
     instructions = request.get("instructions")
     items = request.get("input")
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     if not isinstance(items, list) or not (items or instructions):
         raise BadRequest("input", "must be a string, or a list of items")
-    conversation = _Conversation()
+    reader = InputReader(engine, repairs)
     if instructions:
-        conversation.add_message({"role": "system", "content": instructions})
+        reader.messages.add_instructions(instructions)
     for at, item in enumerate(items):
-        where = f"input[{at}]"
-        _add_item(conversation, _object(item, where), where)
-    return conversation.finish()
-
-
-class _Conversation:
-    """Chat messages in the making. The items of one assistant turn make one message, which ends with its calls."""
-
-    def __init__(self) -> None:
-        self._messages: list[Json] = []
-        self._in_turn = False
-        self._content: list[str] = []
-        self._reasoning: list[str] = []
-        self._calls: list[Json] = []
-
-    def add_message(self, message: Json) -> None:
-        self._end_turn()
-        self._messages.append(message)
-
-    def add_content(self, text: str) -> None:
-        self._begin_text()
-        if text or self._content:  # no newline before the first text
-            self._content.append(text)
-
-    def add_reasoning(self, text: str) -> None:
-        if text:
-            self._begin_text()
-            self._reasoning.append(text)
-
-    def add_call(self, call: Json) -> None:
-        self._in_turn = True
-        self._calls.append(call)
-
-    def finish(self) -> list[Json]:
-        self._end_turn()
-        return self._messages
-
-    def _begin_text(self) -> None:
-        if self._calls:
-            self._end_turn()
-        self._in_turn = True
-
-    def _end_turn(self) -> None:
-        if not self._in_turn:
-            return
-        message: Json = {"role": "assistant", "content": "\n".join(self._content)}
-        if self._reasoning:
-            message["reasoning_content"] = "\n".join(self._reasoning)
-        if self._calls:
-            message["tool_calls"] = self._calls
-        self._messages.append(message)
-        self._in_turn = False
-        self._content = []
-        self._reasoning = []
-        self._calls = []
-
-
-def _add_item(conversation: _Conversation, item: Json, where: str) -> None:
-    kind = item.get("type") or "message"
-    if kind == "message":
-        _add_message_item(conversation, item, where)
-    elif kind == "reasoning":
-        key = "content" if item.get("content") else "summary"
-        conversation.add_reasoning(_content(item.get(key) or "", f"{where}.{key}"))
-    elif kind == "function_call":
-        function = {key: _string(item, key, where) for key in ("name", "arguments")}
-        conversation.add_call({"id": _string(item, "call_id", where), "type": "function", "function": function})
-    elif kind == "function_call_output":
-        output = _content(item.get("output"), f"{where}.output")
-        conversation.add_message({"role": "tool", "tool_call_id": _string(item, "call_id", where), "content": output})
-    elif isinstance(kind, str):
-        raise NeedsRoute(f"{where}.type")
-    else:
-        raise BadRequest(f"{where}.type", "must be a string")
-
-
-def _add_message_item(conversation: _Conversation, item: Json, where: str) -> None:
-    role = item.get("role")
-    if role not in _ROLES:
-        raise BadRequest(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
-    content = _content(item.get("content"), f"{where}.content")
-    if role == "assistant":
-        conversation.add_content(content)
-    elif role == "user":
-        conversation.add_message({"role": "user", "content": content})
-    else:
-        conversation.add_message({"role": "system", "content": content})  # not every engine knows "developer"
-
-
-def _content(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise BadRequest(where, "must be a string, or a list of parts")
-    return "".join(_part_text(part, f"{where}[{at}]") for at, part in enumerate(content))
-
-
-def _part_text(part: Any, where: str) -> str:
-    kind = _string(_object(part, where), "type", where)
-    if not kind.endswith(("text", "refusal")):
-        raise NeedsRoute(f"{where}.type")
-    key = "refusal" if kind == "refusal" else "text"
-    return _string(part, key, where)
-
-
-def _tool_fields(request: Json) -> Json:
-    fields: Json = {}
-    tools = [_tool(tool, f"tools[{at}]") for at, tool in enumerate(request.get("tools", ()))]
-    if tools:
-        fields["tools"] = tools
-    choice = request.get("tool_choice")
-    is_moot = not tools and choice in ("auto", "none")
-    if choice is not None and not is_moot:
-        fields["tool_choice"] = _tool_choice(choice)
-    return fields
-
-
-def _tool(tool: Any, where: str) -> Json:
-    if _string(_object(tool, where), "type", where) != "function":
-        raise NeedsRoute(f"{where}.type")
-    function = {key: tool[key] for key in ("description", "parameters", "strict") if tool.get(key) is not None}
-    _object(function.get("parameters", {}), f"{where}.parameters")
-    return {"type": "function", "function": {"name": _string(tool, "name", where), **function}}
-
-
-def _tool_choice(choice: object) -> object:
-    if choice in ("auto", "none", "required"):
-        return choice
-    if not isinstance(choice, dict):
-        raise BadRequest("tool_choice", "must be auto, none, required or an object")
-    if choice.get("type") != "function":
-        raise NeedsRoute("tool_choice")
-    return {"type": "function", "function": {"name": _string(choice, "name", "tool_choice")}}
+        reader.add(item, f"input[{at}]")
+    return reader.messages.finish()
 
 
 def _reasoning_fields(reasoning: Json) -> Json:
@@ -249,27 +124,14 @@ def _reasoning_fields(reasoning: Json) -> Json:
 def _response_format(format: Any) -> Json | None:
     if format is None:
         return None
-    kind = _object(format, "text.format").get("type")
+    kind = object_at(format, "text.format").get("type")
     if kind == "text":
         return None
     if kind == "json_object":
         return {"type": kind}
     if kind == "json_schema":
-        _string(format, "name", "text.format")
-        _object(format.get("schema"), "text.format.schema")
+        string_at(format, "name", "text.format")
+        object_at(format.get("schema"), "text.format.schema")
         schema = {key: value for key, value in format.items() if key != "type" and value is not None}
         return {"type": kind, "json_schema": schema}
     raise BadRequest("text.format.type", "must be text, json_object or json_schema")
-
-
-def _object(value: object, where: str) -> Json:
-    if not isinstance(value, dict):
-        raise BadRequest(where, "must be an object")
-    return value
-
-
-def _string(holder: Json, key: str, where: str) -> str:
-    value = holder.get(key)
-    if not isinstance(value, str):
-        raise BadRequest(f"{where}.{key}", "must be a string")
-    return value

@@ -15,7 +15,9 @@ from ...base.codec import Json, as_object, as_text, dumps
 from ...base.errors import Failure, LimitExceeded
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, MoreArguments, Text, ToolCall
-from .items import ADDED, DELTA_OF, DONE, PART_OF, TEXT_DELTAS, OutputItem
+from ...pipeline.parts import Setup
+from .items import ADDED, DELTA_OF, DONE, PART_OF, TEXT_DELTAS, TEXT_OF_CALL, OutputItem
+from .tools import Shapes
 
 KEEP_ALIVE = b": keep-alive\n\n"
 _NO_DETAILS = {
@@ -40,10 +42,12 @@ def status_of(ending: Ending) -> str:
 
 
 class ResponseWriter:
-    def __init__(self, model: str, limit: int) -> None:
-        self._model = model
-        self._limit = limit
-        self._room = limit  # the last event repeats the whole output, so all of it is kept
+    def __init__(self, setup: Setup, shapes: Shapes, *, names_phases: bool = False) -> None:
+        self.shapes = shapes
+        self._names_phases = names_phases
+        self._model = setup.options.model
+        self._limit = setup.settings.max_body_bytes
+        self._room = self._limit  # the last event repeats the whole output, so all of it is kept
         self._response: Json = {}  # as it was announced
         self._sequence = 0
         self._items: list[OutputItem] = []
@@ -122,7 +126,8 @@ class ResponseWriter:
     def close(self, *, cut: bool = False) -> bytes:
         """Close every item that is still open."""
         self._leave_own()
-        return b"".join(self._close(item, cut=cut) for item in self._items if item.done is None)
+        phase = "" if cut else "final_answer"
+        return b"".join(self._close(item, cut=cut, phase=phase) for item in self._items if item.done is None)
 
     def final(self, ending: Ending, usage: Json | None, base: Json | None = None) -> Json:
         """The finished response. Close the open items first."""
@@ -183,15 +188,17 @@ class ResponseWriter:
         return self._delta_front
 
     def _call(self, call: ToolCall) -> bytes:
-        fields = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        return self._open(OutputItem({}), (call.extra or {}) | fields, "fc") + self._arguments(call.arguments)
+        fields = self.shapes.item_for(call)
+        text = TEXT_OF_CALL[fields["type"]]
+        out = self._close_own(phase="commentary") + self._open(OutputItem({}), fields | {text.key: ""}, text.id_prefix)
+        return out + self._arguments(fields[text.key])
 
     def _arguments(self, text: str) -> bytes:
         item = self._own
         if item is None or item.kind:
             return b""
         self._room -= item.add_text(text)
-        return self._event("function_call_arguments.delta", **item.place, delta=text)
+        return self._event(f"{TEXT_OF_CALL[item.fields['type']].event}.delta", **item.place, delta=text)
 
     def _announce(self, item: OutputItem) -> None:
         self._room -= _ITEM_BYTES
@@ -221,21 +228,24 @@ class ResponseWriter:
         self._delta_front = b""
         return item
 
-    def _close_own(self) -> bytes:
+    def _close_own(self, phase: str = "") -> bytes:
         item = self._leave_own()
-        return self._close(item, cut=False) if item and item.done is None else b""
+        return self._close(item, cut=False, phase=phase) if item and item.done is None else b""
 
-    def _close(self, item: OutputItem, *, cut: bool) -> bytes:
+    def _close(self, item: OutputItem, *, cut: bool, phase: str) -> bytes:
+        """A message's phase shows only in what follows it, and it has none where that says nothing."""
         texts = item.texts
         done = {**item.fields, "status": "incomplete" if cut else "completed"}
+        if self._names_phases and item.kind is Answer and phase:
+            done["phase"] = phase
         out = b""
         if item.kind:
             done["content"] = [_part(item.kind, text, item.annotations) for text in texts]
             out += self._event(f"{PART_OF[item.kind]}.done", **item.place, text=texts[-1], **_no_logprobs(item.kind))
             out += self._event("content_part.done", **item.place, part=done["content"][-1])
-        elif done.get("type") == "function_call":  # only whole calls are ever announced
-            done |= {"arguments": texts[0], "status": "completed"}
-            out += self._event("function_call_arguments.done", **item.place, arguments=texts[0], name=done.get("name"))
+        elif text := TEXT_OF_CALL.get(as_text(done.get("type"))):  # only whole calls are ever announced
+            done |= {text.key: texts[0], "status": "completed"}
+            out += self._event(f"{text.event}.done", **item.place, **{text.key: texts[0]}, name=done.get("name"))
         item.finish(done)
         return out + self._event("output_item.done", output_index=item.index, item=done)
 
