@@ -18,11 +18,12 @@ PACKAGE = Path(harmony_sse.__file__).parent
 SETTINGS = """models mode engine source responses tap resume retries retry_budget on_empty tool_calls reasoning_field
 keepalive metrics max_body_bytes max_event_bytes max_arguments_bytes max_held_chars max_resume_bytes max_calls
 max_choices"""
+LATER_SETTINGS = "messages"
 PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout"
 REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_markers reasoning_tags content_list
 malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
 tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried
-not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image"""
+not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each layer imports only from itself and from the layers before it.
 LAYERS = [
@@ -43,7 +44,7 @@ DOES_IO = {"anyio", "asyncio", "trio", "starlette", "socket", "subprocess", "thr
 
 def test_exports_settings_and_repairs():
     assert harmony_sse.__all__ == EXPORTS.split()
-    assert [option.name for option in fields(harmony_sse.Settings)] == [*SETTINGS.split(), "on_repair"]
+    assert [option.name for option in fields(harmony_sse.Settings)] == f"{SETTINGS} on_repair {LATER_SETTINGS}".split()
     assert [repair.value for repair in harmony_sse.Repair] == REPAIRS.split()
     assert set(COMMAND_OPTIONS) == {*(option.name for option in fields(ProxyOptions)), "api_key"}
 
@@ -51,7 +52,7 @@ def test_exports_settings_and_repairs():
 def test_commands_and_flags():
     flags = {name: {opt for p in command.params for opt in p.opts} for name, command in commands.commands.items()}
     assert flags == {
-        "serve": {"--" + name.replace("_", "-") for name in f"{SETTINGS} {PROXY}".split()},
+        "serve": {"--" + name.replace("_", "-") for name in f"{SETTINGS} {LATER_SETTINGS} {PROXY}".split()},
         "demo": {"--serve", "--port"},
         "replay": {"file", "--tools", "--no-tools", "--json"},
         "doctor": {"url", "--model", "--api-key", "--timeout"},

@@ -35,6 +35,8 @@ AT_STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while")
 
 ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"  # only /invocations reads it
 
+STOP_STRING_FIELDS = ("stop_reason", "matched_stop")  # of a choice: vLLM's, and SGLang's
+
 # Fields of a message in which gateways repeat the reasoning.
 OTHER_REASONING_FIELDS = (
     "reasoning_details",
@@ -58,6 +60,7 @@ UNKNOWN_FIELD = re.compile(
 CONTEXT_TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|too long|too many tokens|(?:prompt|input|model) len|reduce the length"
 )
+PROMPT_TOO_LONG = re.compile(r"context[ _](?:length|size|window)|maximum (?:model|allowed) length", re.IGNORECASE)
 CONTEXT_LIMIT = re.compile(r"maximum context length (?:is|of) (\d{1,9}) tokens")
 TOKENS_REQUESTED = re.compile(r"requested (?:a total of )?(\d{1,9}) tokens")  # SGLang adds its draft tokens
 LIST_OF_FIELDS = re.compile(r"expected one of.*", re.DOTALL)  # it names fields that are not at fault

@@ -44,6 +44,7 @@ class Repair(StrEnum):
     HOSTED_TOOL = "hosted_tool"
     VERBOSITY = "verbosity"
     TOOL_IMAGE = "tool_image"
+    BAD_CALL = "bad_call"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +52,7 @@ class Report:
     """What happened to one response. It holds none of the response's text."""
 
     id: str
-    api: str  # "chat" or "responses"
+    api: str  # "chat", "responses" or "messages"
     outcome: Outcome
     repairs: tuple[Repair, ...]
     recoveries: tuple[tuple[Step, Result], ...] = ()

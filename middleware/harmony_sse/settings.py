@@ -64,6 +64,7 @@ class Settings:
     max_calls: int = _limit(128, "Limit on the calls in a turn.")
     max_choices: int = _limit(128, "Limit on the choices in a response.")
     on_repair: Callable[[Report], object] | None = None
+    messages: str = setting("bridge", "How /v1/messages is served.", ("bridge", "pass"))
 
     def __post_init__(self) -> None:
         for option in OPTIONS:

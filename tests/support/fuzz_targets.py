@@ -36,6 +36,7 @@ HISTORY = [
     {"role": "tool", "name": "t", "content": "x"},
 ]
 ITEMS = [message_item(THINK)[0], reasoning_item("a")[0], call_item("tides", "{}")[0]]
+NATIVE = [wire for wire in WIRES if wire.native]
 SEEDS = {
     "sse": [
         b"".join(
@@ -55,7 +56,7 @@ def sse(data):
     whole, framer, size = Framer(1 << 20).feed(data), Framer(1 << 20), len(data) % 13 + 1
     cut = [event for at in range(0, len(data), size) for event in framer.feed(data[at : at + size])]
     assert [d for d in map(data_of, cut) if d] == [d for d in map(data_of, whole) if d]
-    for wire in WIRES:
+    for wire in NATIVE:
         parts = Parts(wire.api, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, is_bridged=False)
         reply = Reply(parts, OPTIONS._replace(excludes_reasoning=len(data) % 5 == 0), SETTINGS, Model())
         reply.begin(UpstreamRequest(wire.native.request.route))
@@ -87,7 +88,7 @@ def request(data):
     try:
         if asked := load_object(data):
             before = dumps(asked)
-            for format in (wire.native.request for wire in WIRES):
+            for format in (wire.native.request for wire in NATIVE):
                 options, model = format.options(asked), Model(ENGINES["sglang"])
                 ways = Ways(options, SETTINGS, model.engine, frozenset(), has_library=False, is_next_to_engine=True)
                 plan = Plan(data, format, options, SETTINGS, model, None, ways)

@@ -112,7 +112,7 @@ class Upstream:
     """Plays one script a request. In a list of packets an exception is raised, and a function is awaited."""
 
     scripts: list
-    owner: str | list | None = None  # of the model in /v1/models, or the cards there; None for a 404
+    owner: object = None  # of the model in /v1/models, or the cards there, or the whole answer; None for a 404
     requests: list = field(default_factory=list)
     bodies: list = field(default_factory=list)
     scopes: list = field(default_factory=list)
@@ -121,6 +121,8 @@ class Upstream:
 
     async def __call__(self, scope, receive, send):
         if scope["method"] == "GET":
+            if isinstance(self.owner, Body):
+                return await self.play(self.owner, send)
             card = {"id": MODEL, "owned_by": self.owner, "max_model_len": 4096}
             listing = {"data": self.owner if isinstance(self.owner, list) else [card]}
             return await self.play(Body(listing) if self.owner else Body({}, 404), send)

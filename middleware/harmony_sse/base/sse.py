@@ -92,5 +92,6 @@ def is_done(data: bytes) -> bool:
     return len(data) < 16 and data.strip() == b"[DONE]"
 
 
-def event_of(payload: Json) -> bytes:
-    return b"data: %b\n\n" % dumps(payload)
+def event_of(payload: Json, name: bytes = b"") -> bytes:
+    data = b"data: %b\n\n" % dumps(payload)
+    return b"event: %b\n%b" % (name, data) if name else data

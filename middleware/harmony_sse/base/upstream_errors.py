@@ -53,6 +53,12 @@ def complaint_in(payload: Json) -> str:
     return failure.message if failure else str(payload.get("message") or payload.get("detail") or "")
 
 
+def refusal_in(status: int, body: bytes) -> Failure:
+    """Any error response, for a client that needs it in another shape."""
+    said = complaint_in(load_object(body) or {}) or body[:_MAX_TEXT].decode(errors="replace").strip()
+    return Failure(said or f"the upstream answered {status}", "upstream_error", status)
+
+
 def failure_of(error: BaseException) -> Failure:
     """What to tell the client about an exception that the wrapped app raised."""
     for cause in _causes(error):

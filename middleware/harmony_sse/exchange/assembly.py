@@ -25,9 +25,10 @@ from ..request.upstream_request import Prepared
 from ..request.ways import Ways, for_engine
 from ..settings import REASONING_FIELDS, Settings
 from ..wires import chat
-from ..wires.wire import Context, Use, Wire
+from ..wires.wire import Context, Native, Use, Wire
 from .background import in_thread
 from .body import Body
+from .counting import count_tokens
 from .courses import Course, Courses
 from .discovery import MAX_WAIT, Discovery
 from .host import is_next_to_engine
@@ -35,7 +36,7 @@ from .lessons import Lessons, Target
 from .library import Libraries
 from .messages import header
 from .reporter import Reporter
-from .sniffer import Sniffer
+from .sniffer import RouteSniffer, Sniffer
 
 T = TypeVar("T")
 
@@ -53,6 +54,12 @@ class Job(NamedTuple):
     reply: Reply
     sniffer: Sniffer | None  # for a request that only its response can make ours
     other_course: Callable[[Complaint], Awaitable[Job | None]] | None  # for when the upstream turns it away
+
+
+class Count(NamedTuple):
+    """The answer to a request that only wants to know the size of its prompt."""
+
+    tokens: int
 
 
 class _Case(NamedTuple):
@@ -74,18 +81,22 @@ class Assembly:
         self._lessons = lessons
         self._discovery = Discovery(app, settings, reporter)
 
-    async def job_for(self, wire: Wire, body: Body, scope: Scope) -> Job | None:
+    async def job_for(self, wire: Wire, body: Body, scope: Scope) -> Job | Count | None:
         """None for a request that is not ours to touch, such as one that is not JSON."""
         deadline = monotonic() + MAX_WAIT
         request = await _work(len(body.data) > _LARGE, body.parse)
         use = self._use_of_bridge(wire, request)
         if request is None or (wire.marked_by and wire.marked_by not in request):
             return None
+        if wire.native is None and use is Use.OFF:
+            return None
         name = as_text(request.get("model"))
         model = await self._discovery.model(name, scope, wire, deadline)
         is_claimed = self._settings.claims(name, *model.names)
         if not is_claimed and wire.native is None:
             return None
+        if wire.count_field:
+            return await self._count(wire, scope, request, model, deadline)
         courses = Courses(wire, body.data, use if is_claimed else Use.OFF, Context(model.engine))
         case = _Case(dict(scope), name, model, is_claimed, courses, deadline)
         course = await _work(len(body.data) > _LARGE, partial(courses.first, request))
@@ -93,6 +104,11 @@ class Assembly:
         if courses.use is Use.OFF:
             return job
         return job._replace(other_course=partial(self._other_job, case, is_bridged=course.translation is not None))
+
+    async def _count(self, wire: Wire, scope: Scope, request: Json, model: Model, deadline: float) -> Count | None:
+        library = await self.libraries.any_library(deadline)
+        tokens = await count_tokens(self._app, scope, wire, request, model.engine, library) if library else None
+        return None if tokens is None else Count(tokens)
 
     async def _other_job(self, case: _Case, complaint: Complaint, *, is_bridged: bool) -> Job | None:
         choose = case.courses.instead_of_bridge if is_bridged else case.courses.instead_of_own
@@ -103,9 +119,9 @@ class Assembly:
         settings = self._settings
         wire = case.courses.wire
         translation = course.translation
+        is_unread = translation is None and wire.native is None  # it goes, and comes back, as it is
         upstream = chat.NATIVE if translation or wire.native is None else wire.native
-        options = self._options(wire, upstream.request.options(course.request), case.scope, is_claimed=case.is_claimed)
-        options = for_engine(options, case.model.engine, settings)
+        options = Options(case.name, is_claimed_by_name=False) if is_unread else self._options(case, course, upstream)
         target = Target(wire.prefix_of(case.scope["path"]), upstream.request.route, case.model.engine.name, case.name)
         plan = await self._plan(case, target, course.body, upstream.request, options)
         first = await _first_request(plan, course.request, is_large=len(course.body) > _LARGE)
@@ -114,7 +130,9 @@ class Assembly:
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]
         parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged=translation is not None)
         reply = Reply(parts, options, settings, plan.model, translation.repairs if translation else ())
-        sniffer = None if case.is_claimed else Sniffer(upstream.peeker(), settings.max_body_bytes)
+        sniffer = None
+        if not options.is_claimed_by_name:
+            sniffer = (RouteSniffer if is_unread else Sniffer)(upstream.peeker(), settings.max_body_bytes)
         return Job(wire, target, plan, first, reply, sniffer, None)
 
     async def _plan(self, case: _Case, target: Target, body: bytes, format: RequestFormat, options: Options) -> Plan:
@@ -136,18 +154,23 @@ class Assembly:
             raise BadRequest("model", "must be a model's name")
         return use
 
-    def _options(self, wire: Wire, options: Options, scope: Scope, *, is_claimed: bool) -> Options:
+    def _options(self, case: _Case, course: Course, upstream: Native) -> Options:
         settings = self._settings
-        if is_claimed and options.choices > settings.max_choices:
+        options = upstream.request.options(course.request)
+        if case.is_claimed and options.choices > settings.max_choices:
             raise LimitExceeded("the number of choices", f"max_choices={settings.max_choices}")
-        streams_calls = wire.may_stream_calls and settings.tool_calls == "stream"
-        names_an_adapter = bool(header(scope["headers"], ADAPTER_HEADER))
-        return options._replace(
-            fits_completions=options.fits_completions and not names_an_adapter,
-            is_claimed_by_name=is_claimed,
-            tools=options.tools._replace(streams=True) if streams_calls else options.tools,
-            reasoning_field=self._reasoning_field(scope, is_claimed=is_claimed),
+        tools = options.tools._replace(
+            streams=case.courses.wire.may_stream_calls and settings.tool_calls == "stream",
+            needs_objects=course.translation is not None and course.translation.needs_object_arguments,
         )
+        names_an_adapter = bool(header(case.scope["headers"], ADAPTER_HEADER))
+        options = options._replace(
+            is_claimed_by_name=case.is_claimed,
+            tools=tools,
+            reasoning_field=self._reasoning_field(case.scope, is_claimed=case.is_claimed),
+            fits_completions=options.fits_completions and not names_an_adapter,
+        )
+        return for_engine(options, case.model.engine, settings)
 
     def _reasoning_field(self, scope: Scope, *, is_claimed: bool) -> str:
         wanted = header(scope["headers"], b"x-harmony-reasoning-field").decode("latin-1").strip().lower()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -144,11 +145,15 @@ class _Listing:
         return "/".join(sorted({model.engine.name for model in self._models.values()}))
 
 
+async def status_of_listing(app: ASGIApp, scope: Scope, wire: Wire) -> int:
+    """What the upstream says to this client's credentials. 0 where it says nothing in time."""
+    with anyio.move_on_after(MAX_WAIT), suppress(Exception):
+        status, _ = await fetch(app, _models_scope(scope, wire), b"", _MAX_LIST_BYTES)
+        return status
+    return 0
+
+
 def _models_scope(scope: Scope, wire: Wire) -> Scope:
-    headers = without(scope["headers"], b"content-type", b"accept", b"accept-encoding", *ABOUT_BODY)
-    return {
-        **sibling(scope, wire.route, wire.path_end_for("models")),
-        "method": "GET",
-        "headers": headers,
-        "state": dict(scope.get("state", {})),
-    }
+    other = sibling(scope, wire, "models")
+    headers = without(other["headers"], b"content-type", b"accept", b"accept-encoding", *ABOUT_BODY)
+    return {**other, "method": "GET", "headers": headers, "state": dict(scope.get("state", {}))}

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..base.codec import dumps
 from ..base.errors import Failure, LimitExceeded, Refusal
 from ..settings import Settings
 from ..wires.wire import Wire
-from .assembly import Assembly, Job
+from .assembly import Assembly, Count, Job
 from .body import Body, TooCostly
 from .budget import RetryBudget
 from .client import Client
@@ -30,7 +31,7 @@ class Dispatcher:
         shared = self._shared
         is_observing = shared.settings.mode == "observe"
         body = Body(receive)
-        job: Job | None = None
+        job: Job | Count | None = None
         try:
             if not await body.read(scope, shared.settings.max_body_bytes):
                 return
@@ -39,12 +40,15 @@ class Dispatcher:
             shared.reporter.warn_once(f"a request went on unprotected, because {reason}")
         except Exception as error:
             failure = self._failure_of(error)
-            may_be_of_another_kind = bool(wire.marked_by) and not body.is_whole
-            if not is_observing and not may_be_of_another_kind:
+            if wire.marked_by and not body.is_whole:  # it may be of another kind, which no limit of ours is for
+                shared.reporter.warn_once(f"a request to /{wire.route} went on unprotected, as it is too large")
+            elif not is_observing:
                 await Client(send, wire.error_body).refuse(failure)
                 return
         if job is None:
             await shared.app(scope, body.replay, send)
+        elif isinstance(job, Count):
+            await Client(send).respond_json(200, dumps({wire.count_field: job.tokens}))
         elif is_observing:
             await Observer(job, shared.reporter).watch(shared.app, scope, body.replay, send)
         else:

@@ -20,6 +20,7 @@ from functools import partial
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..base.errors import Failure, Refusal
+from ..base.upstream_errors import refusal_in
 from ..harmony.ending import Ending
 from ..repairs import Outcome
 from ..request.refusals import Complaint
@@ -65,7 +66,7 @@ class Exchange:
         self._shared = shared
         self._job = job
         self._client = Client(send, job.wire.error_body)
-        self._scopes = Scopes(scope, job.wire.route)
+        self._scopes = Scopes(scope, job.wire)
         self._learner = Learner(job, shared.lessons, shared.reporter)
         self._phase = _Phase.OPENING
         self._attempt: Attempt | None = None
@@ -104,7 +105,7 @@ class Exchange:
             app = PassThrough(app, attempt, self._client, reply, self._job.sniffer)
             scope = self._scopes.original()
         else:
-            scope = self._scopes.for_request(self._job.wire.path_end_for(request.route), prepared.size)
+            scope = self._scopes.for_request(request.route, prepared.size)
         try:
             await attempt.run(app, scope, prepared)
             await handover.app_has_returned()
@@ -180,9 +181,17 @@ class Exchange:
             self._report("error")
         is_in_another_format = response.status == 200 and self._job.reply.parts.is_bridged
         if response.is_buffered and not is_in_another_format:
-            await self._client.respond(response.status, response.headers, response.original)
+            await self._pass_refusal(response)
         elif not attempt.exception:
             await self._client.refuse(_UNREADABLE)
+
+    async def _pass_refusal(self, response: Response) -> None:
+        job = self._job
+        has_another_shape = job.reply.parts.is_bridged and job.wire.error_body is not Failure.body
+        if has_another_shape and response.status >= 400:
+            await self._client.refuse(refusal_in(response.status, response.body))
+        else:
+            await self._client.respond(response.status, response.headers, response.original)
 
     async def _stand_in_for(self, response: Response) -> Prepared | None:
         job = self._job

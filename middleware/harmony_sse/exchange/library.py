@@ -86,9 +86,10 @@ class Libraries:
             self._loader.start()
 
     async def library(self, engine: Engine, deadline: float) -> Library | None:
+        return await self.any_library(deadline) if self._is_wanted(engine.completions) else None
+
+    async def any_library(self, deadline: float) -> Library | None:
         loader = self._loader
-        if not self._is_wanted(engine.completions):
-            return None
         loader.start()
         self._deadline = self._deadline or deadline
         while not loader.finished.is_set() and monotonic() < self._deadline:

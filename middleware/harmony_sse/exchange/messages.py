@@ -9,9 +9,9 @@ import anyio
 from starlette.types import ASGIApp, Message, Scope
 
 from ..base.errors import LimitExceeded
+from ..wires.wire import Headers as Headers
+from ..wires.wire import Wire
 from .inflate import READABLE
-
-Headers = list[tuple[bytes, bytes]]
 
 # They describe a body, and are wrong for any other.
 ABOUT_BODY = (
@@ -53,29 +53,30 @@ def _request_headers(headers: Headers, size: int) -> Headers:
     return [*without(headers, b"accept-encoding"), (b"accept-encoding", accepted)]
 
 
-def sibling(scope: Scope, own_route: str, route: str) -> Scope:
-    """A copy of the scope for another route under the same prefix. Routing changes a scope, so each call needs one."""
-    if route == own_route:
-        return dict(scope)
-    path = scope["path"].removesuffix(own_route) + route
+def sibling(scope: Scope, wire: Wire, route: str) -> Scope:
+    """A copy of the scope for another route of the upstream. Routing changes a scope, so each call needs one."""
+    own_end = wire.route
+    end = wire.path_end_for(route)
+    path = scope["path"].removesuffix(own_end) + end
     raw: bytes = scope.get("raw_path") or b""
-    known = raw.endswith(own_route.encode())
+    known = raw.endswith(own_end.encode())
     return {
         **scope,
         "path": path,
-        "raw_path": raw[: -len(own_route)] + route.encode() if known else quote(path).encode(),
+        "raw_path": raw[: -len(own_end)] + end.encode() if known else quote(path).encode(),
+        "headers": wire.bridge.headers_for_chat(scope["headers"]) if wire.bridge else scope["headers"],
     }
 
 
 class Scopes:
     """The scopes for one client request's requests to the app."""
 
-    __slots__ = ("_own", "_pristine", "_route")
+    __slots__ = ("_own", "_pristine", "_wire")
 
-    def __init__(self, scope: Scope, route: str) -> None:
+    def __init__(self, scope: Scope, wire: Wire) -> None:
         self._own: Scope | None = scope  # the first request gets it, so that outer layers see its routing
         self._pristine = dict(scope)
-        self._route = route
+        self._wire = wire
 
     def original(self) -> Scope:
         scope = self._own or dict(self._pristine)
@@ -83,7 +84,8 @@ class Scopes:
         return scope
 
     def for_request(self, route: str, size: int) -> Scope:
-        scope = self.original() if route == self._route else sibling(self._pristine, self._route, route)
+        is_own = self._wire.path_end_for(route) == self._wire.route
+        scope = self.original() if is_own else sibling(self._pristine, self._wire, route)
         scope["headers"] = _request_headers(scope["headers"], size)
         return scope
 

@@ -10,6 +10,7 @@ from ..base.codec import load_object
 from ..base.errors import Refusal
 from ..base.sse import Framer, data_of
 from ..harmony.markers import HEADER_MARKERS, PATIENCE
+from ..request.refusals import NO_SUCH_ROUTE
 from ..wires.wire import Peeker
 from .inflate import READABLE, Inflater
 from .messages import header, is_event_stream
@@ -98,3 +99,11 @@ class Sniffer:
             return Verdict.NOT_OURS
         may_become_a_marker = any(marker.startswith(opening) for marker in HEADER_MARKERS)
         return Verdict.UNKNOWN if may_become_a_marker else Verdict.NOT_OURS
+
+
+class RouteSniffer(Sniffer):
+    """For a response in a format that is not read here. It is ours only if it may say that there is no such route."""
+
+    def read(self, message: Message) -> Verdict:
+        self.start = message
+        return Verdict.OURS if message.get("status") in NO_SUCH_ROUTE else Verdict.NOT_OURS

@@ -21,6 +21,7 @@ UNFINISHED = Failure("the upstream's stream ended before the turn did", "unfinis
 CUT_CALL = Failure("the model's tool call was cut off, and was withheld", "cut_tool_call")
 LOST_CALL = Failure("the model began a tool call, and no call came of it", "lost_tool_call")
 LOST_TEXT = Failure("the engine dropped the model's output, and a character in it could not be read", "lost_text")
+BAD_CALL = Failure("the arguments of the model's tool call are no JSON object", "bad_tool_call")
 EMPTY = Failure("the model ended its turn with no answer and no tool call", "empty_turn")
 
 
@@ -77,6 +78,7 @@ class Ending:
     failure: Failure | None = None
     recoverable: bool = False  # with no failure: the turn is empty
     is_from_reserve: bool = False  # the turn failed, and what it held in reserve has gone out
+    stop_string: str | None = None  # that ended it
 
     @property
     def good(self) -> bool:
@@ -109,6 +111,8 @@ def give_up(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty.PASS
     if not ending.good:
         reader.finish(natural=False, suspect=True)
     if ending.reason != "content_filter" and turn.use_reserve():
+        if Fault.BAD in turn.faults:
+            return Ending(failure=BAD_CALL)
         return Ending("tool_calls" if turn.names else "stop", is_from_reserve=True)
     is_empty = ending.recoverable and not ending.failure
     return Ending(failure=EMPTY) if is_empty and on_empty is not OnEmpty.PASS else ending
@@ -175,6 +179,8 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
         return Ending("length") if is_budget else Ending(failure=CUT_CALL)
     if _has_lost_text(turn):
         return Ending(failure=LOST_TEXT, recoverable=True)
+    if Fault.BAD in turn.faults:
+        return Ending(failure=BAD_CALL, recoverable=not turn.names)
     if turn.names:
         return Ending("tool_calls")
     if turn.answered:

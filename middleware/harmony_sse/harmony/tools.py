@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+import msgspec
+
 from .markers import HEADER_WORDS, MARKER, PATIENCE
 
 NAMESPACE = re.compile(r"(?:functions[./])+")
@@ -16,6 +18,7 @@ _GLUED_WORDS = ("user", *HEADER_WORDS)
 _CLOSERS = re.compile(rf"[\s\]}}]*+(?:(?:{MARKER.pattern}).*)?", re.DOTALL)
 # Only the extent of a value matters here, so numbers are not converted.
 _read_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
+_read_object = msgspec.json.Decoder(dict).decode
 
 
 class Tools(NamedTuple):
@@ -25,6 +28,7 @@ class Tools(NamedTuple):
     streams: bool = False  # arguments go out as they come
     json_answer: bool = False  # the request wants JSON for an answer, so JSON need not be a call's arguments
     respelled: Mapping[str, str] = MappingProxyType({})  # the client's names, by those that the model was shown
+    needs_objects: bool = False  # the client's format cannot hold any other arguments
 
     def declares(self, name: str | None) -> bool:
         """Whether the model may call a tool of that name."""
@@ -85,6 +89,15 @@ def is_complete(arguments: str) -> bool:
 
 def is_object(text: str) -> bool:
     return text.lstrip().startswith("{") and is_complete(text)
+
+
+def is_strict_object(text: str) -> bool:
+    """Whether any JSON parser would take it for an object."""
+    try:
+        _read_object(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def mend_arguments(arguments: str) -> str:

@@ -24,7 +24,7 @@ from .call import Call
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
 from .markers import PATIENCE
 from .reserve import Reserve
-from .tools import Tools, mend_arguments
+from .tools import Tools, is_strict_object, mend_arguments
 from .transcript import Transcript
 
 
@@ -48,6 +48,7 @@ class Fault(Enum):
     GAP = auto()  # an event that may have been part of one could not be read
     CUT_NONE = auto()  # one broke off that was no call anyway
     LOST = auto()  # a header began one, and nothing came of it
+    BAD = auto()  # a call was withheld, as the client's format cannot hold its arguments
     HOLE = auto()  # some output could not be read, which matters only if no answer or call comes
     HOLE_IN_ANSWER = auto()  # the rest of an answer that has begun to go out could not be read
 
@@ -346,12 +347,23 @@ class Turn:
         if self._is_one_too_many(call):
             self._drop_call(call)
             return
-        if mend_arguments(call.arguments) != call.arguments:
+        arguments = mend_arguments(call.arguments)
+        if self.tools.needs_objects and not is_strict_object(arguments):
+            self._withhold(call)
+            return
+        if arguments != call.arguments:
             self.repairs.add(Repair.TOOL_ARGUMENTS)
         if not call.parsed:
             self.raw_calls += (call.fingerprint,)
         self._send(call, call.take_rest())
         self.forget_call(call)
+
+    def _withhold(self, call: Call) -> None:
+        self.forget_call(call)
+        self._note(Fault.BAD)
+        self.repairs.add(Repair.BAD_CALL)
+        if not self.names:
+            self._write_reasoning(call.arguments)
 
     def _send(self, call: Call, arguments: str) -> None:
         if call.index is not None:

@@ -61,7 +61,7 @@ class Choice:
         earlier = self.finish
         if earlier:
             reason = worse_reason(earlier.reason, finish.reason)
-            finish = Finish(finish.choice, reason, earlier.is_odd or finish.is_odd, finish.budget)
+            finish = Finish(finish.choice, reason, earlier.is_odd or finish.is_odd, finish.budget, earlier.stop_string)
         self.finish = finish
 
     def conclude(self, stop: StopSigns) -> Ending:
@@ -69,6 +69,8 @@ class Choice:
         if self.finish:
             stop = replace(stop, reason=self.finish.reason, odd_stop=self.finish.is_odd)
         self.ending = conclude(self.reader, stop, self._on_empty)
+        if self.finish and self.finish.stop_string:
+            self.ending = replace(self.ending, stop_string=self.finish.stop_string)
         return self.ending
 
     def go_on(self, request: UpstreamRequest, source: Source) -> list[Event]:

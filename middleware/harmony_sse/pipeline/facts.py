@@ -70,6 +70,7 @@ class Finish(Struct, frozen=True):
     reason: str
     is_odd: bool = False  # there is a sign that the model was stopped
     budget: int | None = None  # tokens, where the upstream says what it allowed
+    stop_string: str | None = None
 
 
 class OtherOutput(Struct, frozen=True):

@@ -10,11 +10,11 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from ..base.errors import CUT_CONNECTION, Failure, Refusal
-from ..base.sse import DONE, event_of
 from ..exchange.client import Client
 from ..exchange.host import Forwarder
 from ..exchange.messages import Headers, header, is_event_stream, without
-from ..wires import wire_for
+from ..wires import chat, wire_for
+from ..wires.wire import Wire
 
 _HOP_BY_HOP = (
     b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection", b"te",
@@ -50,9 +50,7 @@ class Relay(Forwarder):
         elif not scope["raw_path"].startswith(b"/"):
             await Client(send).refuse(_BAD_TARGET)
         else:
-            wire = wire_for(scope["path"])
-            last_event = wire.last_event if wire else DONE
-            call = _Call(receive, send, last_event, self._transparent)
+            call = _Call(receive, send, wire_for(scope["path"]) or chat.WIRE, self._transparent)
             pump = asyncio.create_task(call.pump(self._connect(), self._target(scope), scope))
             self._open.add(pump)
             try:
@@ -95,11 +93,11 @@ class Relay(Forwarder):
 class _Call:
     """When an upstream dies, aiohttp raises ahead of bytes that it has buffered. So a task of its own reads ahead."""
 
-    def __init__(self, receive: Receive, send: Send, last_event: bytes, transparent: bool) -> None:
-        self._last_event = last_event
+    def __init__(self, receive: Receive, send: Send, wire: Wire, transparent: bool) -> None:
+        self._wire = wire
         self._transparent = transparent
         self._receive = receive
-        self._client = Client(send)
+        self._client = Client(send, wire.error_body)
         self._queue: asyncio.Queue[bytes | tuple[int, Headers] | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(_READ_AHEAD)
         self._uploaded = asyncio.Event()
@@ -154,7 +152,7 @@ class _Call:
         elif not client.started:
             await client.refuse(failure)
         elif should_report and self._can_append_event(tail):
-            await client.write(event_of(failure.body()) + self._last_event, last=True)
+            await client.write(self._wire.error_ending(failure), last=True)
         else:
             raise Refusal(failure)  # a broken connection is the only honest ending left
 

@@ -1,12 +1,14 @@
 """The wire formats that clients speak. Each is a folder, and a row below."""
 
-from . import chat, responses
+from . import chat, messages, responses
 from .wire import Wire
 
 WIRES: list[Wire] = [
     chat.WIRE,
     chat.INVOCATIONS,
     responses.WIRE,
+    messages.WIRE,
+    messages.COUNT_TOKENS,
 ]
 
 

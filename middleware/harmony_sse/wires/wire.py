@@ -8,12 +8,15 @@ from typing import NamedTuple, Protocol
 
 from ..base.codec import Json
 from ..base.errors import Failure
+from ..base.sse import event_of
 from ..engines import Engine
 from ..harmony.ending import OnEmpty
 from ..pipeline.parts import MakeSink, MakeSource
 from ..repairs import Repair
 from ..request.format import RequestFormat
 from ..settings import Settings
+
+Headers = list[tuple[bytes, bytes]]
 
 
 class NeedsRoute(Exception):
@@ -62,6 +65,7 @@ class Translation(NamedTuple):
     chat: Json
     sink: MakeSink
     repairs: frozenset[Repair] = frozenset()  # what was changed in order to fit
+    needs_object_arguments: bool = False  # the format cannot hold a call that has any other
 
     @property
     def leaves_out_features(self) -> bool:
@@ -74,6 +78,7 @@ class Bridge(NamedTuple):
 
     use_for: Callable[[Json, Settings], Use]
     translate: Callable[[Json, Context], Translation]  # raises BadRequest or NeedsRoute
+    headers_for_chat: Callable[[Headers], Headers] = list
 
 
 class Wire(NamedTuple):
@@ -84,9 +89,15 @@ class Wire(NamedTuple):
     on_empty: OnEmpty | None = None  # where the format leaves the setting no choice
     may_stream_calls: bool = False
     error_body: Callable[[Failure], Json] = Failure.body
+    error_event_name: bytes = b""
     last_event: bytes = b""  # of every stream
     others_under: str = ""  # the folder of the upstream's other routes, where that is not this route's
     marked_by: str = ""  # where other kinds of request have the same path: a field that only ours have
+    count_field: str = ""  # set where the route only counts a prompt's tokens: the field of its answer
+
+    def error_ending(self, failure: Failure) -> bytes:
+        """Ends a stream of which nothing else is known."""
+        return event_of(self.error_body(failure), self.error_event_name) + self.last_event
 
     def prefix_of(self, path: str) -> str:
         """What the upstream's other routes begin with."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import engines
-from ...base.codec import Json, as_object, as_objects
+from ...base.codec import Json, as_object, as_objects, as_text
 from ...base.sse import event_of
 from ...harmony.fields import Content
 from ...harmony.markers import TERMINATOR_IDS
@@ -108,7 +108,8 @@ class ChatSource(Source):
         found: list[Fact] = []
         if chunk.finish:
             is_odd = chunk.fields.get("stop_reason", TERMINATOR_IDS[0]) not in TERMINATOR_IDS
-            found.append(facts.Finish(chunk.choice, chunk.finish, is_odd))
+            named = (as_text(chunk.fields.get(key)) for key in engines.STOP_STRING_FIELDS)
+            found.append(facts.Finish(chunk.choice, chunk.finish, is_odd, stop_string=next(filter(None, named), None)))
         if chunk.finish == "content_filter" or chunk.message.get("refusal"):
             found.append(facts.Withheld(chunk.choice))
         found.append(chunk)

@@ -1,0 +1,45 @@
+"""Answers a request for the size of a prompt, by rendering it."""
+
+from __future__ import annotations
+
+from starlette.types import ASGIApp, Scope
+
+from ..base.codec import Json
+from ..base.errors import BadRequest, Failure, Refusal
+from ..engines import Engine
+from ..request.prompt import Library, as_the_engine_reads, render_prompt
+from ..request.prompt_text import Unrenderable
+from ..request.refusals import Change
+from ..wires import chat
+from ..wires.wire import Context, NeedsRoute, Wire
+from .background import in_thread
+from .discovery import status_of_listing
+
+_MAX_TOKENS = 1 << 20  # a client counts in order to learn that a prompt is too long, so this is past any context
+_UNAUTHORIZED = (401, 403)
+
+
+async def count_tokens(
+    app: ASGIApp, scope: Scope, wire: Wire, request: Json, engine: Engine, library: Library
+) -> int | None:
+    """None for a prompt that cannot be rendered here."""
+    status = await status_of_listing(app, scope, wire)  # no other request would show the key to the upstream
+    if status in _UNAUTHORIZED:
+        raise Refusal(Failure("the upstream refuses these credentials", "unauthorized", status))
+    return await in_thread(_count, wire, request, engine, library)
+
+
+def _count(wire: Wire, request: Json, engine: Engine, library: Library) -> int | None:
+    if wire.bridge is None:
+        return None
+    try:
+        fields = wire.bridge.translate(request, Context(engine)).chat
+    except NeedsRoute as needs:
+        raise BadRequest(needs.field, "cannot be counted, as the model cannot read it") from None
+    format = chat.NATIVE.request
+    fields = format.with_change(fields, Change.EFFORT, frozenset(), engine) or fields
+    conversation = as_the_engine_reads(format.read(fields), format.options(fields), engine)
+    try:
+        return len(render_prompt(conversation, library, _MAX_TOKENS))
+    except Unrenderable:
+        return None
