@@ -18,12 +18,12 @@ PACKAGE = Path(harmony_sse.__file__).parent
 SETTINGS = """models mode engine source responses tap resume retries retry_budget on_empty tool_calls reasoning_field
 keepalive metrics max_body_bytes max_event_bytes max_arguments_bytes max_held_chars max_resume_bytes max_calls
 max_choices"""
-LATER_SETTINGS = "messages"
+LATER_SETTINGS = "messages memory memory_seconds max_memory_bytes max_entry_bytes"
 PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout"
 REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_markers reasoning_tags content_list
 malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
 tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried
-not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call"""
+not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call restored_reasoning"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each layer imports only from itself and from the layers before it.
 LAYERS = [
@@ -33,7 +33,7 @@ LAYERS = [
     "pipeline",
     "filters",
     "wires",
-    "exchange",
+    "exchange memory",
     "middleware",
     "grpc",
     "proxy",
@@ -86,4 +86,6 @@ def test_imports_point_one_way_and_the_core_does_no_io(file):
 def test_importing_the_package_loads_no_extra():
     code = "import sys, harmony_sse; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"openai_harmony", "sse_starlette", "uvicorn", "aiohttp", "prometheus_client", "grpc"} & set(loaded)
+    assert not {"openai_harmony", "sse_starlette", "uvicorn", "aiohttp", "prometheus_client", "grpc", "redis"} & set(
+        loaded
+    )

@@ -45,6 +45,7 @@ class Repair(StrEnum):
     VERBOSITY = "verbosity"
     TOOL_IMAGE = "tool_image"
     BAD_CALL = "bad_call"
+    RESTORED_REASONING = "restored_reasoning"
 
 
 @dataclass(frozen=True, slots=True)

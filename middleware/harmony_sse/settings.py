@@ -23,6 +23,7 @@ COMMAND_OPTIONS = (
     "api_key",
 )  # fmt: skip
 
+_REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
 _MAX_NAME = 1024  # characters of a model's name that are matched
 _KUBERNETES_NAME = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)")
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -30,8 +31,8 @@ _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0"
 logger = logging.getLogger("harmony_sse")
 
 
-def setting(default: Any, about: str, choices: Sequence[str] = (), least: int = 0) -> Any:
-    return field(default=default, metadata={"about": about, "choices": choices, "least": least})
+def setting(default: Any, about: str, choices: Sequence[str] = (), least: int = 0, *, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"about": about, "choices": choices, "least": least})
 
 
 def _limit(default: int, about: str) -> Any:
@@ -65,10 +66,15 @@ class Settings:
     max_choices: int = _limit(128, "Limit on the choices in a response.")
     on_repair: Callable[[Report], object] | None = None
     messages: str = setting("bridge", "How /v1/messages is served.", ("bridge", "pass"))
+    memory: str = setting("off", "Where reasoning and responses are kept: off, local, or a redis:// URL.", secret=True)
+    memory_seconds: int = _limit(3600, "How long an entry lasts after its last use.")
+    max_memory_bytes: int = _limit(256 * MIB, "Limit on all the entries of a local memory.")
+    max_entry_bytes: int = _limit(4 * MIB, "Limit on one entry of the memory.")
 
     def __post_init__(self) -> None:
         for option in OPTIONS:
             object.__setattr__(self, option.name, checked(option, getattr(self, option.name)))
+        object.__setattr__(self, "memory", _memory(self.memory))
         if self.on_repair is not None and not callable(self.on_repair):
             raise ValueError("on_repair must be a function that takes a Report")
 
@@ -138,6 +144,25 @@ def checked(option: Field[Any], value: Any) -> Any:
     if result is None:
         raise ValueError(f"{option.name} ({PREFIX}{option.name.upper()}) must be {expected}, not {value!r}")
     return result
+
+
+def _memory(value: str) -> str:
+    """No error here repeats the value, as a URL may hold a password."""
+    value = value.strip()
+    if value.lower() in ("off", "local"):
+        return value.lower()
+    name = f"memory ({PREFIX}MEMORY)"
+    if not value.startswith(_REDIS_SCHEMES):
+        raise ValueError(f"{name} must be off, local, or a URL that begins with {' or '.join(_REDIS_SCHEMES)}")
+    try:
+        from redis.connection import parse_url
+    except ImportError:
+        raise ValueError(f"{name} needs the extra `redis`: install harmony-sse[redis]") from None
+    try:
+        parse_url(value)  # type: ignore[no-untyped-call]
+    except ValueError:
+        raise ValueError(f"{name} is no valid Redis URL") from None
+    return value
 
 
 def _choice(value: Any, choices: Sequence[str]) -> str | None:

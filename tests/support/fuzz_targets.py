@@ -12,8 +12,9 @@ from harmony_sse.filters import FILTERS
 from harmony_sse.harmony.ending import OnEmpty
 from harmony_sse.harmony.markers import MARKERS
 from harmony_sse.models import Model
-from harmony_sse.pipeline.parts import Parts
+from harmony_sse.pipeline.parts import Parts, Setup
 from harmony_sse.pipeline.reply import Reply
+from harmony_sse.pipeline.usage import Usage
 from harmony_sse.request.options import Options
 from harmony_sse.request.plan import Plan
 from harmony_sse.request.upstream_request import UpstreamRequest
@@ -58,7 +59,8 @@ def sse(data):
     assert [d for d in map(data_of, cut) if d] == [d for d in map(data_of, whole) if d]
     for wire in NATIVE:
         parts = Parts(wire.api, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, is_bridged=False)
-        reply = Reply(parts, OPTIONS._replace(excludes_reasoning=len(data) % 5 == 0), SETTINGS, Model())
+        options = OPTIONS._replace(excludes_reasoning=len(data) % 5 == 0)
+        reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage()))
         reply.begin(UpstreamRequest(wire.native.request.route))
         reply.feed(data)
         reply.end()

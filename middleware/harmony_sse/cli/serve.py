@@ -34,6 +34,8 @@ def run(options: ProxyOptions, settings: Settings) -> None:
         importlib.import_module("..grpc.server", __package__)  # a missing extra should fail here, not in a worker
         _check_free(options.host, options.grpc_port)
     print(f"harmony-sse: {options.host}:{options.port} -> {options.upstream}", file=sys.stderr)
+    if settings.memory == "local" and options.workers > 1:
+        print("harmony-sse: each worker has a memory of its own; to share one, use --memory redis://…", file=sys.stderr)
     for line in _capabilities(options, settings):
         print(f"harmony-sse: {line}", file=sys.stderr, flush=True)
     logs = copy.deepcopy(LOGGING_CONFIG)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import NamedTuple, TypeVar
@@ -14,12 +15,16 @@ from ..base.errors import BadRequest, LimitExceeded
 from ..engines import ADAPTER_HEADER
 from ..filters import FILTERS
 from ..harmony.ending import OnEmpty
+from ..memory.memory import Memory, owner_of
+from ..memory.visit import Visit
 from ..models import Model
-from ..pipeline.parts import Parts
+from ..pipeline.parts import Parts, Setup
 from ..pipeline.reply import Reply
+from ..pipeline.usage import Usage
 from ..request.format import RequestFormat
 from ..request.options import Options
 from ..request.plan import Plan
+from ..request.recall import Notes, Recalled, gaps_in
 from ..request.refusals import Complaint
 from ..request.upstream_request import Prepared
 from ..request.ways import Ways, for_engine
@@ -53,6 +58,7 @@ class Job(NamedTuple):
     first: Prepared
     reply: Reply
     sniffer: Sniffer | None  # for a request that only its response can make ours
+    visit: Visit | None
     other_course: Callable[[Complaint], Awaitable[Job | None]] | None  # for when the upstream turns it away
 
 
@@ -70,6 +76,7 @@ class _Case(NamedTuple):
     model: Model
     is_claimed: bool
     courses: Courses
+    visit: Visit | None
     deadline: float  # of the wait for the vocabulary
 
 
@@ -80,6 +87,8 @@ class Assembly:
         self._settings = settings
         self._lessons = lessons
         self._discovery = Discovery(app, settings, reporter)
+        has_memory = settings.memory != "off" and settings.mode == "repair"
+        self._memory = Memory(settings, reporter) if has_memory else None
 
     async def job_for(self, wire: Wire, body: Body, scope: Scope) -> Job | Count | None:
         """None for a request that is not ours to touch, such as one that is not JSON."""
@@ -97,13 +106,21 @@ class Assembly:
             return None
         if wire.count_field:
             return await self._count(wire, scope, request, model, deadline)
-        courses = Courses(wire, body.data, use if is_claimed else Use.OFF, Context(model.engine))
-        case = _Case(dict(scope), name, model, is_claimed, courses, deadline)
-        course = await _work(len(body.data) > _LARGE, partial(courses.first, request))
+        visit = self._visit(wire, scope) if is_claimed else None
+        use = use if is_claimed else Use.OFF
+        context = Context(model.engine, await _references(wire, request, visit) if use is not Use.OFF else None)
+        courses = Courses(wire, body.data, use, context)
+        case = _Case(dict(scope), name, model, is_claimed, courses, visit, deadline)
+        course = await _work(len(body.data) > _LARGE or bool(context.recalled), partial(courses.first, request))
         job = await self._job(case, course)
         if courses.use is Use.OFF:
             return job
         return job._replace(other_course=partial(self._other_job, case, is_bridged=course.translation is not None))
+
+    def _visit(self, wire: Wire, scope: Scope) -> Visit | None:
+        if self._memory is None:
+            return None
+        return Visit(self._memory, owner_of(wire.prefix_of(scope["path"]), scope["headers"]))
 
     async def _count(self, wire: Wire, scope: Scope, request: Json, model: Model, deadline: float) -> Count | None:
         library = await self.libraries.any_library(deadline)
@@ -124,16 +141,23 @@ class Assembly:
         options = Options(case.name, is_claimed_by_name=False) if is_unread else self._options(case, course, upstream)
         target = Target(wire.prefix_of(case.scope["path"]), upstream.request.route, case.model.engine.name, case.name)
         plan = await self._plan(case, target, course.body, upstream.request, options)
-        first = await _first_request(plan, course.request, is_large=len(course.body) > _LARGE)
+        is_large = len(course.body) > _LARGE
+        notes = None
+        if case.visit and upstream is chat.NATIVE and not is_unread:
+            gaps = await _work(is_large, lambda: gaps_in(upstream.request.read(course.request)))
+            plan = replace(plan, remembered=await case.visit.reasoning(gaps))
+            notes = Notes(gaps.history)
+        first = await _first_request(plan, course.request, is_large=is_large)
 
         sink = translation.sink if translation else upstream.sink_for(course.request)
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]
         parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged=translation is not None)
-        reply = Reply(parts, options, settings, plan.model, translation.repairs if translation else ())
+        repairs = set(translation.repairs if translation else ())
+        reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes))
         sniffer = None
         if not options.is_claimed_by_name:
             sniffer = (RouteSniffer if is_unread else Sniffer)(upstream.peeker(), settings.max_body_bytes)
-        return Job(wire, target, plan, first, reply, sniffer, None)
+        return Job(wire, target, plan, first, reply, sniffer, case.visit, None)
 
     async def _plan(self, case: _Case, target: Target, body: bytes, format: RequestFormat, options: Options) -> Plan:
         engine = case.model.engine
@@ -179,6 +203,10 @@ class Assembly:
         if wanted and is_claimed and self._settings.mode == "repair":
             raise BadRequest(_FIELD_HEADER, f"must be one of {', '.join(REASONING_FIELDS)}")
         return self._settings.reasoning_field
+
+
+async def _references(wire: Wire, request: Json, visit: Visit | None) -> Recalled | None:
+    return await visit.references(partial(wire.bridge.references, request)) if visit and wire.bridge else None
 
 
 async def _work(is_slow: bool, work: Callable[[], T]) -> T:

@@ -52,14 +52,14 @@ class Background:
             await asyncio.wait([self._task])
 
 
-async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
+async def in_thread(work: Callable[..., T], *arguments: Any, may_abandon: bool = False) -> T:
     """For work that would hold up the event loop. It does not queue behind the host's own threads."""
     try:
         limiter = _limiter.get()
     except LookupError:
         limiter = anyio.CapacityLimiter(_THREADS)
         _limiter.set(limiter)
-    return await anyio.to_thread.run_sync(work, *arguments, limiter=limiter)
+    return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=may_abandon, limiter=limiter)
 
 
 def _on_asyncio() -> bool:

@@ -237,6 +237,8 @@ class Exchange:
         client = self._client
         body, final = reply.finish(ending)
         self._report(outcome_of(ending, final))
+        if self._job.visit:  # before the ending goes out, as the client's next request may follow at once
+            await self._job.visit.keep(reply.setup.notes)
         first = self._first
         can_use_a_status = final.failure is not None and not client.started
         if reply.streaming and not can_use_a_status:

@@ -2,8 +2,10 @@
 
 from ..pipeline.parts import MakeFilter
 from .exclusion import ExcludeReasoning
+from .remembering import RememberReasoning
 
 # Events pass them in this order.
 FILTERS: list[MakeFilter] = [
+    RememberReasoning.if_needed,
     ExcludeReasoning.if_needed,
 ]

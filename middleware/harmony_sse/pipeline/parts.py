@@ -15,6 +15,7 @@ from ..harmony.tokens import Vocabulary
 from ..models import Model
 from ..repairs import Repair
 from ..request.options import Options
+from ..request.recall import Notes
 from ..request.upstream_request import UpstreamRequest
 from ..settings import Settings
 from .facts import Fact, Origin, Output, SideEvent
@@ -36,6 +37,7 @@ class Setup(NamedTuple):
     model: Model
     repairs: set[Repair]
     usage: Usage
+    notes: Notes | None = None  # set where there is a memory
 
 
 class Source(ABC):

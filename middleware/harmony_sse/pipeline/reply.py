@@ -5,15 +5,12 @@ For each generation call `begin`, `feed` (or `feed_whole`), `end` and `conclude`
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ..base.errors import Failure, LimitExceeded, Refusal
 from ..harmony.ending import Ending, StopSigns, of_all_choices
-from ..models import Model
 from ..repairs import Repair
-from ..request.options import Options
 from ..request.upstream_request import Progress, UpstreamRequest
-from ..settings import Settings
 from . import facts
 from .choice import Choice
 from .facts import Fact, Output
@@ -22,23 +19,20 @@ from .filter_chain import FilterChain
 from .generation import Generation, Phase
 from .parts import Parts, Setup, Sink
 from .templates import Splice
-from .usage import Counts, Usage
+from .usage import Counts
 
 
 class Reply:
-    def __init__(
-        self, parts: Parts, options: Options, settings: Settings, model: Model, repairs: Iterable[Repair] = ()
-    ) -> None:
-        """`repairs` have been made to the request already."""
+    def __init__(self, parts: Parts, setup: Setup) -> None:
         self.parts = parts
-        self.setup = Setup(options, settings, model, set(repairs), Usage())
-        self.streaming = options.stream
+        self.setup = setup
+        self.streaming = setup.options.stream
         self._choices: dict[int, Choice] = {}
         self._finishing: int | None = None  # the choice whose finish reason came last
         self._prompt: Sequence[int] | None = None  # the ids that come before the turn's
         self._made_sink: Sink | None = None
         self._side_filters = FilterChain.of(parts.filters, self.setup)
-        self._fast_path = FastPath(settings.max_event_bytes)
+        self._fast_path = FastPath(setup.settings.max_event_bytes)
         self._splice: Splice | None = None
         self._generation: Generation
 

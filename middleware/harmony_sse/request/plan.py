@@ -7,15 +7,16 @@ thread, and a request that the upstream turns away leaves no trace.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from ..base.codec import Json, dumps, loads
 from ..engines import Tap
 from ..models import Model
 from ..settings import Settings
-from . import history
+from . import history, recall
 from .conversation import Conversation
 from .format import RequestFormat
 from .options import Options
@@ -25,7 +26,8 @@ from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint, usual_
 from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, UpstreamRequest
 from .ways import Ways
 
-_CURES_OF_HISTORY = {
+_Cure = Callable[[history.Messages], history.Messages]
+_CURES_OF_HISTORY: dict[Change, _Cure] = {
     Change.DROP_REASONING_BESIDE_CONTENT: history.drop_reasoning_beside_content,
     Change.WRAP_ARGUMENTS: history.wrap_arguments,
 }
@@ -48,6 +50,7 @@ class Plan:
     model: Model
     library: Library | None
     ways: Ways
+    remembered: Mapping[int, str] = field(default_factory=dict)  # reasoning, by the place of its message
 
     def read(self, request: Json) -> Conversation:
         """A request for another model goes as it came, so its history is of no interest."""
@@ -144,7 +147,11 @@ class Plan:
         if Change.HISTORY in allowed:
             messages = history.clean(conversation, self.options.tools, self.settings)
         made = set() if messages == conversation.messages else {Change.HISTORY}
-        for change, cure in _CURES_OF_HISTORY.items():
+        cures: dict[Change, _Cure] = {
+            Change.RESTORE: partial(recall.restore, reasoning=self.remembered),
+            **_CURES_OF_HISTORY,
+        }
+        for change, cure in cures.items():
             if change in allowed and (cured := cure(messages)) != messages:
                 messages = cured
                 made.add(change)

@@ -26,6 +26,7 @@ class Change(Enum):
     TAP = auto()
     STREAM = auto()
     HISTORY = auto()
+    RESTORE = auto()
     RENAME = auto()
     EFFORT = auto()
     WITHHOLD_EXCLUSION = auto()
@@ -48,7 +49,7 @@ class Lesson(Enum):
 
 Changes = frozenset[Change]
 _OUTSIDE_HISTORY = frozenset((Change.TAP, Change.STREAM, Change.EFFORT, Change.WITHHOLD_EXCLUSION))
-_USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RENAME}
+_USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RESTORE, Change.RENAME}
 _CURE_OF = {Lesson.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Lesson.REASONING: Change.AVOID_REASONING}
 
 
@@ -141,7 +142,7 @@ class Complaint:
         """Whether the request might have worked as the client sent it."""
         changed_history = bool(made - _OUTSIDE_HISTORY)
         if engines.CONTEXT_TOO_LONG.search(self._text):
-            return Change.RENAME in made  # it brings reasoning into the prompt that the engine would have ignored
+            return bool(made & {Change.RENAME, Change.RESTORE})  # they bring more reasoning into the prompt
         if engines.BAD_ROLE.search(self._text):
             return False
         if Change.EFFORT in made and "effort" in self._text:

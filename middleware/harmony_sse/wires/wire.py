@@ -14,6 +14,7 @@ from ..harmony.ending import OnEmpty
 from ..pipeline.parts import MakeSink, MakeSource
 from ..repairs import Repair
 from ..request.format import RequestFormat
+from ..request.recall import Key, Recalled
 from ..settings import Settings
 
 Headers = list[tuple[bytes, bytes]]
@@ -59,6 +60,7 @@ class Context(NamedTuple):
     """What a translator may know besides the request."""
 
     engine: Engine
+    recalled: Recalled | None = None  # what the request refers to; None where there is no memory
 
 
 class Translation(NamedTuple):
@@ -79,6 +81,7 @@ class Bridge(NamedTuple):
     use_for: Callable[[Json, Settings], Use]
     translate: Callable[[Json, Context], Translation]  # raises BadRequest or NeedsRoute
     headers_for_chat: Callable[[Headers], Headers] = list
+    references: Callable[[Json, Recalled], list[Key]] = lambda request, recalled: []
 
 
 class Wire(NamedTuple):

@@ -4,6 +4,7 @@ from ...base.codec import Json
 from ...harmony.ending import OnEmpty
 from ...settings import Settings
 from ..wire import Bridge, Native, Use, Wire
+from .references import keys_wanted
 from .request import ResponsesRequest
 from .sink import in_place_sink_for
 from .source import ResponsesPeeker, ResponsesSource
@@ -13,13 +14,14 @@ from .to_chat import translate
 def _use_for(request: Json, settings: Settings) -> Use:
     if settings.responses != "auto":
         return Use.ALWAYS if settings.responses == "bridge" else Use.OFF
-    return Use.FIRST if request.get("store") is False else Use.SPARE
+    needs_no_store = request.get("store") is False or settings.memory != "off"
+    return Use.FIRST if needs_no_store else Use.SPARE
 
 
 WIRE = Wire(
     "responses",
     ResponsesRequest.route,
     Native(ResponsesRequest(), {ResponsesRequest.route: ResponsesSource}, in_place_sink_for, ResponsesPeeker),
-    Bridge(_use_for, translate),
+    Bridge(_use_for, translate, references=keys_wanted),
     on_empty=OnEmpty.NEVER_COMPLETE,  # an empty `completed` would hide the failure
 )

@@ -15,6 +15,7 @@ from ...pipeline.keepalive import KeepAlive
 from ...pipeline.parts import MakeSink, Render, Setup, Sink
 from ...pipeline.usage import Counts
 from ..openai_usage import RESPONSES_USAGE
+from .references import Kept
 from .tools import Shapes
 from .writer import KEEP_ALIVE, ResponseWriter, blank_response, status_of
 
@@ -30,7 +31,7 @@ _OF_A_FUNCTION = {"description": None, "parameters": None, "strict": None}
 _OF_A_SCHEMA = {"description": None, "strict": False}
 
 
-def sink_for(request: Json) -> MakeSink:
+def sink_for(request: Json, kept: Kept | None) -> MakeSink:
     """`request` has been checked, and has no nulls."""
     response = blank_response(as_text(request.get("model"))) | _NOT_YET
     response |= {key: request.get(key, default) for key, default in _ECHOED.items()}
@@ -39,9 +40,9 @@ def sink_for(request: Json) -> MakeSink:
         "reasoning": {"effort": None, "summary": None} | request.get("reasoning", {}),
         "text": _echoed_text(request.get("text", {})),
         "service_tier": "default",
-        "store": False,
+        "store": kept is not None,
     }
-    return partial(BridgeSink, response)
+    return partial(BridgeSink, response, kept)
 
 
 def _echoed_text(text: Json) -> Json:
@@ -50,7 +51,9 @@ def _echoed_text(text: Json) -> Json:
 
 
 class BridgeSink(Sink):
-    def __init__(self, response: Json, setup: Setup, streaming: bool) -> None:
+    def __init__(self, response: Json, kept: Kept | None, setup: Setup, streaming: bool) -> None:
+        self._kept = kept
+        self._notes = setup.notes
         self._response = response
         self._streaming = streaming
         self._writer = ResponseWriter(setup, Shapes(response), names_phases=True)
@@ -78,6 +81,8 @@ class BridgeSink(Sink):
         fields = RESPONSES_USAGE.translate(usage) if usage else None
         base = {"completed_at": int(time.time())} if status_of(ending) == "completed" else None
         out = self._writer.start(self._response) + self._writer.finish(ending, fields, base)
+        if self._kept and self._notes and not ending.failure:
+            self._kept.note(self._notes, self.id, self._writer.output)
         if self._streaming:
             return out
         return dumps(ending.failure.body() if ending.failure else self._writer.final(ending, fields, base))

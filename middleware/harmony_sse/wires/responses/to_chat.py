@@ -6,26 +6,26 @@ from typing import Any
 
 from ...base.codec import Json
 from ...base.errors import BadRequest
-from ...engines import Engine
 from ...repairs import Repair
 from ..checks import object_at, string_at
 from ..wire import Context, NeedsRoute, Translation
 from .bridge import sink_for
 from .input_to_chat import InputReader
+from .references import Kept, References
 from .tools_to_chat import tool_fields
 
-# They say nothing about the generation, and the bridge stores nothing.
+# They say nothing about the generation, or are served here.
 _IGNORED = (
     "store", "metadata", "stream_options", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
     "safety_identifier", "service_tier", "client_metadata",
 )  # fmt: skip
 _NEEDS_ROUTE = (
-    "previous_response_id", "background", "conversation", "prompt", "top_logprobs", "max_tool_calls",
+    "background", "conversation", "prompt", "top_logprobs", "max_tool_calls",
     "context_management", "previous_input_messages", "enable_response_messages",
 )  # fmt: skip
 _CONVERTED = (
     "input", "instructions", "tools", "tool_choice", "reasoning", "text", "max_output_tokens", "truncation",
-    "include",
+    "include", "previous_response_id",
 )  # fmt: skip
 _TYPES: dict[str, tuple[Any, str]] = {
     "instructions": (str, "a string"),
@@ -33,6 +33,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "include": (list, "a list"),
     "reasoning": (dict, "an object"),
     "metadata": (dict, "an object"),
+    "previous_response_id": (str, "a string"),
     "user": (str, "a string"),
     "text": (dict, "an object"),
     "stream": (bool, "true or false"),
@@ -48,13 +49,16 @@ def translate(request: Json, context: Context) -> Translation:
     """Raises BadRequest for a malformed request, and NeedsRoute for one that chat cannot serve."""
     request = {key: value for key, value in request.items() if value is not None}
     _check_types(request)
-    _check_support(request)
+    _check_support(request, context)
     repairs: set[Repair] = set()
     if request.get("text", {}).get("verbosity") not in (None, "medium"):
         repairs.add(Repair.VERBOSITY)
     # The rest is sampling and the like, which chat spells the same way or refuses by name.
     chat = {key: value for key, value in request.items() if key not in _IGNORED + _NEEDS_ROUTE + _CONVERTED}
-    chat["messages"] = _messages(request, context.engine, repairs)
+    references = References(context.recalled or {})
+    kept = Kept(references.earlier_ids(request), _input(request, None if context.recalled is None else references))
+    reader = InputReader(context.engine, repairs)
+    chat["messages"] = _messages(request, references.items_of(kept.earlier), kept.input, reader)
     chat |= tool_fields(request, repairs)
     if "tools" not in chat:
         chat.pop("parallel_tool_calls", None)
@@ -65,7 +69,9 @@ def translate(request: Json, context: Context) -> Translation:
         chat["response_format"] = response_format
     if request.get("stream"):
         chat["stream_options"] = {"include_usage": True}
-    return Translation(chat, sink_for(request), frozenset(repairs))
+    references.check()
+    is_stored = context.recalled is not None and request.get("store") is not False
+    return Translation(chat, sink_for(request, kept if is_stored else None), frozenset(repairs))
 
 
 def _check_types(request: Json) -> None:
@@ -80,7 +86,9 @@ def _has_type(value: object, kind: Any) -> bool:
     return isinstance(value, kind)
 
 
-def _check_support(request: Json) -> None:
+def _check_support(request: Json, context: Context) -> None:
+    if request.get("previous_response_id") and context.recalled is None:
+        raise NeedsRoute("previous_response_id")
     for key in _NEEDS_ROUTE:
         if request.get(key):
             raise NeedsRoute(key)
@@ -94,16 +102,23 @@ def _check_support(request: Json) -> None:
         raise BadRequest("n", "a response has one output")
 
 
-def _messages(request: Json, engine: Engine, repairs: set[Repair]) -> list[Json]:
-    instructions = request.get("instructions")
+def _input(request: Json, references: References | None) -> list[Any]:
     items = request.get("input")
     if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    if not isinstance(items, list) or not (items or instructions):
+        return [{"role": "user", "content": items}]
+    has_other_input = request.get("instructions") or request.get("previous_response_id")
+    if not isinstance(items, list) or not (items or has_other_input):
         raise BadRequest("input", "must be a string, or a list of items")
-    reader = InputReader(engine, repairs)
-    if instructions:
+    if references is None:
+        return items
+    return [references.resolved(item, f"input[{at}]") for at, item in enumerate(items)]
+
+
+def _messages(request: Json, earlier: list[Any], items: list[Any], reader: InputReader) -> list[Json]:
+    if instructions := request.get("instructions"):
         reader.messages.add_instructions(instructions)
+    for item in earlier:
+        reader.add(item, "previous_response_id")
     for at, item in enumerate(items):
         reader.add(item, f"input[{at}]")
     return reader.messages.finish()

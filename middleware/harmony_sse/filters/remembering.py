@@ -1,0 +1,46 @@
+"""Notes the reasoning that has led to a call, for a client that will not send it back. It changes nothing."""
+
+from __future__ import annotations
+
+from ..harmony.ending import Ending
+from ..harmony.events import Answer, Event, MoreArguments, Reasoning, ToolCall
+from ..pipeline.facts import Origin
+from ..pipeline.parts import Filter, Setup
+from ..request.recall import Notes, key_of_call
+
+
+class RememberReasoning(Filter):
+    def __init__(self, notes: Notes, limit: int) -> None:
+        self._notes = notes
+        self._limit = limit
+        self._reasoning = bytearray()
+        self._call: ToolCall | None = None  # the first
+        self._arguments: list[str] = []
+
+    @classmethod
+    def if_needed(cls, setup: Setup) -> Filter | None:
+        if setup.notes is None or not setup.options.tools.offered:
+            return None
+        return cls(setup.notes, setup.settings.max_entry_bytes)
+
+    def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
+        for event in events:
+            match event:
+                case Reasoning() if len(self._reasoning) <= self._limit:  # past that, the store will refuse it
+                    self._reasoning += event.text.encode(errors="replace")
+                case ToolCall(index=0):
+                    self._call = event
+                    self._arguments = [event.arguments]
+                case MoreArguments(index=0):
+                    self._arguments.append(event.text)
+        return events
+
+    def passes(self, event: Reasoning | Answer) -> bool:
+        return True
+
+    def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
+        call = self._call
+        if call and self._reasoning and not ending.failure:
+            key = key_of_call(self._notes.history, call.id, call.name, "".join(self._arguments))
+            self._notes.add(key, {"text": self._reasoning.decode()})
+        return [], ending

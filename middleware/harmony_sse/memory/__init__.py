@@ -1,0 +1,1 @@
+"""Keeps reasoning and responses between requests, where the setting `memory` asks for that."""

@@ -1,0 +1,119 @@
+"""Entries by their owner and key. A store that fails costs entries, and never a request.
+
+The stored format: the store's key is "harmony-sse:" and the SHA-256 of the JSON list of the path prefix, the
+credentials, the kind and the name. Its value is the JSON object {"version": 1, "entry": …}.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from time import monotonic
+
+from ..base.codec import Json, as_object, dumps, load_object
+from ..base.errors import LimitExceeded
+from ..exchange.background import in_thread
+from ..exchange.messages import Headers, header
+from ..exchange.reporter import Reporter
+from ..request.recall import Key
+from ..settings import Settings
+from .stores import LocalStore, RedisStore, Store, Unavailable
+
+VERSION = 1
+MAX_RECALLED_BYTES = 16 << 20  # for one request
+_BATCH = 64  # keys
+_LARGE = 256 << 10  # bytes that are parsed in a thread
+_PAUSE_SECONDS = 5.0  # for which a slow store is asked only what cannot be done without
+_CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
+
+Owner = tuple[str, ...]
+
+
+def owner_of(prefix: str, headers: Headers) -> Owner:
+    return (prefix, *(header(headers, name).decode("latin-1") for name in _CREDENTIALS))
+
+
+class Memory:
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        self._store: Store
+        if settings.memory == "local":
+            self._store = LocalStore(settings.memory_seconds, settings.max_memory_bytes)
+        else:
+            self._store = RedisStore(settings.memory, settings.memory_seconds)
+        self._max_entry_bytes = settings.max_entry_bytes
+        self._reporter = reporter
+        self._is_down = False
+        self._paused_until = 0.0
+
+    async def recall(self, owner: Owner, keys: Sequence[Key], *, is_needed: bool) -> dict[Key, Json | None]:
+        """A key that the store could not be asked about is left out. So, unless they are needed, are too many."""
+        recalled: dict[Key, Json | None] = {}
+        if self._is_paused and not is_needed:
+            return recalled
+        room = MAX_RECALLED_BYTES
+        for start in range(0, len(keys), _BATCH):
+            batch = keys[start : start + _BATCH]
+            values = await self._read([_address(owner, key) for key in batch])
+            if values is None:
+                break
+            size = sum(len(value or b"") for value in values)
+            room -= size
+            if room < 0 and is_needed:
+                raise LimitExceeded("what the request refers to", f"{MAX_RECALLED_BYTES >> 20} MiB")
+            if room < 0:
+                break
+            entries = await in_thread(_entries_in, values) if size > _LARGE else _entries_in(values)
+            recalled.update(zip(batch, entries, strict=True))
+        return recalled
+
+    async def keep(self, owner: Owner, entries: Mapping[Key, Json]) -> None:
+        values = {_address(owner, key): dumps({"version": VERSION, "entry": entry}) for key, entry in entries.items()}
+        fitting = {address: value for address, value in values.items() if len(value) <= self._max_entry_bytes}
+        if len(fitting) < len(values):
+            self._reporter.warn_once(
+                f"an entry was not remembered, as it is over max_entry_bytes={self._max_entry_bytes}"
+            )
+        if not fitting or self._is_paused:
+            return
+        try:
+            await self._store.write(fitting)
+        except Unavailable as error:
+            self._note_down(error)
+        else:
+            self._note_up()
+
+    @property
+    def _is_paused(self) -> bool:
+        return monotonic() < self._paused_until
+
+    async def _read(self, addresses: list[str]) -> list[bytes | None] | None:
+        try:
+            values = await self._store.read(addresses)
+        except Unavailable as error:
+            self._note_down(error)
+            return None
+        self._note_up()
+        return values
+
+    def _note_down(self, error: Unavailable) -> None:
+        if error.is_slow:
+            self._paused_until = monotonic() + _PAUSE_SECONDS
+        if not self._is_down:
+            self._is_down = True
+            self._reporter.change(f"the memory store fails ({error}), so requests are served without it")
+
+    def _note_up(self) -> None:
+        self._paused_until = 0.0
+        if self._is_down:
+            self._is_down = False
+            self._reporter.change("the memory store works again")
+
+
+def _address(owner: Owner, key: Key) -> str:
+    return "harmony-sse:" + hashlib.sha256(dumps([*owner, *key])).hexdigest()
+
+
+def _entries_in(values: list[bytes | None]) -> list[Json | None]:
+    """An entry of a later release counts as missing."""
+    records = [load_object(value or b"") or {} for value in values]
+    return [as_object(record.get("entry")) or None if record.get("version") == VERSION else None for record in records]
