@@ -65,6 +65,7 @@ CONTEXT_LIMIT = re.compile(r"maximum context length (?:is|of) (\d{1,9}) tokens")
 TOKENS_REQUESTED = re.compile(r"requested (?:a total of )?(\d{1,9}) tokens")  # SGLang adds its draft tokens
 LIST_OF_FIELDS = re.compile(r"expected one of.*", re.DOTALL)  # it names fields that are not at fault
 NO_ROUTE = re.compile(r"route|^(?:file |page )?not (?:found|implemented|allowed)\.?$")
+NO_DESCRIPTION = re.compile(r"tooldescription\W+description")  # vLLM 0.12
 BAD_ROLE = re.compile(r"(?:unknown|invalid|unexpected)(?: message)? role")
 BAD_ARGUMENTS = re.compile(r"\barguments\b|expecting value")
 REASONING_BESIDE_CONTENT = re.compile(r"both content and thinking")  # gpt-oss's own chat template
@@ -99,6 +100,7 @@ class Engine:
     tap: Tap | None = None
     strict_tools: bool = False  # whether it enforces `strict` and `tool_choice` with a Harmony grammar
     default_effort: str = ""  # where it is not Harmony's
+    between_parts: str = ""  # of one message's text
     streams_usage: bool = False  # without being asked to
     shows_forbidden_tools: bool = False  # they stay in the prompt under `tool_choice: "none"`
     damages_history: bool = False
@@ -109,7 +111,7 @@ class Engine:
     completions: bool = False  # whether it is fit for a rendered prompt
     completions_tap: Tap | None = None
     raw_fields: Json = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep the markers
-    chat_only_fields: tuple[str, ...] = ()  # that it would refuse or ignore
+    chat_only_fields: tuple[str, ...] = ()  # that it would refuse, ignore or answer less well
     max_top_logprobs: int | None = None  # where it gives fewer than chat does
     prefers_completions: Preference = Preference.NEVER
 
@@ -133,6 +135,7 @@ DYNAMO = Engine(
     history_fields=("reasoning_content",),
     tap=Tap.NVEXT,
     damages_history=True,
+    between_parts="\n",
     drops_later_instructions=True,
     completions=True,
     completions_tap=Tap.NVEXT,
@@ -143,6 +146,7 @@ SGLANG = Engine(
     "sglang",
     signatures=("sglang",),
     package="sglang",
+    between_parts=" ",
     history_fields=("reasoning_content",),
     strict_tools=True,
     drops_later_instructions=True,
@@ -150,8 +154,8 @@ SGLANG = Engine(
     completions_tap=Tap.TOKEN_IDS,
     raw_fields=_RAW_AND_STOPPING,
     chat_only_fields=(
-        "input_ids", "return_input_ids_in_sglext", "return_meta_info", "return_output_ids_in_sglext",
-        "return_prompt_token_ids", "return_sampling_mask",
+        "input_ids", "logprobs", "return_input_ids_in_sglext", "return_meta_info", "return_output_ids_in_sglext",
+        "return_prompt_token_ids", "return_sampling_mask", "return_token_ids",
     ),
     prefers_completions=Preference.ALWAYS,
 )  # fmt: skip

@@ -55,7 +55,7 @@ def test_what_works_is_no_problem(owner, scripts, said):
         ("sglang", [REFUSED, HELLO, REFUSED, PARSED_CALL], ["chat, as /v1/completions fails: HTTP 404: no such"]),
         ("sglang", [completion("analysisSo", with_ids=False)] * 4, ["markers stripped", "use: --source chat"]),
         ("llamacpp", [stream("analysisSo.assistantfinalHi"), HELLO], ["headers can only be guessed"]),
-        ("llamacpp", [stream({"reasoning": "So."})] * 4, ["the answer was lost"]),
+        ("llamacpp", [stream({"reasoning": "So."})] * 4, ["the answer was lost", "the turn was lost"]),
     ],
 )
 def test_what_loses_turns_is(owner, scripts, said):

@@ -25,7 +25,7 @@ from tests.support.rigs import (
 )
 from tests.support.servers import free_port, proxy, wait_for
 
-VLLM = ("vllm-0.33.0", "vllm-0.27.1")
+VLLM = ("vllm-0.35.0", "vllm-0.33.0", "vllm-0.27.1")
 HEALTHY = ("raw-analysis-then-final", "preamble-then-call", "whitespace-and-unicode-kept", "final-without-analysis")
 RESULT_HEADERS = ("<|channel|>commentary to=assistant", " to=assistant<|channel|>commentary")
 CHAT_FIELDS = [
@@ -56,7 +56,7 @@ class TestMounted:
         assert not score(f"{rig.engine} mounted", rig.url)
         print("generations for", 2 * len(LIVE), "requests:", len(rig.printed("prompt")))
         needs_another = [case for case in LIVE if "retry" in case]
-        assert rig.engine != "vllm-0.33.0" or len(rig.printed("prompt")) == 2 * len(LIVE + needs_another)
+        assert rig.engine == "vllm-0.27.1" or len(rig.printed("prompt")) == 2 * len(LIVE + needs_another)
 
     @pytest.mark.parametrize("name", ["missing-start-between-messages", "call-token-with-no-recipient"])
     def test_invocations_with_no_model_named(self, rig, name):
@@ -157,6 +157,21 @@ class TestBehindTheProxy:
         assert encoding().decode(ours) == turned
         assert ours == theirs or (RESULT_HEADERS[0] in encoding().decode(theirs))
         print("\nPROMPT", json.dumps({name: theirs}))
+
+
+@rigs(["vllm-0.12.0"], rules=ANY_PROMPT)
+class TestVllmWithGapsInItsIds:
+    def test_the_proxy_mends_cases_and_breaks_none(self, rig):
+        alone = score("vllm-0.12.0 alone", rig.url)
+        with proxy(rig.url) as front:
+            found = score("vllm-0.12.0 proxied", front.url)
+        assert set(found) < set(alone)
+        assert len(found) <= 5
+
+    def test_doctor_names_the_cure_and_with_it_every_live_case_passes(self, rig):
+        assert "Settings to use: --source completions" in doctor(rig.url).stdout
+        with proxy(rig.url, "--source", "completions") as front:
+            assert not score("vllm-0.12.0 from completions", front.url)
 
 
 @rigs(["dynamo-1.6.1"])

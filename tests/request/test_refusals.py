@@ -220,3 +220,15 @@ def test_moving_reasoning_does_not_overwrite_what_the_other_field_holds():
     fields = {"messages": [{"role": "assistant", "reasoning_content": "Old.", "reasoning": "New."}]}
     sent = Server(owner=None).ask(refusal(UNSUPPORTED), HI, fields=fields)
     assert sent[-1]["messages"] == [{"role": "assistant", "reasoning": "New."}]
+
+
+def test_a_tool_gets_an_empty_description_where_the_engine_needs_one():
+    said = "1 validation error for ToolDescription\ndescription\n  Input should be a valid string"
+    request = {"tools": [{"type": "function", "function": {"name": "tides"}}]}
+    result = run(Body({"error": {"message": said}}, 400), stream("Hi"), request=request, owner="vllm")
+    second = result.upstream.requests[1]
+    assert (result.brief[1], second["tools"][0]["function"]["description"], second["return_token_ids"]) == (
+        "Hi",
+        "",
+        True,
+    )

@@ -9,18 +9,21 @@ from harmony_sse import HarmonyMiddleware
 from harmony_sse.exchange import lessons
 from tests.support import captures
 from tests.support.harness import (
+    CALL,
     DONE,
     Body,
     Server,
     Upstream,
     encoding,
     error_event,
+    event,
     message,
     post,
     request_with,
     run,
     stream,
     tools,
+    usage,
 )
 from tests.support.tapped import TURN, completion, limited, tapped
 
@@ -85,6 +88,8 @@ def test_mounted_only_the_engines_own_chat_route_is_skipped(is_added, module, ro
         ("sglang", {"chat_template_kwargs": {"persona": "pirate"}}),
         ("sglang", {"response_format": {"type": "json_object"}}),
         ("sglang", {"tools": [{"type": "function", "function": {"name": "tides", "strict": True}}]}),
+        ("sglang", {"logprobs": True}),
+        ("sglang", {"return_token_ids": True}),
         ("sglang", {"max_tokens": 0}),
         ("sglang", {"max_tokens": "many"}),
         ("sglang", {"reasoning_effort": "extreme"}),
@@ -116,6 +121,13 @@ def test_forbidden_tools_stand_in_the_prompt_as_they_would_have(owner, is_shown)
     server = Server(either, owner=owner, source="completions")
     server.ask({"tools": tools("tides"), "tool_choice": "none"})
     assert ("tides" in prompt_of(server)) == is_shown
+
+
+@pytest.mark.parametrize(("owner", "joined"), [("sglang", "one two"), ("nvidia", "one\ntwo"), ("vllm", "onetwo")])
+def test_the_parts_of_a_message_are_joined_as_the_engine_joins_them(owner, joined):
+    server = Server(either, owner=owner, source="completions")
+    server.ask({"messages": [{"role": "user", "content": [{"type": "text", "text": t} for t in ("one", "two")]}]})
+    assert f"user<|message|>{joined}<|end|>" in prompt_of(server)
 
 
 FAILURES = [
@@ -150,10 +162,33 @@ def test_after_some_output_an_error_is_an_error():
     assert (server.ask().error, server.upstream.paths) == ("out of memory", [ON_COMPLETIONS])
 
 
-def test_falling_back_is_said_once_and_a_route_that_keeps_failing_is_left_alone(caplog):
-    server = Server(*[Body({}, 500), PARSED] * 3, PARSED, owner="sglang")
+@pytest.mark.parametrize(("failure", "said"), [(Body({}, 500), "500"), ([error_event("no"), DONE], "with no output")])
+def test_falling_back_is_said_once_and_a_route_that_keeps_failing_is_left_alone(caplog, failure, said):
+    server = Server(*[failure, PARSED] * 3, PARSED, owner="sglang")
     assert [server.ask().brief for _ in range(4)] == [GOOD] * 4
-    assert caplog.text.count("sglang answered 500 on /v1/completions") == 1
+    assert caplog.text.count(f"sglang answered {said} on /v1/completions") == 1
+
+
+def test_the_chat_turn_has_its_own_usage_and_ending():
+    failure = [error_event("no"), DONE]
+    assert Server(failure, stream("Hi", used=usage(5, 7)), owner="sglang").ask().events[-1]["usage"] == usage(5, 7)
+    assert Server(failure, LOST, owner="sglang", retries=0).ask().brief == ("Think.", "", [], "stop")
+
+
+@pytest.mark.parametrize(
+    "failure", [Body({}, 504), [event({"error": {"message": "slow", "code": "upstream_timeout"}})]]
+)
+def test_an_engine_that_was_too_slow_is_not_asked_again(failure):
+    server = Server(failure, PARSED, owner="sglang")
+    server.ask()
+    assert server.upstream.paths == [ON_COMPLETIONS]
+
+
+def test_a_call_that_a_stop_pattern_has_cut_is_withheld():
+    result = Server(completion(CALL + '{"a":"x', with_ids=False), owner="sglang").ask(
+        {"stop_regex": "x", "tools": tools("tides")}
+    )
+    assert result.brief[2:] == ([], "error")
 
 
 def test_an_engine_that_was_down_keeps_its_route():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from harmony_sse.cli.seen import assemble
 from harmony_sse.harmony import tokens
 from tests.support import captures
-from tests.support.harness import CALL, FINAL, Body, chunk, message, run, stream, tools
+from tests.support.harness import CALL, FINAL, PREAMBLE, Body, chunk, message, run, stream, tools
 from tests.support.ollama import CARDS, STOPS_SHORT, ends, thought, wrote
 
 BOTH_FORMS = pytest.mark.parametrize("streamed", [True, False])
@@ -126,8 +126,14 @@ def test_a_character_that_no_delta_has_fails_the_turn(dropped, streamed):
 
 
 def test_and_it_is_retried_unless_the_answer_has_begun():
-    assert ask([*thought(), *wrote(f"{NO_START}🌊"), *ends()], HEALTHY).brief[1:] == ("Hi.", [], "stop")
+    assert ask([*thought(), *wrote(f"{NO_START}🌊"), *ends()], HEALTHY).brief[:2] == ("Think.\nThink.", "Hi.")
     assert ask([*thought(), *wrote(f"{NO_START}A b 🌊"), *ends()], HEALTHY).brief[1:] == ("A b", [], "error")
+
+
+@pytest.mark.parametrize("before", [[*wrote(PREAMBLE), *wrote("Looking.", "content")], wrote(CALL + "{}")])
+def test_a_preamble_or_an_earlier_call_does_not_make_up_for_it(before):
+    dropped = f'{LOST_CALL}{{"a":"🌊"}}'
+    assert ask([*thought(), *before, *wrote(f"<|end|>{dropped}"), *ends()]).brief[3] == "error"
 
 
 def test_one_in_dropped_reasoning_does_not_cost_the_answer():
@@ -148,6 +154,11 @@ def test_one_that_the_budget_has_cut_ends_in_length(streamed):
     packets = [*thought(), *wrote(CALL + '{"a":')]
     result = ask([*packets, *STOPS_SHORT], streamed=streamed, fields={"max_tokens": len(packets)})
     assert result.brief == ("Think.", "", [], "length")
+
+
+def test_a_budget_that_ollama_has_ignored_explains_no_failure():
+    result = ask([*thought(), *wrote(CALL + '{"a":'), *STOPS_SHORT], fields={"max_completion_tokens": 5})
+    assert result.brief[3] == "error"
 
 
 def test_an_answer_that_stops_short_is_an_error():

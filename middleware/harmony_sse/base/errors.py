@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 CUT_CONNECTION = "upstream_disconnected"
+TIMED_OUT = "upstream_timeout"
 _SAFE_KEYS = ("message", "type", "param", "code")
 
 

@@ -107,10 +107,9 @@ class _Doctor:
         if way.turn.is_chat:
             await self._check_chat_route(way, trial)
         else:
-            self._check_completions_route(way.turn, has_asked_twice=greeting.turn is not greeting.legs[0])
+            self._check_completions_route(way.turn, has_asked_twice=greeting.legs[0].status == 400)
         self._check_call(call)
-        is_billed = self._engine in (HOSTED, GENERIC)
-        self._say("ok", "retry", "works; a hosted provider bills each one" if is_billed else "works")
+        self._check_retry()
         flags = " ".join(self._flags) or "the defaults"
         self._console.print(Text(printable(f"\nSettings to use: {flags}")))
 
@@ -163,7 +162,7 @@ class _Doctor:
         else:
             self._say("note", "tap", "no token ids come, so an answer that spells a marker unquoted is cut there")
         if self._settings.resume and self._settings.retries:
-            self._say("ok", "resume", "works")
+            self._say("ok", "resume", "on, through the same route")
         else:
             self._say("note", "resume", "switched off")
 
@@ -231,12 +230,22 @@ class _Doctor:
         self._say("note", "resume", f"works with {_USE_COMPLETIONS}" if is_fit else f"none, so {_WITHOUT_RESUME}")
         return is_fit
 
+    def _check_retry(self) -> None:
+        if not self._settings.retries:
+            self._say("note", "retry", "switched off")
+        elif self._engine in (HOSTED, GENERIC):
+            self._say("ok", "retry", "on; a hosted provider bills each one")
+        else:
+            self._say("ok", "retry", "on")
+
     def _check_call(self, outcome: Outcome) -> None:
         if self._has_failed("tool calls", outcome):
             return
         engines = outcome.turn.seen
         is_from_tokens = outcome.turn.is_chat and not engines.tool_calls and "to=" not in engines.content
-        if not outcome.seen.tool_calls:
+        if not outcome.seen.tool_calls and not outcome.seen.content:
+            self._say("problem", "tool calls", "the turn was lost: the reply has no call and no content")
+        elif not outcome.seen.tool_calls:
             self._say("note", "tool calls", "not checked: the model made no call")
         elif is_from_tokens:
             finding = "the tool parser is off: the tap finds the calls, but a request that cannot be tapped loses them"

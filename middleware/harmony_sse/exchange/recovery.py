@@ -75,7 +75,7 @@ class Recovery:
         self._is_paid_for = False
         self._taken.append((step, "recovered" if ending.good else "failed"))
         # An empty turn is no better than the error before it.
-        is_empty = ending.recoverable and not ending.failure
+        is_empty = ending.recoverable and not ending.failure and not was_free
         self.ending = replace(ending, failure=self.ending.failure) if is_empty else ending
 
     def _generated_nothing(self, ending: Ending) -> bool:

@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from starlette.types import Message
 
-from ..base.errors import Failure, LimitExceeded, Refusal
+from ..base.errors import TIMED_OUT, Failure, LimitExceeded, Refusal
 from ..base.upstream_errors import failure_of, is_about, parse_failure_in
 from ..harmony.ending import Ending
 from ..pipeline.reply import Reply
@@ -132,7 +132,9 @@ class Response:
         return out + last
 
     def _leaves_it_to_chat(self, ending: Ending) -> bool:
-        return self.request.is_our_choice and ending.failure is not None and not self._reply.generated
+        if ending.failure is None or ending.failure.code == TIMED_OUT:  # an engine that is slow must not get more work
+            return False
+        return self.request.is_our_choice and not self._reply.generated
 
     def _begin(self) -> bytes:
         if self._is_begun:

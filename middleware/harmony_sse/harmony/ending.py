@@ -16,6 +16,7 @@ from .turn import Fault, Turn
 
 _NATURAL = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")
 _FAILED = ("error", "abort", "cancelled")
+_HOLES = frozenset((Fault.NO_CALL_YET, Fault.NO_RESULT_YET, Fault.HOLE_IN_ANSWER))
 
 UNFINISHED = Failure("the upstream's stream ended before the turn did", "unfinished_stream")
 CUT_CALL = Failure("the model's tool call was cut off, and was withheld", "cut_tool_call")
@@ -177,7 +178,7 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if Fault.CUT in turn.faults:
         is_budget = stop.out_of_tokens or stop.reason == "length"
         return Ending("length") if is_budget else Ending(failure=CUT_CALL)
-    if _has_lost_text(turn):
+    if not _HOLES.isdisjoint(turn.faults):
         return Ending(failure=LOST_TEXT, recoverable=True)
     if Fault.BAD in turn.faults:
         return Ending(failure=BAD_CALL, recoverable=not turn.names)
@@ -193,10 +194,6 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if stop.stop_strings and not turn.has_reserve:
         return Ending("stop")  # one of them may have ended the reasoning, and would again
     return Ending(recoverable=True)
-
-
-def _has_lost_text(turn: Turn) -> bool:
-    return Fault.HOLE_IN_ANSWER in turn.faults or (Fault.HOLE in turn.faults and not turn.answered)
 
 
 def _salvage(reader: TurnReader, stop: StopSigns, error: ParseError) -> Ending | None:

@@ -76,7 +76,7 @@ class TurnReader:
     def lose_ids(self) -> None:
         """The next ids cannot be read, so only the engine's own deltas are left."""
         if self._tap and not self.turn.ended:
-            self.turn.lose_text(in_answer=self._tap.is_sole_source_of_answer)
+            self.turn.lose_output(in_answer=self._tap.is_sole_source_of_answer)
         self.distrust_ids()
 
     def close_whole_call(self) -> bool:

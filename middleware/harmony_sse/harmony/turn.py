@@ -49,8 +49,9 @@ class Fault(Enum):
     CUT_NONE = auto()  # one broke off that was no call anyway
     LOST = auto()  # a header began one, and nothing came of it
     BAD = auto()  # a call was withheld, as the client's format cannot hold its arguments
-    HOLE = auto()  # some output could not be read, which matters only if no answer or call comes
-    HOLE_IN_ANSWER = auto()  # the rest of an answer that has begun to go out could not be read
+    NO_CALL_YET = auto()  # the tap could not read a call, and the engine's own reading of it has not come
+    NO_RESULT_YET = auto()  # it could not read other output, and no answer or call has come since
+    HOLE_IN_ANSWER = auto()  # it could not read the rest of an answer that only it had
 
 
 class Turn:
@@ -232,6 +233,8 @@ class Turn:
 
     def _note_answer(self, text: str) -> None:
         self.answer_size += len(text)
+        if self.faults:
+            self._forgive(Fault.NO_RESULT_YET)
         self._sealed = False
         if self._reserve.items:
             self._reserve.clear()
@@ -320,8 +323,14 @@ class Turn:
         if in_call or self._open_calls:
             self._note(Fault.GAP)
 
-    def lose_text(self, *, in_answer: bool) -> None:
-        self._note(Fault.HOLE_IN_ANSWER if in_answer else Fault.HOLE)
+    def lose_output(self, *, in_answer: bool) -> None:
+        """The tap can read no further."""
+        if in_answer:
+            self._note(Fault.HOLE_IN_ANSWER)
+        elif self._open_calls:
+            self._note(Fault.NO_CALL_YET)
+        elif not self.is_whole:
+            self._note(Fault.NO_RESULT_YET)
 
     def _is_a_call(self, call: Call) -> bool:
         return self.tools.declares(call.name) or (self.tools.offered and call.is_json)
@@ -372,6 +381,7 @@ class Turn:
             return
         self._say_reserve()
         self._reserve.clear()
+        self._forgive(Fault.NO_CALL_YET, Fault.NO_RESULT_YET)
         index = len(self.names)
         has_own_id = bool(call.id) and call.id not in self._call_ids
         id = call.id if has_own_id else f"call_{os.urandom(12).hex()}"
@@ -383,6 +393,9 @@ class Turn:
     def _note(self, fault: Fault) -> None:
         if fault not in self.faults:
             self.faults += (fault,)
+
+    def _forgive(self, *faults: Fault) -> None:
+        self.faults = tuple(fault for fault in self.faults if fault not in faults)
 
     # The reserve
 
@@ -439,5 +452,7 @@ class Turn:
         self._answer = _Answer.NONE
         self._sealed = False
         self._overrun = 0
+        if self.has_reasoning and Reasoning not in self._written:
+            self._written += (Reasoning,)  # so that a newline joins the next to it
         self._reserve.next_generation()
         self.go_on()

@@ -98,7 +98,10 @@ class Reply:
         source = self.parts.sources[request.route](setup, request)
         out = b""
         if request.step:
-            setup.usage.next_generation(max(self.generated, request.failed_tokens))
+            if request.completions_status is None:
+                setup.usage.next_generation(max(self.generated, request.failed_tokens))
+            else:
+                setup.usage.forget_prompt()
             out = self._sink.pause(self._choice(0).go_on(request, source))
         elif streamed is not None and not (self.parts.is_bridged or request.is_streamed_for_us):
             self.streaming = streamed

@@ -42,6 +42,11 @@ class Usage:
     def note_prompt(self, size: int) -> None:
         self.prompt = self.prompt or size or None
 
+    def forget_prompt(self) -> None:
+        """Nothing came of it, and the next generation has another."""
+        self.prompt = None
+        self.latest = None
+
     def next_generation(self, generated: int) -> None:
         if self.latest and self._generations == 1:
             self._first = self.latest

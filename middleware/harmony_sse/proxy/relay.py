@@ -9,7 +9,7 @@ import aiohttp
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from ..base.errors import CUT_CONNECTION, Failure, Refusal
+from ..base.errors import CUT_CONNECTION, TIMED_OUT, Failure, Refusal
 from ..exchange.client import Client
 from ..exchange.host import Forwarder
 from ..exchange.messages import Headers, header, is_event_stream, without
@@ -24,7 +24,7 @@ _READ_AHEAD = 4  # chunks of at most 128 KiB; past them, a slow client slows its
 _BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
 
 _DOWN = Failure("the upstream cannot be reached", "upstream_unavailable")
-_TIMED_OUT = Failure("the upstream timed out", "upstream_timeout", 504)
+_TIMED_OUT = Failure("the upstream timed out", TIMED_OUT, 504)
 _CUT = Failure("the upstream closed the connection before its response was complete", CUT_CONNECTION)
 _SHUTTING_DOWN = Failure("the proxy is shutting down", "shutting_down", 503)
 _BAD_TARGET = Failure("the request's target must be a path", "invalid_request", 400)

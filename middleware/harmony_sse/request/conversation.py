@@ -27,6 +27,7 @@ class Message(Struct, frozen=True):
     name: str = ""  # of the tool that gave a result
     is_plain: bool = True  # it holds nothing but the above: no image, say
     origin: Any = None  # as the client wrote it, so that only what has changed is written again
+    parts: tuple[str, ...] = ()  # of the text, where it came as several
 
 
 class Tool(Struct, frozen=True):

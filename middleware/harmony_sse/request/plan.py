@@ -26,6 +26,7 @@ from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint, usual_
 from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, UpstreamRequest
 from .ways import Ways
 
+_TIMED_OUT = (408, 504)
 _Cure = Callable[[history.Messages], history.Messages]
 _CURES_OF_HISTORY: dict[Change, _Cure] = {
     Change.DROP_REASONING_BESIDE_CONTENT: history.drop_reasoning_beside_content,
@@ -36,6 +37,7 @@ _CHANGES_OF_SPELLING = (
     Change.RENAME,
     Change.AVOID_REASONING_CONTENT,
     Change.AVOID_REASONING,
+    Change.DESCRIBE_TOOLS,
     Change.EFFORT,
     Change.WITHHOLD_EXCLUSION,
 )
@@ -75,7 +77,9 @@ class Plan:
             return self._stand_in(refused, complaint) if complaint.may_be_a_refusal else None
         if smaller := self.with_smaller_budget(refused, complaint):
             return smaller
-        if not refused.is_our_choice and complaint.status not in (*REFUSED, *NO_SUCH_ROUTE):
+        is_refused = complaint.status in (*REFUSED, *NO_SUCH_ROUTE)
+        may_have_generated = complaint.status in _TIMED_OUT
+        if may_have_generated or not (is_refused or refused.is_our_choice):
             return None
         request = UpstreamRequest(self.format.route, self.body, allowed=refused.allowed)
         return self._for_own_route(self._conversation(), request._replace(completions_status=complaint.status))
@@ -111,6 +115,8 @@ class Plan:
         """The request for a step, or None where it proves impossible."""
         request = UpstreamRequest(self.format.route, self.body, step=step, allowed=first.allowed, context=first.context)
         if step == "retry":
+            if first.is_our_choice and not progress.spent:
+                request = request._replace(completions_status=200)
             return self._for_own_route(self._conversation(), request, progress.spent)
         try:
             return self._resume(request, progress)

@@ -39,9 +39,14 @@ def as_the_engine_reads(conversation: Conversation, options: Options, engine: En
     shows_tools = options.tools.offered or engine.shows_forbidden_tools
     return replace(
         conversation,
+        messages=tuple(_with_parts_joined(message, engine.between_parts) for message in conversation.messages),
         effort=conversation.effort or engine.default_effort,
         tools=conversation.tools if shows_tools else (),
     )
+
+
+def _with_parts_joined(message: Message, separator: str) -> Message:
+    return replace(message, text=separator.join(message.parts)) if message.parts else message
 
 
 def render_prompt(conversation: Conversation, library: Library, context: int) -> list[int]:

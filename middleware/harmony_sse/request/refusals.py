@@ -30,11 +30,12 @@ class Change(Enum):
     RENAME = auto()
     EFFORT = auto()
     WITHHOLD_EXCLUSION = auto()
-    # These are cures, made only once the upstream has refused the client's own history.
+    # These are cures, made only once the upstream has refused the client's own request.
     WRAP_ARGUMENTS = auto()
     AVOID_REASONING_CONTENT = auto()
     AVOID_REASONING = auto()
     DROP_REASONING_BESIDE_CONTENT = auto()
+    DESCRIBE_TOOLS = auto()
 
 
 class Lesson(Enum):
@@ -109,6 +110,8 @@ class Complaint:
         tap_fields = engines.LOGPROBS_FIELD if tap is Tap.LOGPROBS else engines.ID_FIELDS
         if Change.TAP in made and tap_fields.search(self._text):
             yield StandIn(frozenset(), Lesson.TAP if is_alone else None)
+        if engines.NO_DESCRIPTION.search(self._text):
+            yield StandIn(made | {Change.DESCRIBE_TOOLS})
         if field := self._reasoning_field():
             lesson = field if is_alone and engines.UNKNOWN_FIELD.search(self._text) else None
             if made - _OUTSIDE_HISTORY:

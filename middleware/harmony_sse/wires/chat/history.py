@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...base.codec import Json, as_object, as_objects, as_text, dumps
 from ...engines import Engine
 from ...request.conversation import Message, PastCall
@@ -20,16 +22,16 @@ def _read_message(entry: Any) -> Message:
         return Message("", is_plain=False, origin=entry)
     role = as_text(entry.get("role"))
     content = entry.get("content")
-    text = content if isinstance(content, str) else _text_of_parts(content)
-    is_plain = text is not None and not entry.get("function_call")
+    parts = (content,) if isinstance(content, str) else _text_parts(content)
+    is_plain = parts is not None and not entry.get("function_call")
+    parts = parts or ()
+    message = Message(role, "".join(parts), is_plain=is_plain, origin=entry, parts=parts if len(parts) > 1 else ())
     if role == "assistant":
         calls = tuple(map(_read_call, as_objects(entry.get("tool_calls"))))
-        return Message(role, text or "", _reasoning_of(entry), calls, is_plain=is_plain, origin=entry)
+        return replace(message, reasoning=_reasoning_of(entry), calls=calls)
     if role == "tool":
-        call_id = as_text(entry.get("tool_call_id"))
-        name = as_text(entry.get("name"))
-        return Message(role, text or "", call_id=call_id, name=name, is_plain=is_plain, origin=entry)
-    return Message(role, text or "", is_plain=is_plain, origin=entry)
+        return replace(message, call_id=as_text(entry.get("tool_call_id")), name=as_text(entry.get("name")))
+    return message
 
 
 def write_message(before: Message, after: Message, engine: Engine) -> Any:
@@ -81,14 +83,14 @@ def _is_assistant(entry: Any) -> bool:
     return isinstance(entry, dict) and entry.get("role") == "assistant"
 
 
-def _text_of_parts(content: object) -> str | None:
+def _text_parts(content: object) -> tuple[str, ...] | None:
     """None where there is more than text."""
     if content is None:
-        return ""
+        return ()
     parts = as_objects(content)
     if parts != content or any(part.get("type") != "text" for part in parts):
         return None
-    return "".join(as_text(part.get("text")) for part in parts)
+    return tuple(as_text(part.get("text")) for part in parts)
 
 
 def _reasoning_of(entry: Json) -> str:

@@ -44,9 +44,9 @@ class LogprobsSource(ChatSource):
 
     def finish(self) -> Sequence[Fact]:
         found: list[Fact] = [facts.Hole(0)] if self._waiting else []
-        budget = self._request.budget
-        if budget and self._count >= budget and not self._has_finished:
-            found.append(facts.Finish(0, "length"))  # a call that the budget has cut is a parse error to Ollama
+        # A call that the budget has cut is a parse error to Ollama. More tokens show a budget that it ignores.
+        if self._count == self._request.budget and not self._has_finished:
+            found.append(facts.Finish(0, "length"))
         return found
 
     def _take_ids(self, payload: Json, entry: Json) -> Sequence[int]:

@@ -26,7 +26,7 @@ class ChatRequest(openai_fields.OpenAIRequest):
         functions = (as_object(tool.get("function")) for tool in as_objects(request.get("tools")))
         return options._replace(
             choices=as_requested_count(request.get("n")) or 1,
-            has_stop_strings=bool(request.get("stop")),
+            has_stop_strings=bool(request.get("stop") or request.get("stop_regex")),
             wants_usage=bool(as_object(request.get("stream_options")).get("include_usage")),
             may_be_tapped=_ids_would_match_the_text(request),
             fits_completions=not needs_the_chat_route and completions.can_honour(request),
@@ -51,6 +51,8 @@ class ChatRequest(openai_fields.OpenAIRequest):
         match change:
             case Change.STREAM:
                 return None if request.get("stream") else request | _STREAM_WITH_USAGE
+            case Change.DESCRIBE_TOOLS:
+                return {**request, "tools": list(map(_described, as_objects(request.get("tools"))))}
             case Change.RENAME:
                 return history.with_reasoning_where_it_is_read(request, engine)
             case Change.AVOID_REASONING_CONTENT:
@@ -68,6 +70,11 @@ class ChatRequest(openai_fields.OpenAIRequest):
 
     def as_completion(self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
         return completions.completion_request(request, engine, prompt, budget, spent)
+
+
+def _described(tool: Json) -> Json:
+    function = as_object(tool.get("function"))
+    return {**tool, "function": {**function, "description": function.get("description") or ""}}
 
 
 def _begins_elsewhere(request: Json) -> bool:
