@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 
 from harmony_sse import Settings
 from harmony_sse.base.codec import dumps, load_object
@@ -17,10 +18,10 @@ from harmony_sse.pipeline.reply import Reply
 from harmony_sse.pipeline.usage import Usage
 from harmony_sse.request.options import Options
 from harmony_sse.request.plan import Plan
+from harmony_sse.request.recall import Notes
 from harmony_sse.request.upstream_request import UpstreamRequest
 from harmony_sse.request.ways import Ways
-from harmony_sse.wires import WIRES
-from harmony_sse.wires.responses.to_chat import translate
+from harmony_sse.wires import WIRES, chat, messages, responses
 from harmony_sse.wires.wire import Context, NeedsRoute
 from tests.support import corpus
 from tests.support.harness import CALL, FINAL, THINK, call_delta, request_with, stream, tools, usage
@@ -38,7 +39,40 @@ HISTORY = [
 ]
 ITEMS = [message_item(THINK)[0], reasoning_item("a")[0], call_item("tides", "{}")[0]]
 NATIVE = [wire for wire in WIRES if wire.native]
+AS_CODEX = {
+    "model": "m",
+    "previous_response_id": None,
+    "input": [
+        *ITEMS,
+        {"type": "custom_tool_call", "call_id": "a", "name": "p", "input": "x"},
+        {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]},
+    ],
+    "tools": [
+        {"type": "namespace", "name": "n", "description": "d", "tools": [{"type": "function", "name": "tides"}]},
+        {"type": "custom", "name": "p", "format": {"syntax": "lark", "definition": "a"}},
+        {"type": "web_search"},
+    ],
+    "tool_choice": {"type": "custom", "name": "p"},
+    "text": {"verbosity": "low", "format": {"type": "json_schema", "name": "n", "schema": {}}},
+    "reasoning": {"effort": "low"},
+}
+USES = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "a", "name": "tides", "input": {}}]
+AS_CLAUDE = {
+    "model": "m",
+    "max_tokens": 9,
+    "system": [{"type": "text", "text": "a"}],
+    "messages": [
+        {"role": "assistant", "content": USES},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}]},
+    ],
+    "tools": [{"name": "tides", "input_schema": {}}],
+    "tool_choice": {"type": "tool", "name": "tides"},
+    "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {}}},
+    "thinking": {"type": "enabled", "budget_tokens": 9},
+}
 SEEDS = {
+    "responses": [json.dumps(AS_CODEX | {"stream": stream}).encode() for stream in (True, False)],
+    "messages": [json.dumps(AS_CLAUDE | {"stream": stream}).encode() for stream in (True, False)],
     "sse": [
         b"".join(
             stream({"reasoning": "a"}, "b", "c", "d<", call_delta("{", "tides"), call_delta("}"), used=usage(1, 2))
@@ -96,9 +130,28 @@ def request(data):
                 plan = Plan(data, format, options, SETTINGS, model, None, ways)
                 assert others(load_object(plan.first(plan.read(asked)).take_body())) == others(asked)
             assert dumps(asked) == before
-            dumps(translate(asked, Context(ENGINES["sglang"])).chat)
-    except (Refusal, NeedsRoute):
+    except Refusal:
         pass
 
 
+def bridged(wire, data):
+    """A request is translated or refused by name, and what is translated can be answered."""
+    engine = ENGINES["sglang" if len(data) % 2 else "vllm"]
+    try:
+        asked = load_object(data) or {}
+        before = dumps(asked)
+        recalled = dict.fromkeys(wire.bridge.references(asked, {})) if len(data) % 3 else None
+        translation = wire.bridge.translate(asked, Context(engine, recalled))
+    except (Refusal, NeedsRoute):
+        return
+    options = chat.NATIVE.request.options(load_object(dumps(translation.chat)))
+    parts = Parts(wire.api, chat.NATIVE.sources, FILTERS, translation.sink, OnEmpty.ERROR, is_bridged=True)
+    reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage(), Notes("")))
+    reply.begin(UpstreamRequest(chat.WIRE.route))
+    reply.feed(SEEDS["sse"][0])
+    assert reply.finish(reply.conclude()[1])[0]
+    assert dumps(asked) == before
+
+
 TARGETS = {"sse": sse, "parser": parser, "request": request}
+TARGETS |= {wire.api: partial(bridged, wire) for wire in (responses.WIRE, messages.WIRE)}
