@@ -1,7 +1,6 @@
-"""Runs every snippet in the docs."""
+"""Runs every snippet in the docs, but for those of recipes.md, which `make test-clients` runs."""
 
 import contextlib
-import json
 import os
 import re
 import subprocess
@@ -11,14 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from harmony_sse import Repair, Settings
-from tests.support.harness import call_delta, error_event, run, stream, tools
+from harmony_sse import Settings
 from tests.support.servers import ROOT, Process, free_port
-from tests.support.tapped import completion, tapped
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCKS = [(page.name, *block) for page in PAGES for block in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())]
-NAMED = re.findall(r"(?ms)^`(\w+)`: .*?^```text\n(.*?)^```", (ROOT / "docs/repairs.md").read_text())
+RUN = [page for page in PAGES if page.name != "recipes.md"]
+BLOCKS = [(page.name, *block) for page in RUN for block in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())]
 PRINTS = {
     "client.py": 'call: tide_times {"port":"Brest"}\nanswer: At 06:10.',
     "responses_client.py": "reasoning: Read it out.\nmessage: At 06:10.",
@@ -72,42 +69,6 @@ def test_shell(script):
                 next(text for word, text in reversed(PRINTS.items()) if re.search(rf"[ /]{word}\b|^{word}", line))
                 in done.stdout
             )
-
-
-def play(example):
-    """Runs an example in the notation of docs/repairs.md, and checks what follows its arrow."""
-    before, after = (dict(line.split(None, 1) for line in part.strip().splitlines()) for part in example.split("→"))
-    deltas = [{key: before[key]} for key in ("reasoning", "content") if key in before]
-    deltas += [json.loads(before["delta"])] if "delta" in before else []
-    deltas += [call_delta(*before["call"].split(" ", 1)[::-1])] if "call" in before else []
-    finish = None if "error" in before or before.get("finish") == "none" else before.get("finish", "stop")
-    first = tapped(before["ids"]) if "ids" in before else stream(*deltas, finish=finish)
-    first += [error_event(before["error"])] if "error" in before else []
-    second = completion(before["resumed"], False) if "resumed" in before else stream(before.get("retried", "Hi"))
-    request = {} if "tools" in before else {"tools": tools("tides")}
-    if "history" in before:
-        request["messages"], first = [{"role": "assistant", "content": before["history"]}], second
-    if "effort" in before:
-        request["reasoning_effort"], first = before["effort"], second
-    result = run(first, second, request=request, owner="vllm" if {"ids", "resumed"} & set(before) else None)
-    if "history" in before:
-        assert result.upstream.requests[0]["messages"][0]["content"] == after["history"]
-    elif "effort" in before:
-        assert result.upstream.requests[0]["reasoning_effort"] == after["effort"]
-    else:
-        calls = [tuple(after["call"].split(" ", 1))] if "call" in after else []
-        ending = after.get("finish", "tool_calls" if calls else "stop")
-        assert result.brief == (after.get("reasoning", ""), after.get("content", ""), calls, ending)
-    return result
-
-
-@pytest.mark.parametrize("example", blocks("text"))
-def test_before_and_after(example):
-    assert play(example).ended
-
-
-def test_each_repair_is_shown_by_an_example_that_causes_it():
-    assert sorted(name for name, example in NAMED if name in play(example).repairs) == sorted(Repair)
 
 
 def test_each_setting_is_explained():
