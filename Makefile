@@ -43,8 +43,11 @@ test-engines: $(VOCABULARY)
 	$(BIN)/python -m pytest tests/engines -s --timeout 1200 -k "not NoTap"
 	sh tests/engines/rigs/common/loopback.sh $(BIN)/python -m pytest tests/engines -s --timeout 1200 -k NoTap
 
+# The agents may contact outside addresses, so they too are installed first and run with nothing but loopback.
 test-clients: $(VOCABULARY)
-	$(BIN)/python -m pytest tests/clients -s --timeout 1200
+	$(BIN)/python -m tests.clients.recipes
+	$(BIN)/python -m pytest tests/clients/test_clients.py -s --timeout 1200
+	sh tests/engines/rigs/common/loopback.sh $(BIN)/python -m pytest tests/clients/recipes -s --timeout 1200
 
 test-install: $(VOCABULARY)
 	$(BIN)/python -m pytest tests/install -s --timeout 600

@@ -15,6 +15,11 @@ PACKAGES = {
     "ray": ["ray[serve]==2.61.*", "sse-starlette", "msgspec"],
     "matrix": ["--no-deps", "fair-matrix==0.2.6", "grpcio", "protobuf", "typing-extensions"],
 }
+NODE_PACKAGES = {
+    "codex": ["@openai/codex@0.177.3"],
+    "opencode": ["opencode-ai@1.19.5"],
+    "ai-sdk": ["ai@6.0.347", "@ai-sdk/openai@3.0.141", "@ai-sdk/openai-compatible@2.0.92", "zod@4.6.7"],
+}
 OFFLINE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
@@ -34,6 +39,16 @@ def installed(name):
         subprocess.run([folder / "bin/pip", "install", "-q", "--no-compile", *PACKAGES[name]], check=True)
         (folder / ".ready").touch()
     return folder / "bin/python"
+
+
+def node_modules(name):
+    """The folder of the environment's packages. None of their code runs while they are installed."""
+    folder = HOME / name
+    if not (folder / ".ready").exists():
+        flags = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock"]
+        subprocess.run(["npm", "install", "--prefix", folder, *flags, *NODE_PACKAGES[name]], check=True)
+        (folder / ".ready").touch()
+    return folder / "node_modules"
 
 
 def javascript():

@@ -1,0 +1,10 @@
+"""Installs what these tests need, as they run with no network."""
+
+from tests.clients.recipes.stage import ENGINES
+from tests.support import environments, rigs
+
+for engine in ENGINES:
+    rigs.installed(engine)
+for name in environments.NODE_PACKAGES:
+    environments.node_modules(name)
+environments.installed("loops")
