@@ -125,14 +125,18 @@ def test_the_history_has_the_calls_as_the_model_knows_them():
         {"type": "function_call", "call_id": "a", "name": "depth", "namespace": "mcp__harbour", "arguments": "{}"},
         {"type": "custom_tool_call", "call_id": "b", "name": "apply_patch", "input": "é\n"},
         {"type": "function_call_output", "call_id": "a", "output": "4 m"},
-        {"type": "custom_tool_call_output", "call_id": "b", "output": [{"type": "input_text", "text": "Done."}]},
+        {
+            "type": "custom_tool_call_output",
+            "call_id": "b",
+            "output": [{"type": "input_text", "text": t} for t in "12"],
+        },
     ]
     turn, *results = sent({"input": items})["messages"]
     assert [call["function"] for call in turn["tool_calls"]] == [
         {"name": "mcp__harbour__depth", "arguments": "{}"},
         {"name": "apply_patch", "arguments": '{"input":"é\\n"}'},
     ]
-    assert [(result["tool_call_id"], result["content"]) for result in results] == [("a", "4 m"), ("b", "Done.")]
+    assert [(result["tool_call_id"], result["content"]) for result in results] == [("a", "4 m"), ("b", "1\n2")]
 
 
 @pytest.mark.parametrize(

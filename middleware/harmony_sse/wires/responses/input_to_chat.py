@@ -67,13 +67,14 @@ class InputReader:
             return content
         if not isinstance(content, list):
             raise BadRequest(where, "must be a string, or a list of parts")
-        return "".join(self._part(part, f"{where}[{at}]", is_result) for at, part in enumerate(content))
+        parts = (self._part(part, f"{where}[{at}]", is_result) for at, part in enumerate(content))
+        return ("\n" if is_result else "").join(parts)  # a result's parts are separate blocks
 
     def _part(self, part: Any, where: str, is_result: bool) -> str:
         kind = string_at(object_at(part, where), "type", where)
         if is_result and kind == "input_image":
             self._repairs.add(Repair.TOOL_IMAGE)
-            return f"\n{NO_IMAGE}\n"
+            return NO_IMAGE
         if not kind.endswith(("text", "refusal")):
             raise NeedsRoute(f"{where}.type")
         return string_at(part, "refusal" if kind == "refusal" else "text", where)
