@@ -7,7 +7,8 @@ import pytest
 from harmony_sse import HarmonyMiddleware
 from tests.conformance import check
 
-CASES = [json.loads(line) for line in Path(check.__file__).with_name("cases.jsonl").read_bytes().splitlines()]
+FILES = sorted(Path(check.__file__).parent.glob("*.jsonl"))
+CASES = [json.loads(line) for file in FILES for line in file.read_bytes().splitlines()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])

@@ -18,12 +18,14 @@ PACKAGE = Path(harmony_sse.__file__).parent
 SETTINGS = """models mode engine source responses tap resume retries retry_budget on_empty tool_calls reasoning_field
 keepalive metrics max_body_bytes max_event_bytes max_arguments_bytes max_held_chars max_resume_bytes max_calls
 max_choices"""
-LATER_SETTINGS = "messages memory memory_seconds max_memory_bytes max_entry_bytes"
+LATER_SETTINGS = """messages memory memory_seconds max_memory_bytes max_entry_bytes on_bad_call loop_chars
+max_reasoning_tokens answer_reserve"""
 PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout"
 REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_markers reasoning_tags content_list
 malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
 tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried
-not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call restored_reasoning"""
+not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call restored_reasoning
+stop_string forced_call loop reasoning_cap"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each layer imports only from itself and from the layers before it.
 LAYERS = [

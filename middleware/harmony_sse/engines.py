@@ -96,6 +96,7 @@ class Engine:
 
     # Its chat route.
     reasoning_field: str = "reasoning_content"  # where it writes reasoning, or "both"
+    stop_string_field: str = "stop_reason"
     history_fields: tuple[str, ...] = ()  # where it reads replayed reasoning
     tap: Tap | None = None
     strict_tools: bool = False  # whether it enforces `strict` and `tool_choice` with a Harmony grammar
@@ -146,6 +147,7 @@ SGLANG = Engine(
     "sglang",
     signatures=("sglang",),
     package="sglang",
+    stop_string_field="matched_stop",
     between_parts=" ",
     history_fields=("reasoning_content",),
     strict_tools=True,

@@ -46,6 +46,10 @@ class Repair(StrEnum):
     TOOL_IMAGE = "tool_image"
     BAD_CALL = "bad_call"
     RESTORED_REASONING = "restored_reasoning"
+    STOP_STRING = "stop_string"
+    FORCED_CALL = "forced_call"
+    LOOP = "loop"
+    REASONING_CAP = "reasoning_cap"
 
 
 @dataclass(frozen=True, slots=True)

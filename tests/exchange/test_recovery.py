@@ -227,8 +227,10 @@ def test_a_redirect_is_no_failed_turn_whatever_it_says():
     assert (result.status, len(result.upstream.requests)) == (307, 1)
 
 
-def test_a_stop_string_may_have_ended_the_reasoning_so_there_is_no_retry():
-    result = run(stream({"reasoning": "a"}), stream("Hi"), request={"stop": ["\n"]})
+def test_a_stop_string_that_the_engine_had_may_have_ended_the_reasoning_so_there_is_no_retry():
+    outcomes = []
+    result = run(stream({"reasoning": "a"}, "<|end|>"), request={"stop": ["<|end|>"]}, on_repair=outcomes.append)
+    assert [report.outcome for report in outcomes] == ["empty"]
     assert (result.brief, len(result.upstream.requests)) == (("a", "", [], "stop"), 1)
 
 

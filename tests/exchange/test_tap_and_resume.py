@@ -66,7 +66,9 @@ def test_with_ids_a_call_is_cut_unless_a_terminator_came(fields, finish):
     ] == ([], finish)
 
 
-@pytest.mark.parametrize("fields", [{"stop": ["x"]}, {"n": 2}, {"continue_final_message": True}, {"functions": [{}]}])
+@pytest.mark.parametrize(
+    "fields", [{"stop": ["<|end|>"]}, {"n": 2}, {"continue_final_message": True}, {"functions": [{}]}]
+)
 def test_what_is_not_tapped(fields):
     assert "return_token_ids" not in run(stream("Hi"), request=fields, owner="vllm").upstream.requests[0]
 

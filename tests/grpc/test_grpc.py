@@ -34,6 +34,11 @@ def saying(text, **fields):
     return stubs.ChatRequest(**{"model": "gpt-oss", "messages": [{"role": "user", "content": text}], **fields})
 
 
+def test_a_stop_string_ends_the_answer_and_is_named(address):
+    choice = call(address, saying("Think twice.", stop="ice")).choices[0]
+    assert (choice.message.content, choice.stop_reason, choice.finish_reason) == ("Think tw", "ice", "stop")
+
+
 def test_a_call_with_tools_and_history(address):
     past = {"id": "c1", "function": {"name": "tides", "arguments": "{}"}}
     history = [

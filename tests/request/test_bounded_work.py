@@ -38,7 +38,7 @@ def test_a_prompt_that_is_pathological_or_cannot_fit_is_left_to_the_engine(text,
 
 
 def test_such_reasoning_is_retried_and_not_resumed():
-    result = run(stream({"reasoning": "." * 60_000}), HI, owner="sglang")
+    result = run(stream({"reasoning": "." * 60_000}), HI, owner="sglang", loop_chars=0)
     assert (result.upstream.paths, result.brief[1]) == (["chat/completions"] * 2, "Hi")
 
 

@@ -153,6 +153,7 @@ class Assembly:
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]
         parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged=translation is not None)
         repairs = set(translation.repairs if translation else ())
+        options = options._replace(reasoning_cap=plan.ways.reasoning_cap)
         reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes))
         sniffer = None
         if not options.is_claimed_by_name:
@@ -183,9 +184,12 @@ class Assembly:
         options = upstream.request.options(course.request)
         if case.is_claimed and options.choices > settings.max_choices:
             raise LimitExceeded("the number of choices", f"max_choices={settings.max_choices}")
+        if course.translation:
+            options = course.translation.added_to(options)
+        recovers_bad_calls = settings.on_bad_call == "recover" and bool(options.tools.names) and options.tools.offered
+        streams_calls = case.courses.wire.may_stream_calls and settings.tool_calls == "stream"
         tools = options.tools._replace(
-            streams=case.courses.wire.may_stream_calls and settings.tool_calls == "stream",
-            needs_objects=course.translation is not None and course.translation.needs_object_arguments,
+            streams=streams_calls and not recovers_bad_calls, recovers_bad_calls=recovers_bad_calls
         )
         names_an_adapter = bool(header(case.scope["headers"], ADAPTER_HEADER))
         options = options._replace(

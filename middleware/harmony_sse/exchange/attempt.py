@@ -19,7 +19,7 @@ from ..base.errors import Refusal
 from ..base.upstream_errors import failure_of
 from ..pipeline.reply import Reply
 from ..pipeline.templates import Splice
-from ..request.upstream_request import Prepared, UpstreamRequest
+from ..request.upstream_request import Prepared
 from .client import Client
 from .response import Response
 
@@ -41,10 +41,10 @@ class Attempt:
     )  # fmt: skip
 
     def __init__(
-        self, client: Client, reply: Reply, request: UpstreamRequest, on_news: Callable[[Attempt], Awaitable[None]]
+        self, client: Client, reply: Reply, response: Response, on_news: Callable[[Attempt], Awaitable[None]]
     ) -> None:
         """`on_news` is told, while the app still runs, when the turn has an ending or the response has ended."""
-        self.response = Response(reply, request)
+        self.response = response
         self.exception: Exception | None = None  # what the app raised
         self.bug: Exception | None = None  # what we raised
         self._client = client

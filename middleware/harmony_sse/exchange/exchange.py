@@ -26,6 +26,7 @@ from ..repairs import Outcome
 from ..request.refusals import Complaint
 from ..request.upstream_request import Prepared
 from ..settings import Settings
+from .allowance import Allowance
 from .assembly import Job
 from .attempt import Attempt
 from .background import Background, in_thread
@@ -74,6 +75,7 @@ class Exchange:
         self._first: Response | None = None  # the response that gave the first turn
         self._refusal: Response | None = None  # of a bridged request; it says more than the other route's will
         self._recovery: Recovery | None = None
+        self._allowance: Allowance  # set with each first request
         self._unhandled: Exception | None = None
         self._callback: Awaitable[object] | None = None
 
@@ -98,7 +100,10 @@ class Exchange:
     async def _try(self, prepared: Prepared) -> None:
         reply = self._job.reply
         request = prepared.request
-        attempt = self._attempt = Attempt(self._client, reply, request, self._on_news)
+        if not request.step:
+            self._allowance = Allowance(self._job.plan, request, self._shared.budget)
+        response = Response(reply, request, self._allowance.reserve)
+        attempt = self._attempt = Attempt(self._client, reply, response, self._on_news)
         handover = self._handover = Handover(partial(self._decide_safely, attempt))
         app = self._shared.app
         if self._job.sniffer and not request.step:
@@ -161,9 +166,7 @@ class Exchange:
             return
         self._accept(response)
         self._phase = _Phase.RECOVERING
-        self._recovery = Recovery(
-            self._job.plan, self._job.reply, response.request, response.ending, self._shared.budget
-        )
+        self._recovery = Recovery(self._job.plan, self._job.reply, response.ending, self._allowance)
         await self._recover(self._recovery)
 
     async def _after_refusal(self, attempt: Attempt) -> None:

@@ -10,8 +10,7 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..base.errors import Refusal
-from ..repairs import Outcome
-from ..request.upstream_request import UpstreamRequest
+from ..repairs import Outcome, Repair
 from .assembly import Job
 from .reporter import Reporter, describe, outcome_of
 from .response import Response
@@ -23,8 +22,7 @@ class Observer:
         self._reply = job.reply
         self._reporter = reporter
         # The request goes as it came. What would have been changed in it still counts as a repair.
-        planned = job.first.request
-        sent = UpstreamRequest(planned.route, planned.client_body, planned.budget, made=planned.made)
+        sent = job.first.request.as_observed()
         self._response: Response | None = Response(job.reply, sent)  # None once there is no more to learn
         self._sniffer = job.sniffer
         self._is_ending = False  # a disconnect from here on only says that the response is complete
@@ -95,6 +93,9 @@ class Observer:
             if response.status >= 500 or exception:
                 self._report("error")
         elif not ending.failure or ending.failure.code != "limit_exceeded":
+            setup = self._reply.setup
+            if setup.options.stop_strings and (ending.stop_string or ending.is_fallback):
+                setup.repairs.add(Repair.STOP_STRING)  # the engine has applied it, as it was sent them
             _, final = self._reply.finish(ending)  # some repairs show only in writing the end
             self._report(outcome_of(ending, final))
         self._response = None

@@ -26,7 +26,7 @@ _NOT_IN_A_NAME = re.compile(r"[^\w.:/-]", re.ASCII)
 
 def outcome_of(ending: Ending, final: Ending) -> Outcome:
     """`ending` is the model's, and `final` what the client got for it."""
-    if ending.good and not final.is_from_reserve:
+    if ending.good and not final.is_fallback:
         return "healthy"
     return "error" if ending.failure and final.failure else "empty"
 

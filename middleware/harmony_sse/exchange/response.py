@@ -14,6 +14,7 @@ from starlette.types import Message
 from ..base.errors import TIMED_OUT, Failure, LimitExceeded, Refusal
 from ..base.upstream_errors import failure_of, is_about, parse_failure_in
 from ..harmony.ending import Ending
+from ..pipeline.generation import MayCancel
 from ..pipeline.reply import Reply
 from ..request.upstream_request import UpstreamRequest
 from .inflate import READABLE, Inflater
@@ -31,11 +32,12 @@ class _Form(Enum):
 
 class Response:
     __slots__ = (
-        "_buffer", "_form", "_inflater", "_is_begun", "_reply", "body", "ending", "has_ended", "headers", "request",
-        "status",
+        "_buffer", "_form", "_inflater", "_is_begun", "_may_cancel", "_reply", "body", "ending", "has_ended", "headers",
+        "request", "status",
     )  # fmt: skip
 
-    def __init__(self, reply: Reply, request: UpstreamRequest) -> None:
+    def __init__(self, reply: Reply, request: UpstreamRequest, may_cancel: MayCancel | None = None) -> None:
+        self._may_cancel = may_cancel
         self.request = request
         self.status = 0
         self.headers: Headers = []
@@ -141,7 +143,7 @@ class Response:
             return b""
         self._is_begun = True
         streamed = None if self.status != 200 or self._form is _Form.UNKNOWN else self.is_stream
-        return self._reply.begin(self.request, streamed=streamed)
+        return self._reply.begin(self.request, streamed=streamed, may_cancel=self._may_cancel)
 
     def _start(self, message: Message) -> bytes:
         self.status = message["status"]

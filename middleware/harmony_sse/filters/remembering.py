@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from ..harmony.ending import Ending
-from ..harmony.events import Answer, Event, MoreArguments, Reasoning, ToolCall
+from ..harmony.events import Event, MoreArguments, Reasoning, ToolCall
 from ..pipeline.facts import Origin
 from ..pipeline.parts import Filter, Setup
 from ..request.recall import Notes, key_of_call
 
 
 class RememberReasoning(Filter):
+    is_passive = True
+
     def __init__(self, notes: Notes, limit: int) -> None:
         self._notes = notes
         self._limit = limit
@@ -34,9 +36,6 @@ class RememberReasoning(Filter):
                 case MoreArguments(index=0):
                     self._arguments.append(event.text)
         return events
-
-    def passes(self, event: Reasoning | Answer) -> bool:
-        return True
 
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
         call = self._call

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,10 @@ from ..base.codec import dumps, loads
 from ..base.errors import LimitExceeded
 from .quotes import JsonScanner
 from .tools import is_complete, mend_arguments
+
+
+def new_call_id() -> str:
+    return f"call_{os.urandom(12).hex()}"
 
 
 class Call:

@@ -78,7 +78,7 @@ class Ending:
     reason: str = "stop"
     failure: Failure | None = None
     recoverable: bool = False  # with no failure: the turn is empty
-    is_from_reserve: bool = False  # the turn failed, and what it held in reserve has gone out
+    is_fallback: bool = False  # the turn failed, and goes out as it is for want of a better one
     stop_string: str | None = None  # that ended it
 
     @property
@@ -114,8 +114,8 @@ def give_up(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty.PASS
     if ending.reason != "content_filter" and turn.use_reserve():
         if Fault.BAD in turn.faults:
             return Ending(failure=BAD_CALL)
-        return Ending("tool_calls" if turn.names else "stop", is_from_reserve=True)
-    is_empty = ending.recoverable and not ending.failure
+        return Ending("tool_calls" if turn.names else "stop", is_fallback=True)
+    is_empty = ending.recoverable and not ending.failure and ending.reason != "length"
     return Ending(failure=EMPTY) if is_empty and on_empty is not OnEmpty.PASS else ending
 
 
@@ -184,6 +184,8 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
         return Ending(failure=BAD_CALL, recoverable=not turn.names)
     if turn.names:
         return Ending("tool_calls")
+    if Fault.HELD in turn.faults and turn.has_reserve:
+        return Ending(recoverable=True)
     if turn.answered:
         is_other_call = stop.reason == "function_call" or (stop.reason == "tool_calls" and turn.has_other_answer)
         return Ending(stop.reason if stop.reason and is_other_call else "stop")
@@ -192,7 +194,7 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if Fault.LOST in turn.faults and not turn.has_reserve:
         return Ending("length") if stop.out_of_tokens else Ending(failure=LOST_CALL, recoverable=True)
     if stop.stop_strings and not turn.has_reserve:
-        return Ending("stop")  # one of them may have ended the reasoning, and would again
+        return Ending("stop", is_fallback=True)  # one of them may have ended the reasoning, and would again
     return Ending(recoverable=True)
 
 

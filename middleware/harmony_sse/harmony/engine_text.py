@@ -32,6 +32,11 @@ class EngineText:
         return any(field.is_undecided for field in self._fields())
 
     @property
+    def is_in_reasoning(self) -> bool:
+        """Whether that is the field that the engine last wrote."""
+        return self._in_reasoning
+
+    @property
     def routers(self) -> list[Router]:
         return [field.router for field in self._fields() if field.router]
 

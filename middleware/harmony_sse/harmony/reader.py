@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .delta import Delta
 from .engine_text import EngineText
-from .events import Text
+from .events import Reasoning, Text
 from .fields import Content
 from .markers import CALL, CHANNEL, ID_OF, MESSAGE
 from .router import Router
@@ -45,6 +45,12 @@ class TurnReader:
         return any(router.is_mid_message for router in self._routers())
 
     @property
+    def is_in_reasoning(self) -> bool:
+        if routers := self._routers():
+            return any(router.flowing is Reasoning for router in routers)
+        return self.turn.takes_text and self._text.is_in_reasoning
+
+    @property
     def held(self) -> list[str]:
         """The texts that have no place yet. They are reasoning if another generation follows."""
         texts = list(self.turn.unsaid)
@@ -78,6 +84,15 @@ class TurnReader:
         if self._tap and not self.turn.ended:
             self.turn.lose_output(in_answer=self._tap.is_sole_source_of_answer)
         self.distrust_ids()
+
+    def close_reasoning(self, repeats: int) -> None:
+        """The generation is cancelled there. A resume goes on after it, less its last `repeats` bytes."""
+        if self.tokens:
+            self.tokens.close_reasoning(repeats)
+            return
+        self.flush()
+        if self.turn.transcript:
+            self.turn.transcript.shorten(Reasoning, repeats)
 
     def close_whole_call(self) -> bool:
         """Where ids never hold the stop token, complete arguments stand for it. Returns whether there were any."""

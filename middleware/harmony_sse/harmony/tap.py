@@ -77,7 +77,7 @@ class Tap:
             return
         turn = self._turn
         self.tokens.finish(natural=natural)
-        if self._probation.spelling is Spelling.RAW:
+        if self._probation.spelling is Spelling.RAW or turn.is_stopped:
             return
         engine_made = (self._answer_size, [call.name for call in self._calls])
         if engine_made != (turn.answer_size, turn.names):

@@ -25,6 +25,7 @@ from .router import Place, Router
 
 NEXT_MESSAGE = (ID_OF[END], ID_OF[START], ASSISTANT_ID)
 NO_TEXT = b"\xff"  # a byte that no text holds
+_CONTINUATION_BYTES = frozenset(bytes([byte]) for byte in range(0x80, 0xC0))  # of UTF-8
 _MAX_NUMBERED_BYTES = 16 << 20
 
 
@@ -107,6 +108,14 @@ class TokenReader:
         if self.router.messages > closed:
             self._boundary = len(self._ids)
 
+    def close_reasoning(self, repeats: int) -> None:
+        """End the open body as `<|end|>` would, and forget the tokens of its last `repeats` bytes."""
+        self._drop_partial_character()
+        self._partial = b""
+        self.router.end_message()
+        del self._ids[self._start_of_last(repeats) :]
+        self._boundary = len(self._ids)
+
     def resume_ids(self) -> list[int]:
         """A well-formed start of the turn, from which the model can go on."""
         if self.router.place is Place.BODY:
@@ -130,6 +139,23 @@ class TokenReader:
         router.text("assistant")
         if header:
             self.feed(header)
+
+    def _start_of_last(self, size: int) -> int:
+        """Where the last `size` bytes of text begin, or a little before. A header stands for one newline."""
+        at = len(self._ids)
+        in_header = False
+        is_mid_character = False
+        while at and (size > 0 or in_header or is_mid_character):
+            at -= 1
+            token = self._ids[at]
+            if token == ID_OF[MESSAGE] or token == ID_OF[END]:
+                in_header = token == ID_OF[MESSAGE]
+                size -= in_header
+            elif not in_header:
+                data = self.vocabulary.bytes_of[token]
+                size -= len(data)
+                is_mid_character = data[:1] in _CONTINUATION_BYTES
+        return at
 
     def _closed_messages(self) -> list[int]:
         ids = self._ids[: self._boundary].tolist()

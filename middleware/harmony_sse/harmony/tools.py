@@ -18,7 +18,6 @@ _GLUED_WORDS = ("user", *HEADER_WORDS)
 _CLOSERS = re.compile(rf"[\s\]}}]*+(?:(?:{MARKER.pattern}).*)?", re.DOTALL)
 # Only the extent of a value matters here, so numbers are not converted.
 _read_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
-_read_object = msgspec.json.Decoder(dict).decode
 
 
 class Tools(NamedTuple):
@@ -29,6 +28,8 @@ class Tools(NamedTuple):
     json_answer: bool = False  # the request wants JSON for an answer, so JSON need not be a call's arguments
     respelled: Mapping[str, str] = MappingProxyType({})  # the client's names, by those that the model was shown
     needs_objects: bool = False  # the client's format cannot hold any other arguments
+    recovers_bad_calls: bool = False  # an undeclared name, or invalid JSON, fails the turn
+    bare_text: frozenset[str] = frozenset()  # those whose arguments need be no JSON
 
     def declares(self, name: str | None) -> bool:
         """Whether the model may call a tool of that name."""
@@ -38,6 +39,10 @@ class Tools(NamedTuple):
         """The name that a client should see, or None where `recipient` names no tool."""
         name = self._name_in(recipient)
         return self.respelled.get(name, name) if name else None
+
+    def is_bad(self, name: str, arguments: str) -> bool:
+        """Whether a strict client would die of the call."""
+        return not self.declares(name) or not (name in self.bare_text or is_strict_json(mend_arguments(arguments)))
 
     def as_identifiers(self) -> Tools | None:
         """For an engine that shows the model each name as an identifier. None where two would then be alike."""
@@ -91,13 +96,17 @@ def is_object(text: str) -> bool:
     return text.lstrip().startswith("{") and is_complete(text)
 
 
-def is_strict_object(text: str) -> bool:
-    """Whether any JSON parser would take it for an object."""
+def is_strict_json(text: str) -> bool:
+    """Whether any JSON parser would take it."""
     try:
-        _read_object(text)
+        msgspec.json.decode(text)
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def is_strict_object(text: str) -> bool:
+    return text.lstrip().startswith("{") and is_strict_json(text)
 
 
 def mend_arguments(arguments: str) -> str:

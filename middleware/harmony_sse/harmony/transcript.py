@@ -22,6 +22,11 @@ class Transcript:
     def text(self, kind: Text) -> str:
         return self._texts[kind].decode()
 
+    def shorten(self, kind: Text, size: int) -> None:
+        """By that many bytes, and by what is then left of a character."""
+        text = self._texts[kind]
+        self._texts[kind] = bytearray(text[: max(len(text) - size, 0)].decode(errors="ignore").encode())
+
     def clear(self) -> None:
         for text in self._texts.values():
             text.clear()

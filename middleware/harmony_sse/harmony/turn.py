@@ -14,13 +14,12 @@ header begins, as it then turns out to have announced something.
 
 from __future__ import annotations
 
-import os
 from enum import Enum, auto
 
 from ..base.errors import LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
-from .call import Call
+from .call import Call, new_call_id
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
 from .markers import PATIENCE
 from .reserve import Reserve
@@ -48,6 +47,7 @@ class Fault(Enum):
     GAP = auto()  # an event that may have been part of one could not be read
     CUT_NONE = auto()  # one broke off that was no call anyway
     LOST = auto()  # a header began one, and nothing came of it
+    HELD = auto()  # a bad call is in reserve
     BAD = auto()  # a call was withheld, as the client's format cannot hold its arguments
     NO_CALL_YET = auto()  # the tap could not read a call, and the engine's own reading of it has not come
     NO_RESULT_YET = auto()  # it could not read other output, and no answer or call has come since
@@ -57,8 +57,8 @@ class Fault(Enum):
 class Turn:
     __slots__ = (
         "_answer", "_begun", "_call_ids", "_events", "_in_preamble", "_joining", "_open_calls", "_overrun",
-        "_reserve", "_sealed", "_written", "answer_size", "faults", "has_reasoning", "names", "phase", "raw_calls",
-        "repairs", "settings", "tools", "transcript",
+        "_reserve", "_sealed", "_written", "answer_size", "faults", "has_reasoning", "is_stopped", "names", "phase",
+        "raw_calls", "repairs", "settings", "tools", "transcript",
     )  # fmt: skip
 
     def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair], *, keeps_text: bool = False) -> None:
@@ -66,6 +66,7 @@ class Turn:
         self.settings = settings
         self.repairs = repairs
         self.phase = Phase.OPEN
+        self.is_stopped = False  # by the client's own rule, so what follows is not the model's fault
         self.faults: tuple[Fault, ...] = ()
         self._events: list[Event] = []
         self._overrun = 0  # characters that were dropped
@@ -189,7 +190,7 @@ class Turn:
     def drop(self, text: str) -> None:
         """Text after a call, or after the end."""
         self._overrun += len(text)
-        if text.strip():
+        if text.strip() and not self.is_stopped:
             self.end()
             self.repairs.add(Repair.RUN_ON)
 
@@ -213,6 +214,15 @@ class Turn:
         self._reserve.clear()
         if is_answer:
             self._answer = _Answer.OTHER
+
+    def take_back_answer(self, text: str) -> None:
+        """The whole answer, which never went out, is reasoning."""
+        if not text:
+            return
+        self.answer_size = 0
+        self._written = tuple(kind for kind in self._written if kind is not Answer)
+        self._joining = tuple(kind for kind in self._joining if kind is not Answer)
+        self._write_reasoning(text)
 
     def stop_keeping_text(self) -> None:
         self.transcript = None
@@ -271,10 +281,12 @@ class Turn:
         """The model has finished the call."""
         if Fault.GAP in self.faults:
             self.cut_call(call)
-        elif call.has_gone_out or self._is_a_call(call):
-            self._deliver(call)
-        else:
+        elif not call.has_gone_out and not self._is_a_call(call):
             self.reject_call(call, reserve=call.parsed)
+        elif self._may_be_recovered(call):
+            self._hold_bad_call(call)
+        else:
+            self._deliver(call)
 
     def cut_call(self, call: Call) -> None:
         """The call broke off. Only what could have become a call counts as one that was cut."""
@@ -335,6 +347,16 @@ class Turn:
     def _is_a_call(self, call: Call) -> bool:
         return self.tools.declares(call.name) or (self.tools.offered and call.is_json)
 
+    def _may_be_recovered(self, call: Call) -> bool:
+        """Whether it is a bad call, and no other has gone out before it."""
+        return self.tools.recovers_bad_calls and not self.names and self.tools.is_bad(call.name, call.arguments)
+
+    def _hold_bad_call(self, call: Call) -> None:
+        self.forget_call(call)
+        self._note(Fault.HELD)
+        self.repairs.add(Repair.BAD_CALL)
+        self._reserve.add(call, call.arguments)
+
     def _streams(self, call: Call) -> bool:
         """An undeclared call waits, as it may prove to be none."""
         if not self.tools.streams or Fault.GAP in self.faults:
@@ -384,7 +406,7 @@ class Turn:
         self._forgive(Fault.NO_CALL_YET, Fault.NO_RESULT_YET)
         index = len(self.names)
         has_own_id = bool(call.id) and call.id not in self._call_ids
-        id = call.id if has_own_id else f"call_{os.urandom(12).hex()}"
+        id = call.id if has_own_id else new_call_id()
         call.go_out(index, id)
         self._call_ids += (id,)
         self.names.append(call.name)
@@ -442,9 +464,14 @@ class Turn:
     def end(self) -> None:
         self.phase = Phase.ENDED
 
+    def stop(self) -> None:
+        self.is_stopped = True
+        self.end()
+
     def go_on(self) -> None:
         """An end does not hold, as it was only the end of one field of the engine's reply."""
-        self.phase = Phase.CALLING if self.has_call else Phase.OPEN
+        if not self.is_stopped:
+            self.phase = Phase.CALLING if self.has_call else Phase.OPEN
 
     def reopen(self) -> None:
         """Another generation starts a new message in a turn that failed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..harmony.delta import Delta
@@ -10,28 +11,38 @@ from ..harmony.events import Answer, Event, Reasoning
 from ..harmony.reader import TurnReader
 from ..harmony.turn import Turn
 from ..request.upstream_request import SentText, UpstreamRequest
-from .facts import Finish, MessageStart, Origin, Output
-from .filter_chain import FilterChain
-from .parts import Parts, Setup, Source
+from .facts import Finish, MessageStart, Origin, Output, Skipped
+from .filter_chain import filters_for
+from .parts import Demand, Parts, Setup, Source
 
 
 class Choice:
-    __slots__ = ("_earlier_deltas", "_on_empty", "ending", "filters", "finish", "is_closed", "reader", "turn")
+    __slots__ = (
+        "_earlier_deltas", "_is_interrupted", "_judged", "_on_empty", "ending", "filters", "finish", "is_closed",
+        "reader", "turn",
+    )  # fmt: skip
 
     def __init__(self, setup: Setup, parts: Parts, request: UpstreamRequest, source: Source) -> None:
         self.turn = Turn(setup.options.tools, setup.settings, setup.repairs, keeps_text=request.may_resume)
         self.reader = TurnReader(self.turn, source.content, source.vocabulary)
-        self.filters = FilterChain.of(parts.filters, setup)
+        self.filters = filters_for(parts.filters, setup)
         self.finish: Finish | None = None  # as the upstream has said it
         self.ending: Ending | None = None  # once this generation has been judged
         self.is_closed = False  # the client has been given its ending
         self._on_empty = parts.on_empty
+        self._is_interrupted = False  # this generation was cancelled for a filter
+        self._judged: Sequence[Event] = ()  # what came out as it was judged, and is still to be written
         self._earlier_deltas = 0  # of this generation's earlier messages, where each has a reader
 
     @property
     def generated(self) -> int:
         """The fewest tokens that this generation can have had."""
         return self.reader.id_count or self._earlier_deltas + self.reader.deltas
+
+    @property
+    def is_committed(self) -> bool:
+        """Whether the client has something that a second turn could contradict."""
+        return self.turn.committed and not (self.filters and self.filters.holds_the_answer)
 
     @property
     def sent_text(self) -> SentText | None:
@@ -55,7 +66,12 @@ class Choice:
     def catch_up(self, delta: Delta, count: int) -> None:
         """The fast path has sent this already."""
         self.reader.read(delta, count)
-        self._take(None)
+        self._take(Skipped(b"", delta, 0, False, False, count))
+
+    def interrupt(self, demand: Demand) -> None:
+        """The generation is cancelled in its reasoning."""
+        self._is_interrupted = True
+        self.reader.close_reasoning(demand.repeats)
 
     def note_finish(self, finish: Finish) -> None:
         earlier = self.finish
@@ -68,10 +84,17 @@ class Choice:
         """`stop` has what is known of the whole generation."""
         if self.finish:
             stop = replace(stop, reason=self.finish.reason, odd_stop=self.finish.is_odd)
-        self.ending = conclude(self.reader, stop, self._on_empty)
+        ending = (
+            Ending("length", recoverable=True) if self._is_interrupted else conclude(self.reader, stop, self._on_empty)
+        )
         if self.finish and self.finish.stop_string:
-            self.ending = replace(self.ending, stop_string=self.finish.stop_string)
-        return self.ending
+            ending = replace(ending, stop_string=self.finish.stop_string)
+        if self.filters:
+            events = self._take(None)
+            released, ending = self.filters.judge(ending)
+            self._judged = events + released
+        self.ending = ending
+        return ending
 
     def go_on(self, request: UpstreamRequest, source: Source) -> list[Event]:
         """A recovery has begun. Returns what the failed generation had still held."""
@@ -88,13 +111,19 @@ class Choice:
         self.finish = None
         self.ending = None
         self._earlier_deltas = 0
-        return self._take(None)
+        self._is_interrupted = False
+        events = self._take_all()
+        if self.filters:
+            self.filters.go_on()
+            if request.step == "retry":
+                self.turn.take_back_answer(self.filters.give_back())
+        return events + self._take(None)
 
     def close(self, ending: Ending) -> tuple[list[Event], Ending]:
         """No other generation follows. Returns the last events, and how the turn ends for the client."""
         self.is_closed = True
         ending = give_up(self.reader, ending, self._on_empty)
-        events = self._take(None)
+        events = self._take_all()
         if self.filters is None:
             return events, ending
         held, ending = self.filters.finish(ending)
@@ -105,6 +134,11 @@ class Choice:
         self._earlier_deltas += self.reader.deltas
         self.reader = TurnReader(self.turn, start.content)
         self.turn.separate()
+
+    def _take_all(self) -> list[Event]:
+        judged = self._judged
+        self._judged = ()
+        return [*judged, *self._take(None)]
 
     def _take(self, origin: Origin | None) -> list[Event]:
         events = self.turn.take()

@@ -37,6 +37,21 @@ class Output(Origin, gc=False):
     def refusal(self) -> str:
         return ""
 
+    @property
+    def tokens(self) -> int:
+        """The fewest that it can stand for."""
+        return len(self.delta.ids) or self.delta.has_text
+
+
+class Skipped(Output, gc=False):
+    """Events that the fast path has sent already."""
+
+    count: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.delta.ids) or self.count
+
 
 class MessageStart(Output, gc=False):
     """The upstream has ended one message itself, and begins another."""

@@ -41,6 +41,11 @@ class FastPath:
         self._pause = 0
         self._kind: type | None = None  # of the events that those two are about
 
+    @property
+    def has_met_a_demand(self) -> bool:
+        """Whether a filter has asked for something as it caught up, which only the general path can do."""
+        return self._template is not None and self._template.has_met_a_demand
+
     def leave(self) -> None:
         """Call before the general path touches the choice."""
         if self._template:

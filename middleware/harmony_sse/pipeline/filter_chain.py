@@ -10,23 +10,54 @@ from .facts import Origin
 from .parts import Filter, MakeFilter, Setup
 
 
-class FilterChain(Filter):
+def filters_for(makers: Sequence[MakeFilter], setup: Setup) -> Filter | None:
+    """None where none is needed. That, and one on its own, spare each event a call."""
+    filters = [made for make in makers if (made := make(setup))]
+    return _Chain(filters) if len(filters) > 1 else next(iter(filters), None)
+
+
+class _Chain(Filter):
     def __init__(self, filters: list[Filter]) -> None:
         self._filters = filters
+        self._active = [rule for rule in filters if not rule.is_passive]
+        self.is_passive = not self._active
 
-    @classmethod
-    def of(cls, makers: Sequence[MakeFilter], setup: Setup) -> FilterChain | None:
-        """None where no filter is needed, which spares each event a call."""
-        filters = [made for make in makers if (made := make(setup))]
-        return cls(filters) if filters else None
+    @property
+    def holds_the_answer(self) -> bool:
+        return any(rule.holds_the_answer for rule in self._filters)
 
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
+        demand = None
         for rule in self._filters:
             events = rule.feed(events, origin)
+            demand = demand or rule.demand
+        self.demand = demand
         return events
 
+    def drop_demand(self) -> None:
+        for rule in self._filters:
+            if rule.demand is self.demand:
+                rule.drop_demand()
+        self.demand = None
+
     def passes(self, event: Reasoning | Answer) -> bool:
-        return all(rule.passes(event) for rule in self._filters)
+        return all(rule.passes(event) for rule in self._active)
+
+    def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
+        events: list[Event] = []
+        for rule in self._filters:
+            events = rule.feed(events, None)
+            held, ending = rule.judge(ending)
+            events += held
+        return events, ending
+
+    def give_back(self) -> str:
+        return "".join(rule.give_back() for rule in self._filters)
+
+    def go_on(self) -> None:
+        self.demand = None
+        for rule in self._filters:
+            rule.go_on()
 
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
         events: list[Event] = []

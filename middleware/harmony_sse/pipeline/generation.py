@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
 from ..base.codec import Json, load_object
 from ..base.errors import Failure, Refusal
 from ..base.sse import Framer, data_of, error_in, event_of, is_done
 from ..base.upstream_errors import failure_in
-from ..request.upstream_request import UpstreamRequest
+from ..repairs import Repair
+from ..request.upstream_request import Progress, UpstreamRequest
 from .facts import Done, Fact, ResponseEnd, Unread
-from .parts import Source
+from .parts import Demand, Source
+
+# Whether a generation may be cancelled, since a recovery is sure to follow.
+MayCancel = Callable[[Demand, Progress], bool]
 
 
 class Phase(Enum):
@@ -22,9 +26,13 @@ class Phase(Enum):
 
 
 class Generation:
-    __slots__ = ("failure", "framer", "is_whole", "phase", "request", "source")
+    __slots__ = ("_may_cancel", "_turned_down", "failure", "framer", "is_whole", "phase", "request", "source")
 
-    def __init__(self, request: UpstreamRequest, source: Source, max_event_bytes: int) -> None:
+    def __init__(
+        self, request: UpstreamRequest, source: Source, max_event_bytes: int, may_cancel: MayCancel | None
+    ) -> None:
+        self._may_cancel = may_cancel
+        self._turned_down: tuple[Repair, ...] = ()
         self.request = request
         self.source = source
         self.framer = Framer(max_event_bytes)
@@ -74,6 +82,16 @@ class Generation:
     def cancel(self, failure: Failure | None = None) -> None:
         self.phase = Phase.UNWANTED
         self.failure = self.failure or failure
+
+    def cancel_for(self, demand: Demand, progress: Callable[[], Progress]) -> bool:
+        """Returns whether it was cancelled. A demand that has been turned down is not weighed again."""
+        if self._may_cancel is None or demand.repair in self._turned_down:
+            return False
+        if not self._may_cancel(demand, progress()):
+            self._turned_down += (demand.repair,)
+            return False
+        self.cancel()
+        return True
 
     def _facts_in_unread(self, raw: bytes) -> Sequence[Fact]:
         if failure := _marked_failure(raw):

@@ -76,19 +76,51 @@ class Source(ABC):
         """The fast path has sent this text, in events like the last."""
 
 
+class Demand(NamedTuple):
+    """A filter wants the turn ended, or else the generation cancelled and the turn recovered."""
+
+    repair: Repair
+    ends_turn: bool = False
+    is_free: bool = False  # only a resume will do, and it counts against no bound
+    repeats: int = 0  # bytes at the end of the reasoning that a resume leaves out
+
+
 class Filter(ABC):
-    """One rule that changes or holds a turn's events."""
+    """One rule that changes, holds or watches a turn's events. Most need only `feed` and `passes`."""
+
+    is_passive = False  # it changes and holds nothing, so the fast path need not ask it
+    demand: Demand | None = None  # looked at after each `feed`
 
     @abstractmethod
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]: ...
 
-    @abstractmethod
     def passes(self, event: Reasoning | Answer) -> bool:
         """Whether `feed` would give the event back at once. The fast path asks before it sends, and feeds later."""
+        return self.is_passive
 
-    @abstractmethod
+    def drop_demand(self) -> None:
+        self.demand = None
+
+    def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
+        """A generation has ended, and another may follow. Returns what can go out now, and the ending."""
+        return [], ending
+
+    @property
+    def holds_the_answer(self) -> bool:
+        """Whether there is one, and none of it has gone out."""
+        return False
+
+    def give_back(self) -> str:
+        """A retry has begun. Returns the answer that was held, which is now reasoning."""
+        return ""
+
+    def go_on(self) -> None:
+        """Another generation has begun."""
+        self.demand = None
+
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
-        """What was held, and how the turn ends now."""
+        """No other generation follows. Returns what was held, and how the turn ends now."""
+        return [], ending
 
 
 class Sink(ABC):

@@ -15,9 +15,9 @@ from . import facts
 from .choice import Choice
 from .facts import Fact, Output
 from .fast_path import FastPath
-from .filter_chain import FilterChain
-from .generation import Generation, Phase
-from .parts import Parts, Setup, Sink
+from .filter_chain import filters_for
+from .generation import Generation, MayCancel, Phase
+from .parts import Demand, Parts, Setup, Sink
 from .templates import Splice
 from .usage import Counts
 
@@ -31,7 +31,7 @@ class Reply:
         self._finishing: int | None = None  # the choice whose finish reason came last
         self._prompt: Sequence[int] | None = None  # the ids that come before the turn's
         self._made_sink: Sink | None = None
-        self._side_filters = FilterChain.of(parts.filters, self.setup)
+        self._side_filters = filters_for(parts.filters, setup)
         self._fast_path = FastPath(setup.settings.max_event_bytes)
         self._splice: Splice | None = None
         self._generation: Generation
@@ -85,14 +85,16 @@ class Reply:
         return Progress(
             spent=self.spent,
             spent_earlier=self.setup.usage.earlier,
-            is_committed=choice.turn.committed,
+            is_committed=choice.is_committed,
             prompt=self._prompt,
             ids=tokens.resume_ids() if tokens else None,
             text=choice.sent_text,
             must_answer_next=choice.turn.must_answer_next(choice.reader.held),
         )
 
-    def begin(self, request: UpstreamRequest, *, streamed: bool | None = None) -> bytes:
+    def begin(
+        self, request: UpstreamRequest, *, streamed: bool | None = None, may_cancel: MayCancel | None = None
+    ) -> bytes:
         """`streamed` is the response's form, where it has one. Returns what the last generation had held."""
         setup = self.setup
         source = self.parts.sources[request.route](setup, request)
@@ -107,7 +109,7 @@ class Reply:
             self.streaming = streamed
         setup.usage.note_prompt(request.prompt_size)
         setup.repairs.update(request.repairs)
-        self._generation = Generation(request, source, setup.settings.max_event_bytes)
+        self._generation = Generation(request, source, setup.settings.max_event_bytes, may_cancel)
         self._fast_path = FastPath(setup.settings.max_event_bytes)
         self._prompt = request.prompt
         self._finishing = None
@@ -117,6 +119,8 @@ class Reply:
         """What the client gets for some bytes of an event stream."""
         generation = self._generation
         out = []
+        if self._splice and self._fast_path.has_met_a_demand:
+            self._leave_fast_path()
         try:
             for raw in generation.framer.feed(data):
                 generation.framer.check(raw)
@@ -217,11 +221,27 @@ class Reply:
         events = choice.read(output)
         sink = self._made_sink or self._sink
         out += sink.feed(events, output, is_undecided=choice.reader.is_undecided)
-        if choice.turn.has_run_on:
+        if choice.filters and (demand := choice.filters.demand):
+            choice.filters.drop_demand()
+            self._meet(choice, demand)
+        elif choice.turn.has_run_on:
             self._cancel_if_only_invented_text_is_left()
         elif output.may_repeat and not choice.finish and self.setup.options.choices == 1:
             self._splice = self._fast_path.enter(output, events, self._generation.source, choice, sink)
         return out
+
+    def _meet(self, choice: Choice, demand: Demand) -> None:
+        if demand.ends_turn:
+            choice.turn.stop()
+            return
+        generation = self._generation
+        if generation.is_whole or not choice.reader.is_in_reasoning:
+            return
+        if self.setup.settings.mode == "observe":
+            self.setup.repairs.add(demand.repair)
+        elif generation.cancel_for(demand, self.progress):
+            self.setup.repairs.add(demand.repair)
+            choice.interrupt(demand)
 
     def _note(self, fact: Fact) -> bytes:
         match fact:
@@ -295,7 +315,7 @@ class Reply:
                 done=generation.phase is Phase.COMPLETE,
                 error=generation.failure,
                 out_of_tokens=self.generated >= self._budget(choice) * setup.options.choices,
-                stop_strings=setup.options.has_stop_strings,
+                stop_strings=setup.options.has_stop_strings and not generation.request.withholds_stop_strings,
                 is_recovery=generation.request.step is not None,
                 has_other_choices=setup.options.choices > 1,
                 cut_may_be_parse_error=generation.source.may_cut_a_failed_turn,

@@ -53,12 +53,18 @@ class Template:
         self.was_used = False
         self._parts = parts
         self._render = None if render is as_it_came else render
-        self._filters = flow.choice.filters
+        filters = flow.choice.filters
+        self._filters = None if filters is None or filters.is_passive else filters
         self._set_ends(parts[0], parts[-1])
         # What has gone out, and the choice has not been given yet.
         self._text = ""
         self._ids: list[int] = []
         self._count = 0
+
+    @property
+    def has_met_a_demand(self) -> bool:
+        filters = self.flow.choice.filters
+        return filters is not None and filters.demand is not None
 
     def fits(self, raw: bytes) -> bool:
         return raw.startswith(self._parts[0]) and raw.endswith(self._parts[-1])
@@ -79,7 +85,7 @@ class Template:
             return None
         batch = self._text + text
         if len(batch) > BATCH:
-            return Template.splice(self, raw) if self.catch_up() else None
+            return Template.splice(self, raw) if self.catch_up() and not self.has_met_a_demand else None
         if self._filters and not self._filters.passes(self.flow.kind(text)):
             return None
         self._text = batch
@@ -148,7 +154,7 @@ class WithIds(Template):
             return None
         batch = self._text + text
         if len(batch) > BATCH // 2:  # ids take room too
-            return self.splice(raw) if self.catch_up() else None
+            return self.splice(raw) if self.catch_up() and not self.has_met_a_demand else None
         if self._filters and not self._filters.passes(self.flow.kind(text)):
             return None
         self._text = batch

@@ -15,6 +15,10 @@ class Options(NamedTuple):
     choices: int = 1
     budget: int | None = None  # tokens
     has_stop_strings: bool = False
+    stop_strings: tuple[str, ...] = ()  # where they are applied here, and not by the engine
+    includes_stop_string: bool = False
+    reasoning_cap: int | None = None  # tokens
+    forced_tools: frozenset[str] = frozenset()  # the turn has to end in a call to one of them
     wants_run_on: bool = False  # generation is to go on past the end of the turn
     wants_usage: bool = False
     excludes_reasoning: bool = False

@@ -22,7 +22,7 @@ from .format import RequestFormat
 from .options import Options
 from .prompt import Library, as_the_engine_reads, render_prompt, render_turn
 from .prompt_text import Unrenderable
-from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint, usual_changes
+from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint
 from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, UpstreamRequest
 from .ways import Ways
 
@@ -40,6 +40,8 @@ _CHANGES_OF_SPELLING = (
     Change.DESCRIBE_TOOLS,
     Change.EFFORT,
     Change.WITHHOLD_EXCLUSION,
+    Change.WITHHOLD_STOP,
+    Change.WITHHOLD_CAP,
 )
 
 
@@ -64,8 +66,7 @@ class Plan:
 
     def first(self, conversation: Conversation) -> Prepared:
         ways = self.ways
-        allowed = usual_changes(ways.lessons) if self.options.is_claimed_by_name else frozenset()
-        request = UpstreamRequest(self.format.route, self.body, may_resume=ways.may_resume, allowed=allowed)
+        request = UpstreamRequest(self.format.route, self.body, may_resume=ways.may_resume, allowed=ways.changes)
         if ways.begins_with_completions and self.format.is_kept_by_completions(conversation.request, ways.engine):
             with suppress(Unrenderable):
                 return self._from_completions(conversation, request)
@@ -211,11 +212,12 @@ class Plan:
             fields = tapped
             made |= {Change.TAP}
         if tap is Tap.LOGPROBS:
-            # Only a stream has the tokens of a turn that then fails, and no prompt can be made of them.
-            request = request._replace(may_resume=False)
-            if streamed := self.format.with_change(fields, Change.STREAM, request.allowed, self.model.engine):
-                fields = streamed
-                made |= {Change.STREAM}
+            request = request._replace(may_resume=False)  # no prompt can be made of those tokens
+        # Of logprobs, only a stream has those of a turn that then fails.
+        needs_a_stream = Change.STREAM in request.allowed and (tap is Tap.LOGPROBS or self.ways.may_end_early)
+        if needs_a_stream and (streamed := self.format.with_change(fields, Change.STREAM, made, self.model.engine)):
+            fields = streamed
+            made |= {Change.STREAM}
         vocabulary = self.library.vocabulary if tap and self.library else None
         request = request._replace(tap=tap, vocabulary=vocabulary, made=made)
         return Prepared(request, self.body if fields is original else dumps(fields))

@@ -30,6 +30,8 @@ class Change(Enum):
     RENAME = auto()
     EFFORT = auto()
     WITHHOLD_EXCLUSION = auto()
+    WITHHOLD_STOP = auto()
+    WITHHOLD_CAP = auto()
     # These are cures, made only once the upstream has refused the client's own request.
     WRAP_ARGUMENTS = auto()
     AVOID_REASONING_CONTENT = auto()
@@ -49,7 +51,8 @@ class Lesson(Enum):
 
 
 Changes = frozenset[Change]
-_OUTSIDE_HISTORY = frozenset((Change.TAP, Change.STREAM, Change.EFFORT, Change.WITHHOLD_EXCLUSION))
+_WITHHOLDING = frozenset((Change.WITHHOLD_EXCLUSION, Change.WITHHOLD_STOP, Change.WITHHOLD_CAP))
+_OUTSIDE_HISTORY = _WITHHOLDING | {Change.TAP, Change.STREAM, Change.EFFORT}
 _USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RESTORE, Change.RENAME}
 _CURE_OF = {Lesson.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Lesson.REASONING: Change.AVOID_REASONING}
 
@@ -152,5 +155,5 @@ class Complaint:
             return True
         if changed_history:
             return not names - {*_HISTORY_FIELDS, "tools"}
-        has_added_something = bool(made - {Change.WITHHOLD_EXCLUSION})
+        has_added_something = bool(made - _WITHHOLDING)
         return has_added_something and not names and self.status in REFUSED

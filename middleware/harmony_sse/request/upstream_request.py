@@ -62,6 +62,14 @@ class UpstreamRequest(NamedTuple):
         return Change.STREAM in self.made
 
     @property
+    def withholds_stop_strings(self) -> bool:
+        return Change.WITHHOLD_STOP in self.made
+
+    def as_observed(self) -> UpstreamRequest:
+        """The client's own request. What would have been changed in it still counts as a repair."""
+        return UpstreamRequest(self.route, self.client_body, self.budget, made=self.made.intersection(_REPAIR_OF))
+
+    @property
     def repairs(self) -> set[Repair]:
         return {_REPAIR_OF[change] for change in self.made if change in _REPAIR_OF}
 

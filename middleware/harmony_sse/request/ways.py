@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..engines import Engine, Preference, Tap
 from ..settings import Settings
 from .options import Options
-from .refusals import Lesson
+from .refusals import Change, Changes, Lesson, usual_changes
 from .upstream_request import COMPLETIONS
 
 
@@ -34,7 +34,36 @@ class Ways:
 
     @property
     def may_resume(self) -> bool:
-        return self.settings.resume and self.settings.retries > 0 and self._may_use_completions
+        return self._can_resume and (self.settings.retries > 0 or self.reasoning_cap is not None)
+
+    @property
+    def reasoning_cap(self) -> int | None:
+        """The tokens after which reasoning is closed. Observe mode counts that without being able to do it."""
+        options = self.options
+        settings = self.settings
+        is_observing = settings.mode == "observe" and options.is_claimed_by_name
+        if not (self._can_resume or is_observing) or options.wants_run_on:
+            return None
+        left_by_reserve = (
+            options.budget - settings.answer_reserve if options.budget and settings.answer_reserve else None
+        )
+        caps = (options.reasoning_cap, settings.max_reasoning_tokens or None, left_by_reserve)
+        return min((cap for cap in caps if cap is not None), default=None)
+
+    @property
+    def changes(self) -> Changes:
+        """What may be done to the request before any refusal."""
+        if not self.options.is_claimed_by_name:
+            return frozenset()
+        changes = usual_changes(self.lessons)
+        if not self.options.stop_strings:
+            changes -= {Change.WITHHOLD_STOP}
+        return changes - {Change.WITHHOLD_CAP} if self.reasoning_cap is None else changes
+
+    @property
+    def may_end_early(self) -> bool:
+        """Whether a generation may have to be cancelled, which takes a stream."""
+        return bool(self.options.stop_strings) or self.reasoning_cap is not None
 
     @property
     def begins_with_completions(self) -> bool:
@@ -57,6 +86,10 @@ class Ways:
             return None
         tap = self.engine.completions_tap if route == COMPLETIONS else self.engine.tap
         return tap if self.has_library or tap is Tap.LOGPROBS else None
+
+    @property
+    def _can_resume(self) -> bool:
+        return self.settings.resume and self._may_use_completions
 
     @property
     def _may_use_completions(self) -> bool:

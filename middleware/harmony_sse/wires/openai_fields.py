@@ -44,6 +44,7 @@ def options_of(request: Json) -> Options:
         budget=next(filter(None, budgets), None),
         wants_run_on=any(run_on_fields) or bool(as_object(request.get("nvext")).get("ignore_eos")),
         excludes_reasoning=_excludes_reasoning(request),
+        forced_tools=_forced_tools(request),
     )
 
 
@@ -89,6 +90,24 @@ def _excludes_reasoning(request: Json) -> bool:
     if request.get("include_reasoning") in (False, "false"):
         return True
     return as_object(request.get("reasoning")).get("exclude") is True
+
+
+def _forced_tools(request: Json) -> frozenset[str]:
+    """A call of any other kind than a function's would not be seen as one here, so then none is forced."""
+    choice = request.get("tool_choice")
+    if choice in (None, "auto", "none"):
+        return frozenset()
+    tools = tools_of(request)
+    if any(tool.kind != "function" for tool in tools):
+        return frozenset()
+    declared = frozenset(tool.name for tool in tools)
+    fields = as_object(choice)
+    if fields.get("type") == "function":
+        return declared & {_tool(fields).name}
+    subset = as_object(fields.get("allowed_tools")) or fields
+    if subset.get("mode") == "required":
+        return declared & {_tool(entry).name for entry in as_objects(subset.get("tools"))}
+    return declared if choice == "required" else frozenset()
 
 
 def _tool(entry: Json) -> Tool:

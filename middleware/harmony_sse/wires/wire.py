@@ -14,6 +14,7 @@ from ..harmony.ending import OnEmpty
 from ..pipeline.parts import MakeSink, MakeSource
 from ..repairs import Repair
 from ..request.format import RequestFormat
+from ..request.options import Options
 from ..request.recall import Key, Recalled
 from ..settings import Settings
 
@@ -68,6 +69,14 @@ class Translation(NamedTuple):
     sink: MakeSink
     repairs: frozenset[Repair] = frozenset()  # what was changed in order to fit
     needs_object_arguments: bool = False  # the format cannot hold a call that has any other
+    bare_text_tools: frozenset[str] = frozenset()  # whose arguments need be no JSON
+    reasoning_cap: int | None = None  # tokens
+
+    def added_to(self, options: Options) -> Options:
+        """The chat request's options, with those that chat cannot spell."""
+        tools = options.tools._replace(needs_objects=self.needs_object_arguments, bare_text=self.bare_text_tools)
+        cap = options.reasoning_cap if self.reasoning_cap is None else self.reasoning_cap
+        return options._replace(tools=tools, reasoning_cap=cap)
 
     @property
     def leaves_out_features(self) -> bool:

@@ -11,11 +11,13 @@ from collections.abc import Callable
 
 from ...base.codec import Json
 from ...base.sse import event_of
+from ...engines import Engine
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
 from ...repairs import Repair
 from .chunk import Chunk
 from .envelope import Envelope, ReasoningField
+from .finishing import naming_stop_string
 from .unsent import Unsent
 
 _MAX_WAITING = 32  # chunks
@@ -75,7 +77,7 @@ class ChoiceWriter:
             finish.must_be_rewritten()
             self._waiting.append(finish)
 
-    def close(self, events: list[Event], ending: Ending) -> bytes:
+    def close(self, events: list[Event], ending: Ending, engine: Engine) -> bytes:
         finish = self.finish
         self.finish = None
         self._is_closed = True
@@ -83,9 +85,10 @@ class ChoiceWriter:
             return self.flush(events)
         self._unsent.add(events)
         out = self._pass_unchanged()
-        if finish and self._can_end_with(finish, ending):
+        match = naming_stop_string(finish.fields if finish else {}, ending.stop_string, engine)
+        if finish and not match and self._can_end_with(finish, ending):
             return out + finish.raw
-        return out + self.flush([]) + self._render(finish, ending.reason)
+        return out + self.flush([]) + self._render(finish, {"finish_reason": ending.reason, **match})
 
     def _check_shape(self, chunk: Chunk) -> None:
         is_first = not self._has_seen_role
@@ -136,12 +139,12 @@ class ChoiceWriter:
             out += self._render(last)
         return out
 
-    def _render(self, chunk: Chunk | None, finish: str | None = None) -> bytes:
+    def _render(self, chunk: Chunk | None, ending: Json | None = None) -> bytes:
         unsent = self._unsent
         self._unsent = Unsent()
-        return self._render_with(unsent, chunk, finish)
+        return self._render_with(unsent, chunk, ending)
 
-    def _render_with(self, unsent: Unsent, chunk: Chunk | None, finish: str | None = None) -> bytes:
+    def _render_with(self, unsent: Unsent, chunk: Chunk | None, ending: Json | None = None) -> bytes:
         """One chunk with that output, and whatever else the upstream's chunk carries."""
         delta: Json = {} if self._has_sent_role else {"role": "assistant"}
         self._has_sent_role = True
@@ -151,7 +154,7 @@ class ChoiceWriter:
             delta["content"] = unsent.content
         if unsent.calls:
             delta["tool_calls"] = unsent.wire_calls()
-        fields = {"index": self._index, "delta": delta, "finish_reason": finish}
+        fields = {"index": self._index, "delta": delta, "finish_reason": None, **(ending or {})}
         if chunk is None:
             return event_of({**self._envelope.fields, "choices": [fields]})
         delta |= chunk.unrouted

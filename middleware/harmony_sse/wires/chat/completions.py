@@ -22,7 +22,7 @@ _GRAMMARS = ("structured_outputs", "structural_tag", "grammar", "json_schema", "
 _PROMPT_CHANGES = ("chat_template", "documents", "functions", "truncate_prompt_tokens", "prompt_logprobs", "audio")
 _READ_BY_THE_TEMPLATE = frozenset(("model_identity", "builtin_tools"))  # gpt-oss's own, besides the effort
 _IDLE_IN_THE_TEMPLATE = frozenset(("enable_thinking", "thinking"))  # clients send these to every model
-_LEFT_OUT_AT_A_COST = ("thinking_token_budget", "kv_transfer_params")
+_LEFT_OUT_AT_A_COST = ("kv_transfer_params",)
 
 
 def can_honour(request: Json) -> bool:

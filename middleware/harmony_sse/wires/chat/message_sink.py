@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ...base.codec import Json, as_object, as_objects, dumps
 from ...base.errors import Failure, LimitExceeded
+from ...engines import Engine
 from ...harmony.ending import Ending
 from ...harmony.events import Event
 from ...pipeline.facts import Output, SideEvent
@@ -13,11 +14,14 @@ from ...pipeline.parts import Setup, Sink
 from ...pipeline.usage import Counts
 from ...repairs import Repair
 from ..openai_usage import CHAT_USAGE
-from .chunk import Chunk
+from .chunk import Chunk, EmptyChunk
 from .envelope import Envelope, ReasoningField
+from .finishing import naming_stop_string
 from .history import REASONING_KEYS
+from .ids import place_of_ids
 from .unsent import Unsent
 
+_ID_BYTES = 8
 _EVENT_BYTES = 100  # about what one takes in memory, besides its text
 
 
@@ -30,7 +34,9 @@ class _Choice:
         self._chunks = 0
         self._logprobs: list[Json] = []
         self._token_ids: list[int] = []
+        self._refusal = ""
         self._reason = "stop"
+        self._match: Json = {}
 
     @property
     def lacks_a_key(self) -> bool:
@@ -43,7 +49,7 @@ class _Choice:
     @property
     def is_unchanged(self) -> bool:
         last = self.last
-        if last is None or not last.is_intact or self.lacks_a_key:
+        if last is None or not last.is_intact or self.lacks_a_key or self._match:
             return False
         return (self._chunks, last.finish) == (1, self._reason) and Unsent(self._events).is_all_of(last.delta)
 
@@ -54,13 +60,15 @@ class _Choice:
         self.last = chunk
         self._events += events
         self._chunks += 1
+        self._refusal += chunk.refusal
         self._logprobs += as_objects(as_object(chunk.fields.get("logprobs")).get("content"))
         if isinstance(ids := chunk.fields.get("token_ids"), list):
             self._token_ids += ids
 
-    def end(self, events: list[Event], reason: str) -> None:
+    def end(self, events: list[Event], ending: Ending, engine: Engine) -> None:
         self._events += events
-        self._reason = reason
+        self._reason = ending.reason
+        self._match = naming_stop_string(self.last.fields if self.last else {}, ending.stop_string, engine)
 
     def render(self) -> Json:
         fields = dict(self.last.fields) if self.last else {}
@@ -69,13 +77,15 @@ class _Choice:
             fields["logprobs"] = {**as_object(fields.get("logprobs")), "content": self._logprobs}
         if self._token_ids:
             fields["token_ids"] = self._token_ids
-        return fields | {"index": self._index, "message": self._message(), "finish_reason": self._reason}
+        return fields | self._match | {"index": self._index, "message": self._message(), "finish_reason": self._reason}
 
     def _message(self) -> Json:
         unsent = Unsent(self._events)
         message = self._without_reasoning(dict(self.last.message) if self.last else {}, unsent)
         message["role"] = "assistant"
         message["content"] = unsent.content or ("" if message.get("content") == "" else None)
+        if self._refusal:
+            message["refusal"] = self._refusal
         if unsent.reasoning:
             message |= self._field.holding(unsent.reasoning)
         if unsent.calls:
@@ -101,7 +111,8 @@ class MessageSink(Sink):
         self._envelope = Envelope("chat.completion", setup.options.model)
         self._field = ReasoningField(setup)
         self._room = setup.settings.max_body_bytes
-        self._first: Json = {}
+        self._top: Json = {}  # the fields beside the choices
+        self._ids: list[int] = []  # that stand there, as Dynamo's do
         self._choices: dict[int, _Choice] = {}
 
     @property
@@ -111,21 +122,25 @@ class MessageSink(Sink):
     def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
         chunk = Chunk.of(origin)
         if not self._envelope.fields:
-            self._first = chunk.payload
+            self._top = dict(chunk.payload)
             self._envelope.learn(chunk.payload)
+        if not chunk.is_whole:
+            self._gather(chunk.payload)
         if "delta" in chunk.fields:
             self._charge(_kept_size(chunk))
         self._choice(chunk.choice).add(events, chunk)
         return b""
 
     def side_event(self, event: SideEvent) -> bytes:
+        if isinstance(event, EmptyChunk) and self._envelope.fields:
+            self._gather(event.payload)
         return b""
 
     def pause(self, events: list[Event]) -> bytes:
         return self.end_choice(0, events, Ending())
 
     def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
-        self._choice(index).end(events, ending.reason)
+        self._choice(index).end(events, ending, self._setup.model.engine)
         return b""
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
@@ -137,7 +152,10 @@ class MessageSink(Sink):
         if choices[0].last and all(choice.is_unchanged for choice in choices):
             return choices[0].last.raw
         self._envelope.learn({})
-        body = {**self._first, **self._envelope.fields, "choices": [choice.render() for choice in choices]}
+        body = {**self._top, **self._envelope.fields, "choices": [choice.render() for choice in choices]}
+        if self._ids:
+            holder, key = place_of_ids(body, {})
+            holder[key] = self._ids
         if usage:
             body["usage"] = CHAT_USAGE.write(usage)
         return dumps(body)
@@ -149,6 +167,17 @@ class MessageSink(Sink):
         if index not in self._choices:
             self._choices[index] = _Choice(index, self._field)
         return self._choices[index]
+
+    def _gather(self, payload: Json) -> None:
+        """A stream may have a field in any chunk that one body would have had."""
+        holder, key = place_of_ids(payload, {})
+        if isinstance(ids := holder.get(key), list):
+            self._charge(_ID_BYTES * len(ids))
+            self._ids += ids
+        for name, value in payload.items():
+            if value is not None and self._top.get(name) is None:
+                self._charge(len(dumps([name, value])))
+                self._top[name] = value
 
     def _charge(self, size: int) -> None:
         self._room -= size

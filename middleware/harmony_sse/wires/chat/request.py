@@ -11,7 +11,7 @@ from ...request.conversation import Conversation, Message
 from ...request.options import Options
 from ...request.refusals import Change, Changes
 from .. import openai_fields
-from . import completions, history, ids
+from . import completions, finishing, history, ids
 
 _STREAM_WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -24,11 +24,15 @@ class ChatRequest(openai_fields.OpenAIRequest):
         forces_call = request.get("tool_choice") not in (None, "auto", "none")
         needs_the_chat_route = forces_call or options.tools.json_answer or _begins_elsewhere(request)
         functions = (as_object(tool.get("function")) for tool in as_objects(request.get("tools")))
+        stop_strings = finishing.stop_strings_in(request) if not _leaves_stops_to_engine(request, options) else ()
         return options._replace(
+            stop_strings=stop_strings,
+            includes_stop_string=finishing.includes_stop_string(request),
+            reasoning_cap=finishing.reasoning_cap_in(request),
             choices=as_requested_count(request.get("n")) or 1,
             has_stop_strings=bool(request.get("stop") or request.get("stop_regex")),
             wants_usage=bool(as_object(request.get("stream_options")).get("include_usage")),
-            may_be_tapped=_ids_would_match_the_text(request),
+            may_be_tapped=_ids_would_match_the_text(request, is_stopped_here=bool(stop_strings)),
             fits_completions=not needs_the_chat_route and completions.can_honour(request),
             forces_call=forces_call,
             has_strict_tools=any(function.get("strict") for function in functions),
@@ -51,6 +55,10 @@ class ChatRequest(openai_fields.OpenAIRequest):
         match change:
             case Change.STREAM:
                 return None if request.get("stream") else request | _STREAM_WITH_USAGE
+            case Change.WITHHOLD_STOP:
+                return finishing.without_stop_strings(request)
+            case Change.WITHHOLD_CAP:
+                return finishing.without_reasoning_cap(request)
             case Change.DESCRIBE_TOOLS:
                 return {**request, "tools": list(map(_described, as_objects(request.get("tools"))))}
             case Change.RENAME:
@@ -84,9 +92,15 @@ def _begins_elsewhere(request: Json) -> bool:
     return bool(request.get("echo") or request.get("continue_final_message"))
 
 
-def _ids_would_match_the_text(request: Json) -> bool:
+def _leaves_stops_to_engine(request: Json, options: Options) -> bool:
+    has_other_choices = (as_requested_count(request.get("n")) or 1) > 1
+    return has_other_choices or options.wants_run_on or _begins_elsewhere(request)
+
+
+def _ids_would_match_the_text(request: Json, *, is_stopped_here: bool) -> bool:
     """A stop string or token is cut from the text but not from the ids. A legacy call has no Harmony of its own."""
-    if any(map(request.get, ("stop", "stop_regex", "functions"))) or _begins_elsewhere(request):
+    is_stopped_there = request.get("stop_regex") or (request.get("stop") and not is_stopped_here)
+    if is_stopped_there or request.get("functions") or _begins_elsewhere(request):
         return False
     stop_tokens = request.get("stop_token_ids")
     return not isinstance(stop_tokens, list) or all(token in TERMINATOR_IDS for token in stop_tokens)

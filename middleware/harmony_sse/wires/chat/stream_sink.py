@@ -96,7 +96,7 @@ class StreamSink(Sink):
         return self._choice(0, {}).flush(events)
 
     def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
-        return self._choice(index, {}).close(events, ending)
+        return self._choice(index, {}).close(events, ending, self._setup.model.engine)
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         if usage and self._setup.options.wants_usage and not self._tail.has_usage:

@@ -59,7 +59,7 @@ class ToolChoice(Struct):
 
 class ThinkingConfig(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
 class Format(Struct):

@@ -62,7 +62,8 @@ def _translated(request: Request, fields: Json, context: Context) -> Translation
         chat["stop"] = request.stop_sequences
     if request.stream:
         chat |= {"stream": True, "stream_options": {"include_usage": True}}
-    return Translation(chat, MessagesSink, frozenset(repairs), needs_object_arguments=True)
+    cap = request.thinking.budget_tokens if request.thinking else None
+    return Translation(chat, MessagesSink, frozenset(repairs), needs_object_arguments=True, reasoning_cap=cap)
 
 
 def _tool_fields(request: Request) -> Json:

@@ -20,8 +20,9 @@ class ResponsesRequest(openai_fields.OpenAIRequest):
 
     def options(self, request: Json) -> Options:
         options = openai_fields.options_of(request)
+        shapes = Shapes(request)
         return options._replace(
-            tools=options.tools._replace(names=options.tools.names | Shapes(request).names),
+            tools=options.tools._replace(names=options.tools.names | shapes.names, bare_text=shapes.custom_names),
             may_be_retried=not request.get("background"),  # that is answered at once, and its turn is never seen here
         )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...base.codec import Json
+from ...base.codec import Json, as_count
 from ...base.errors import BadRequest
 from ...repairs import Repair
 from ..checks import object_at, string_at
@@ -12,6 +12,7 @@ from ..wire import Context, NeedsRoute, Translation
 from .bridge import sink_for
 from .input_to_chat import InputReader
 from .references import Kept, References
+from .tools import Shapes
 from .tools_to_chat import tool_fields
 
 # They say nothing about the generation, or are served here.
@@ -71,7 +72,13 @@ def translate(request: Json, context: Context) -> Translation:
         chat["stream_options"] = {"include_usage": True}
     references.check()
     is_stored = context.recalled is not None and request.get("store") is not False
-    return Translation(chat, sink_for(request, kept if is_stored else None), frozenset(repairs))
+    return Translation(
+        chat,
+        sink_for(request, kept if is_stored else None),
+        frozenset(repairs),
+        bare_text_tools=Shapes(request).custom_names,
+        reasoning_cap=as_count(request.get("reasoning", {}).get("max_tokens")),
+    )
 
 
 def _check_types(request: Json) -> None:

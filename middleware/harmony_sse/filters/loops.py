@@ -1,0 +1,77 @@
+"""Notices reasoning that has become one passage, repeated. It looks once in a batch, and holds nothing back."""
+
+from __future__ import annotations
+
+from ..harmony.events import Event, Reasoning
+from ..pipeline.facts import Origin
+from ..pipeline.parts import Demand, Filter, Setup
+from ..repairs import Repair
+
+MAX_PASSAGE = 3000  # characters
+_LEAST_REPEATS = 3
+_BATCH = 400  # characters; with the fast path's own batch, a loop is seen within 1,000
+_PROBE = 24  # characters at the end that must occur again before anything is compared
+
+
+class Loops(Filter):
+    is_passive = True
+
+    def __init__(self, least_chars: int) -> None:
+        self._least_chars = least_chars
+        self._window = max(least_chars, _LEAST_REPEATS * MAX_PASSAGE) + 3 * _BATCH
+        self._tail = ""
+        self._batch = ""
+
+    @classmethod
+    def if_needed(cls, setup: Setup) -> Filter | None:
+        is_on = setup.settings.loop_chars and not setup.options.wants_run_on
+        return cls(setup.settings.loop_chars) if is_on else None
+
+    def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
+        for event in events:
+            if type(event) is Reasoning:
+                self._batch += event.text
+        is_due = len(self._batch) >= _BATCH or self.demand  # one that waits must count what has come since
+        if is_due and events and type(events[-1]) is Reasoning:
+            self._look()
+        return events
+
+    def go_on(self) -> None:
+        super().go_on()
+        self._tail = ""
+        self._batch = ""
+
+    def _look(self) -> None:
+        text = self._tail + self._batch
+        self._tail = text[-self._window :]
+        self._batch = ""
+        self.demand = None
+        if period := _period(text, self._least_chars):
+            kept = text[: _start_of_run(text, period) + period].rstrip("\n")  # a newline may stand for a header
+            repeats = text[len(kept) :]
+            self.demand = Demand(Repair.LOOP, repeats=len(repeats.encode(errors="replace")))
+
+
+def _period(text: str, least_chars: int) -> int:
+    """The length of the passage whose repeats end the text, or 0."""
+    size = len(text)
+    if size < least_chars or text.rfind(text[-min(_PROBE, least_chars // 2 or 1) :], -MAX_PASSAGE - _PROBE, -1) < 0:
+        return 0
+    # In a run of three repeats or more, the last two thirds stand one passage earlier too.
+    probe = text[-(least_chars * 2 // 3 or 1) :]
+    earliest = max(size - len(probe) - MAX_PASSAGE, 0)
+    found = text.rfind(probe, earliest, size - 1)
+    while found >= 0:
+        period = size - len(probe) - found
+        run = max(least_chars, _LEAST_REPEATS * period)
+        if run <= size and text.endswith(text[size - run : size - period]):
+            return period
+        found = text.rfind(probe, earliest, found + len(probe) - 1)
+    return 0
+
+
+def _start_of_run(text: str, period: int) -> int:
+    start = len(text) - period
+    while start and text[start - 1] == text[start - 1 + period]:
+        start -= 1
+    return start
