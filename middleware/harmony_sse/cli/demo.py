@@ -18,6 +18,8 @@ from .demo_engine import MODEL, SCENES, TOOLS, build
 from .display import comparison
 from .seen import Seen, assemble
 
+_MAX_SHOWN = 65  # characters of reasoning
+
 
 def run(serve: bool, port: int, console: Console | None = None) -> None:
     console = console or Console()
@@ -36,7 +38,7 @@ def run(serve: bool, port: int, console: Console | None = None) -> None:
             before = _ask(port, "/bare/v1", name)
             after = _ask(port, "/v1", name)
             repairs = reports[0].repairs if reports else ()
-            console.print(comparison(scene.title, before, after, repairs), "")
+            console.print(comparison(scene.title, _shortened(before), _shortened(after), repairs), "")
         if serve:
             console.print(_invitation(port), markup=False, soft_wrap=True)
             with contextlib.suppress(KeyboardInterrupt):
@@ -44,6 +46,13 @@ def run(serve: bool, port: int, console: Console | None = None) -> None:
     finally:
         server.should_exit = True
         thread.join()
+
+
+def _shortened(seen: Seen) -> Seen:
+    size = len(seen.reasoning)
+    if size <= _MAX_SHOWN:
+        return seen
+    return replace(seen, reasoning=f"{seen.reasoning[:_MAX_SHOWN]}… ({size:,} characters)")
 
 
 def _ask(port: int, prefix: str, scene: str) -> Seen:

@@ -38,6 +38,7 @@ class Turn:
     content: str = ""
     raises: str = ""
     wrote: str = ""  # what the model wrote, for an engine that sends token ids
+    finish: str = "stop"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ SCENES = {
     "lost": Scene(
         "The engine drops a call, and its token ids bring it back",
         (Turn("Look it up.", wrote=f"<|channel|>analysis<|message|>Look it up.<|end|>{_CALL}"),),
+    ),
+    "loop": Scene(
+        "Reasoning that loops until the budget is spent",
+        (Turn("Twelve twelves. " + "Wait, let me check that. " * 400, finish="length"), Turn(content="It is 144.")),
     ),
     "healthy": Scene("A healthy stream, unchanged", (Turn("Twelve twelves.", "It is 144."),)),
 }
@@ -124,7 +129,7 @@ async def _chat(request: Request) -> Response:
     if turn.raises:
         raise HarmonyError(turn.raises)
     message = {"role": "assistant", "reasoning": turn.reasoning or None, "content": turn.content or None}
-    return JSONResponse(_envelope("chat.completion", {"message": message, "finish_reason": "stop", **ids}))
+    return JSONResponse(_envelope("chat.completion", {"message": message, "finish_reason": turn.finish, **ids}))
 
 
 def _scene_named_in(body: Json) -> Scene:
@@ -143,10 +148,10 @@ async def _stream(turn: Turn, ids: Json) -> AsyncIterator[str]:
     for delta in deltas:
         yield json.dumps(_envelope("chat.completion.chunk", {"delta": delta, "finish_reason": None, **ids}))
         ids = {}
-        await anyio.sleep(0.005)
+        await anyio.sleep(0.005 if len(deltas) < 100 else 0)
     if turn.raises:
         raise HarmonyError(turn.raises)
-    yield json.dumps(_envelope("chat.completion.chunk", {"delta": {}, "finish_reason": "stop"}))
+    yield json.dumps(_envelope("chat.completion.chunk", {"delta": {}, "finish_reason": turn.finish}))
     yield "[DONE]"
 
 
