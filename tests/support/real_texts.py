@@ -86,5 +86,18 @@ async def changed(samples):
     return found
 
 
+async def taken_for_loops(samples):
+    """Each text is the reasoning of a turn, in small pieces. A second request shows that it was cancelled."""
+    upstream, found = Upstream([]), []
+    app = HarmonyMiddleware(upstream, engine="generic")
+    for text in samples:
+        deltas = [{"reasoning": text[at : at + 20]} for at in range(0, len(text), 20)]
+        upstream.scripts[:] = [stream({"reasoning": "So. "}, *deltas, "Hi")] * 2
+        await post(app, request_with())
+        if not upstream.scripts:
+            found.append(text)
+    return found
+
+
 def is_allowed(way, text):
     return way == "parsed answer" and (opens_with_header(text) or text.endswith(TERMINATORS))

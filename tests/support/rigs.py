@@ -22,6 +22,8 @@ RIGS = ROOT / "tests/engines/rigs"
 HOME = Path(os.environ.get("ENGINES_DIR", ROOT / ".engines"))
 CASES = [json.loads(line) for line in (ROOT / "tests/conformance/cases.jsonl").read_bytes().splitlines()]
 LIVE = [case for case in CASES if case.get("live")]
+FINISHING = [json.loads(line) for line in (ROOT / "tests/conformance/finishing.jsonl").read_bytes().splitlines()]
+LIVE_FINISHING = [case for case in FINISHING if case.get("live")]
 PARSERS = ("--enable-auto-tool-choice", "--tool-call-parser", "openai")
 ANY_PROMPT = [{"when": "Say hello.", "say": f"{THINK}{FINAL}Hello.<|return|>"}]
 ANY_PROMPT += [{"when": "What time", "say": "<|channel|>commentary to=functions.get_time<|message|>{}<|call|>"}]
@@ -46,7 +48,9 @@ class Rig(Process):
     def __init__(self, folder, engine, flags=(), step=1, rules=()):
         self.engine, kind = engine, engine if engine == IMITATION else engine.split("-")[0]
         script = Path(folder, "rules.json")
-        script.write_text(json.dumps([*rules, *(rule for case in LIVE for rule in live.rules_for(case, step))]))
+        script.write_text(
+            json.dumps([*rules, *(rule for case in LIVE + LIVE_FINISHING for rule in live.rules_for(case, step))])
+        )
         command = [installed(engine), RIGS / kind / "serve.py", "--port", "{port}", "--script", script]
         # The rig has the middleware's dependencies already, so the source is all that it needs.
         env = {"PYTHONPATH": str(ROOT / "middleware")}
