@@ -29,7 +29,7 @@ def test_arguments_win_over_variables(monkeypatch):
         ({"retry_budget": "nan"}, "a number"),
         ({"tap": "maybe"}, "true or false"),
         ({"max_calls": 0}, "1 or more"),
-        ({"models": 5}, "list of model names"),
+        ({"models": 5}, "list of names"),
         ({"on_repair": 5}, "function"),
         ({"retrys": 1}, "retries"),
     ],

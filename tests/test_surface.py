@@ -19,8 +19,10 @@ SETTINGS = """models mode engine source responses tap resume retries retry_budge
 keepalive metrics max_body_bytes max_event_bytes max_arguments_bytes max_held_chars max_resume_bytes max_calls
 max_choices"""
 LATER_SETTINGS = """messages memory memory_seconds max_memory_bytes max_entry_bytes on_bad_call loop_chars
-max_reasoning_tokens answer_reserve"""
-PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout"
+max_reasoning_tokens answer_reserve paths stall_timeout max_total_body_bytes record max_recorded_files
+max_recorded_bytes"""
+PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout upstream_key ca_file"
+PROXY += " log_level log_format"
 REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_markers reasoning_tags content_list
 malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
 tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried
@@ -35,7 +37,7 @@ LAYERS = [
     "pipeline",
     "filters",
     "wires",
-    "exchange memory",
+    "exchange memory reporting",
     "middleware",
     "grpc",
     "proxy",
@@ -46,7 +48,9 @@ DOES_IO = {"anyio", "asyncio", "trio", "starlette", "socket", "subprocess", "thr
 
 def test_exports_settings_and_repairs():
     assert harmony_sse.__all__ == EXPORTS.split()
-    assert [option.name for option in fields(harmony_sse.Settings)] == f"{SETTINGS} on_repair {LATER_SETTINGS}".split()
+    assert [
+        option.name for option in fields(harmony_sse.Settings)
+    ] == f"{SETTINGS} on_repair {LATER_SETTINGS} on_report".split()
     assert [repair.value for repair in harmony_sse.Repair] == REPAIRS.split()
     assert set(COMMAND_OPTIONS) == {*(option.name for option in fields(ProxyOptions)), "api_key"}
 
@@ -64,7 +68,15 @@ def test_commands_and_flags():
 def test_metric_names():
     harmony_sse.HarmonyMiddleware(None)
     names = {metric.name.removeprefix("harmony_sse_") for metric in REGISTRY.collect() if "harmony" in metric.name}
-    assert names == {"responses", "repairs", "recoveries", "extra_tokens"}
+    released = {"responses", "repairs", "recoveries", "extra_tokens"}
+    assert names == released | {
+        "turns",
+        "unprotected",
+        "open_streams",
+        "protection",
+        "added_seconds",
+        "recovery_seconds",
+    }
 
 
 def layer_of(name):

@@ -9,8 +9,8 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .exchange.dispatch import Dispatcher
+from .exchange.paths import wire_at
 from .settings import Settings
-from .wires import wire_for
 
 
 class HarmonyMiddleware:
@@ -34,7 +34,7 @@ class HarmonyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope["type"] == "http" and scope["method"] == "POST"
-        wire = wire_for(scope["path"]) if is_post else None
+        wire = wire_at(scope["path"], self.settings.paths) if is_post else None
         if self._problem:
             await self._refuse_to_start(self._problem, scope, receive, send)
         elif wire:

@@ -20,7 +20,7 @@ REASONING_FIELDS = ("reasoning", "reasoning_content", "both")
 # Read by the commands, and so no typing mistakes.
 COMMAND_OPTIONS = (
     "upstream", "host", "port", "workers", "grpc_port", "connect_timeout", "read_timeout", "drain_timeout",
-    "api_key",
+    "api_key", "upstream_key", "ca_file", "log_level", "log_format",
 )  # fmt: skip
 
 _REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
@@ -55,7 +55,7 @@ class Settings:
     on_empty: str = setting("pass", "What becomes of a chat turn that stays empty.", ("pass", "error"))
     tool_calls: str = setting("whole", "Send calls whole, or as they come.", ("whole", "stream"))
     reasoning_field: str = setting("auto", "The field for reasoning.", ("auto", *REASONING_FIELDS))
-    keepalive: float = setting(3.0, "Seconds between empty deltas while text is held; 0 for none.")
+    keepalive: float = setting(3.0, "Seconds between signs of life in a silent stream; 0 for none.")
     metrics: bool = setting(True, "Count in prometheus-client, where it is installed.")
     max_body_bytes: int = _limit(64 * MIB, "Limit on a request, and on an unstreamed response.")
     max_event_bytes: int = _limit(16 * MIB, "Limit on one SSE event.")
@@ -74,13 +74,23 @@ class Settings:
     loop_chars: int = setting(2000, "Reasoning that repeats itself for this long has failed; 0 for never.")
     max_reasoning_tokens: int = setting(0, "Reasoning is closed after this many tokens; 0 for never.")
     answer_reserve: int = setting(0, "Tokens of a request's budget that are kept for its answer.")
+    paths: Sequence[str] = setting((), "Other paths that take chat requests; * and ? are wildcards.")
+    stall_timeout: float = setting(0.0, "Seconds after which a silent stream has failed; 0 for never.")
+    max_total_body_bytes: int = _limit(512 * MIB, "Limit on the bodies of all open requests together.")
+    record: str = setting("", "A folder for a file about each turn that was not healthy.")
+    max_recorded_files: int = _limit(1000, "Limit on the files in that folder.")
+    max_recorded_bytes: int = _limit(256 * MIB, "Limit on their size together.")
+    on_report: Callable[[Report], object] | None = None
 
     def __post_init__(self) -> None:
         for option in OPTIONS:
             object.__setattr__(self, option.name, checked(option, getattr(self, option.name)))
         object.__setattr__(self, "memory", _memory(self.memory))
-        if self.on_repair is not None and not callable(self.on_repair):
-            raise ValueError("on_repair must be a function that takes a Report")
+        for name in ("on_repair", "on_report"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise ValueError(f"{name} must be a function that takes a Report")
+        if not all(path.startswith(("/", "*")) for path in self.paths):
+            raise ValueError(f"paths ({PREFIX}PATHS) must each begin with / or *")
 
     @classmethod
     def load(cls, **options: Any) -> Settings:
@@ -134,12 +144,12 @@ def checked(option: Field[Any], value: Any) -> Any:
         result = _choice(value, choices)
     elif kind is str:
         expected = "text"
-        result = value if isinstance(value, str) else None
+        result = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     elif kind is bool:
         expected = "true or false"
         result = _boolean(value)
     elif kind is tuple:
-        expected = "a list of model names, or names with commas between"
+        expected = "a list of names, or names with commas between"
         result = _patterns(value)
     else:
         number = "a whole number" if kind is int else "a number"

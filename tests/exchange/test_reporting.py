@@ -32,7 +32,10 @@ def counted(name, **labels):
 def test_one_log_line_with_no_text(caplog):
     result = run([packet.replace(b"chatcmpl-1", b"a\\nb") for packet in RAW])
     run(stream("Healthy"))
-    assert caplog.messages == ["response a?b: outcome=repaired repairs=leaked_harmony"]
+    assert caplog.messages == [
+        "response a?b: outcome=repaired repairs=leaked_harmony cause=malformed_output model=gpt-oss engine=generic "
+        "request_id=-"
+    ]
     assert result.reports == [Report("a\nb", "chat", "repaired", (Repair.LEAKED_HARMONY,))]
 
 

@@ -41,10 +41,17 @@ def answers(url):
 
 
 @contextlib.contextmanager
-def serving(app):
+def serving(app, **options):
     """An ASGI app on uvicorn, in a thread of this process. Gives its URL."""
     listener = socket.create_server(("127.0.0.1", 0))
-    config = uvicorn.Config(app, log_level="critical", lifespan="off", timeout_graceful_shutdown=1, interface="asgi3")
+    options = {
+        "lifespan": "off",
+        "timeout_graceful_shutdown": 1,
+        "interface": "asgi3",
+        "proxy_headers": False,
+        **options,
+    }
+    config = uvicorn.Config(app, log_level="critical", **options)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"

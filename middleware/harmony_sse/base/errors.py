@@ -7,6 +7,7 @@ from typing import Any
 
 CUT_CONNECTION = "upstream_disconnected"
 TIMED_OUT = "upstream_timeout"
+STALLED = "stalled"
 _SAFE_KEYS = ("message", "type", "param", "code")
 
 
@@ -29,13 +30,15 @@ class Failure:
     parse_error: ParseError | None = None
     original: dict[str, Any] | None = None  # the upstream's own error object
     param: str | None = None
+    cause: str | None = None  # where the code alone does not say it
 
     def body(self) -> dict[str, Any]:
         """The failure in OpenAI's error shape."""
         if self.original:
             return {"error": {**self.original, "message": self.message}}
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error | {"cause": self.cause} if self.cause else error}
 
     def without_output(self) -> Failure:
         """For a client that must not see reasoning. An error can quote it in its message, or in a field of its own."""

@@ -7,6 +7,7 @@ import re
 from .codec import Json, dumps
 from .errors import LimitExceeded
 
+KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
 _BOM = b"\xef\xbb\xbf"
 _CR = ord("\r")  # `in` finds an int faster than it finds bytes

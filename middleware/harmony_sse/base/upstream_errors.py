@@ -54,8 +54,11 @@ def complaint_in(payload: Json) -> str:
 
 
 def refusal_in(status: int, body: bytes) -> Failure:
-    """Any error response, for a client that needs it in another shape."""
-    said = complaint_in(load_object(body) or {}) or body[:_MAX_TEXT].decode(errors="replace").strip()
+    """Any error response, whatever its shape."""
+    payload = load_object(body) or {}
+    if failure := failure_in(payload):
+        return replace(failure, status=status)
+    said = complaint_in(payload) or body[:_MAX_TEXT].decode(errors="replace").strip()
     return Failure(said or f"the upstream answered {status}", "upstream_error", status)
 
 

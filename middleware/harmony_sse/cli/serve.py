@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import copy
 import importlib
+import ipaddress
+import logging.config
 import os
 import signal
 import socket
@@ -13,33 +14,38 @@ import sys
 import tempfile
 
 import uvicorn
-from uvicorn.config import LOGGING_CONFIG
 
 from ..engines import ENGINES, GENERIC, Engine
 from ..exchange.library import Loader
 from ..models import models_in
+from ..proxy.failures import MAX_HEADER_BYTES
 from ..proxy.options import ProxyOptions
 from ..request.options import Options
 from ..request.upstream_request import COMPLETIONS
 from ..request.ways import Ways
 from ..settings import Settings
 from ..wires.chat.request import ChatRequest
+from .logs import log_config
 from .upstream import Upstream
 
 _VOCABULARY_SECONDS = 10
+_MOST_DESCRIPTORS = 65_536  # where the system names no limit
+
+logger = logging.getLogger("harmony_sse")
 
 
 def run(options: ProxyOptions, settings: Settings) -> None:
     if options.grpc_port:
         importlib.import_module("..grpc.server", __package__)  # a missing extra should fail here, not in a worker
         _check_free(options.host, options.grpc_port)
-    print(f"harmony-sse: {options.host}:{options.port} -> {options.upstream}", file=sys.stderr)
-    if settings.memory == "local" and options.workers > 1:
-        print("harmony-sse: each worker has a memory of its own; to share one, use --memory redis://…", file=sys.stderr)
+    logs = log_config(options.log_level, options.log_format)
+    logging.config.dictConfig(logs)
+    _allow_more_descriptors()
+    logger.info("harmony-sse: %s:%s -> %s", options.host, options.port, options.upstream)
+    for line in _warnings(options, settings):
+        logger.warning("%s", line)
     for line in _capabilities(options, settings):
-        print(f"harmony-sse: {line}", file=sys.stderr, flush=True)
-    logs = copy.deepcopy(LOGGING_CONFIG)
-    logs["loggers"]["harmony_sse"] = {"handlers": ["default"], "level": "INFO", "propagate": False}
+        logger.info("%s", line)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
     with contextlib.ExitStack() as stack:
         if options.workers > 1 and "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
@@ -52,12 +58,40 @@ def run(options: ProxyOptions, settings: Settings) -> None:
             workers=options.workers,
             lifespan="on",
             http="h11",  # httptools drops the body of a request that offers `Upgrade: h2c`
+            h11_max_incomplete_event_size=8 * MAX_HEADER_BYTES,  # so that it is the relay that refuses them, by name
+            proxy_headers=False,  # the client's address is passed on, and no claim about it
             log_config=logs,
             access_log=False,  # a query string can hold a key
             server_header=False,  # the engine's own pass through
             date_header=False,
             timeout_graceful_shutdown=int(options.drain_timeout) + 3,
         )
+
+
+def _allow_more_descriptors() -> None:
+    """Each stream takes two, and the usual soft limit is 1,024."""
+    with contextlib.suppress(ImportError, ValueError, OSError):  # Windows has no such limit
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _warnings(options: ProxyOptions, settings: Settings) -> list[str]:
+    warnings = []
+    if settings.memory == "local" and options.workers > 1:
+        warnings.append("each worker has a memory of its own; to share one, use --memory redis://…")
+    if options.upstream_key and not _is_loopback(options.host):
+        warnings.append("the proxy listens beyond loopback, so anyone who can connect spends the upstream's key")
+    return warnings
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _check_free(host: str, port: int) -> None:
@@ -76,8 +110,8 @@ def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
         engine: Engine | None = ENGINES[settings.engine]
         about = f"engine: {settings.engine}"
     else:
-        engine, about = asyncio.run(_detect(options.upstream, settings))
-    needs_vocabulary = engine is None or engine.completions or settings.source == "completions"
+        engine, about = asyncio.run(_detect(options, settings))
+    needs_vocabulary = (engine is not None and engine.completions) or settings.source == "completions"
     problem = _vocabulary_problem() if needs_vocabulary else None
     route = _route(engine, settings, has_library=not problem)
     return [
@@ -126,8 +160,8 @@ def _resume_obstacle(engine: Engine | None, settings: Settings) -> str | None:
     return None
 
 
-async def _detect(url: str, settings: Settings) -> tuple[Engine | None, str]:
-    async with Upstream(url, None, timeout=2) as upstream:
+async def _detect(options: ProxyOptions, settings: Settings) -> tuple[Engine | None, str]:
+    async with Upstream(options.upstream, options.upstream_key, 2, options.tls()) as upstream:
         status, listing = await upstream.ask("models")
     models = models_in(listing) if status == 200 else {}
     if not models and status != 404:

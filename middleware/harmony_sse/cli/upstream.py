@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ssl
 from typing import Self
 
 from starlette.types import ASGIApp
@@ -16,8 +17,8 @@ MAX_ANSWER = 16 << 20
 
 
 class Upstream:
-    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        self.relay = Relay(url, timeout, timeout)
+    def __init__(self, url: str, api_key: str | None, timeout: float, tls: ssl.SSLContext | None = None) -> None:
+        self.relay = Relay(url, timeout, timeout, tls=tls)
         self._timeout = timeout
         self._headers = [(b"authorization", f"Bearer {api_key.strip()}".encode())] if api_key else []
 

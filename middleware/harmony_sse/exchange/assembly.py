@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -21,6 +21,8 @@ from ..models import Model
 from ..pipeline.parts import Parts, Setup
 from ..pipeline.reply import Reply
 from ..pipeline.usage import Usage
+from ..reporting.account import Caller
+from ..reporting.reporter import Reporter
 from ..request.format import RequestFormat
 from ..request.options import Options
 from ..request.plan import Plan
@@ -37,35 +39,17 @@ from .counting import count_tokens
 from .courses import Course, Courses
 from .discovery import MAX_WAIT, Discovery
 from .host import is_next_to_engine
+from .job import Count, Job
 from .lessons import Lessons, Target
 from .library import Libraries
-from .messages import header
-from .reporter import Reporter
+from .messages import REQUEST_ID, header
+from .paths import deployment_in
 from .sniffer import RouteSniffer, Sniffer
 
 T = TypeVar("T")
 
 _FIELD_HEADER = "X-Harmony-Reasoning-Field"
 _LARGE = 256 << 10  # bytes; a larger request is worked on in a thread
-
-
-class Job(NamedTuple):
-    """All that is needed to serve one request on one course."""
-
-    wire: Wire
-    target: Target
-    plan: Plan
-    first: Prepared
-    reply: Reply
-    sniffer: Sniffer | None  # for a request that only its response can make ours
-    visit: Visit | None
-    other_course: Callable[[Complaint], Awaitable[Job | None]] | None  # for when the upstream turns it away
-
-
-class Count(NamedTuple):
-    """The answer to a request that only wants to know the size of its prompt."""
-
-    tokens: int
 
 
 class _Case(NamedTuple):
@@ -77,6 +61,7 @@ class _Case(NamedTuple):
     is_claimed: bool
     courses: Courses
     visit: Visit | None
+    caller: Caller
     deadline: float  # of the wait for the vocabulary
 
 
@@ -86,23 +71,28 @@ class Assembly:
         self._app = app
         self._settings = settings
         self._lessons = lessons
+        self._reporter = reporter
         self._discovery = Discovery(app, settings, reporter)
         has_memory = settings.memory != "off" and settings.mode == "repair"
         self._memory = Memory(settings, reporter) if has_memory else None
 
     async def job_for(self, wire: Wire, body: Body, scope: Scope) -> Job | Count | None:
         """None for a request that is not ours to touch, such as one that is not JSON."""
-        deadline = monotonic() + MAX_WAIT
+        read_at = monotonic()
+        deadline = read_at + MAX_WAIT
         request = await _work(len(body.data) > _LARGE, body.parse)
-        use = self._use_of_bridge(wire, request)
-        if request is None or (wire.marked_by and wire.marked_by not in request):
+        if not all(key in (request or ()) for key in wire.marks_at(scope["path"])):
             return None
-        if wire.native is None and use is Use.OFF:
+        use = self._use_of_bridge(wire, request)
+        if request is None or (wire.native is None and use is Use.OFF):
+            self._reporter.count_unprotected("not_json" if request is None else "own_route")
             return None
         name = as_text(request.get("model"))
         model = await self._discovery.model(name, scope, wire, deadline)
-        is_claimed = self._settings.claims(name, *model.names)
-        if not is_claimed and wire.native is None:
+        deployment = deployment_in(scope["path"])
+        is_claimed = self._settings.claims(name, deployment, *model.names)
+        if not is_claimed and (wire.native is None or body.is_compressed):
+            self._reporter.count_unprotected("not_claimed")
             return None
         if wire.count_field:
             return await self._count(wire, scope, request, model, deadline)
@@ -110,7 +100,9 @@ class Assembly:
         use = use if is_claimed else Use.OFF
         context = Context(model.engine, await _references(wire, request, visit) if use is not Use.OFF else None)
         courses = Courses(wire, body.data, use, context)
-        case = _Case(dict(scope), name, model, is_claimed, courses, visit, deadline)
+        request_id = header(scope["headers"], REQUEST_ID).decode("latin-1")
+        caller = Caller(name or deployment or next(iter(model.names), ""), request_id, read_at)
+        case = _Case(dict(scope), name, model, is_claimed, courses, visit, caller, deadline)
         course = await _work(len(body.data) > _LARGE or bool(context.recalled), partial(courses.first, request))
         job = await self._job(case, course)
         if courses.use is Use.OFF:
@@ -158,7 +150,7 @@ class Assembly:
         sniffer = None
         if not options.is_claimed_by_name:
             sniffer = (RouteSniffer if is_unread else Sniffer)(upstream.peeker(), settings.max_body_bytes)
-        return Job(wire, target, plan, first, reply, sniffer, case.visit, None)
+        return Job(wire, target, plan, first, reply, sniffer, case.visit, case.caller, None)
 
     async def _plan(self, case: _Case, target: Target, body: bytes, format: RequestFormat, options: Options) -> Plan:
         engine = case.model.engine

@@ -10,12 +10,13 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
+from time import monotonic
 
 import anyio
 import anyio.lowlevel
 from starlette.types import ASGIApp, Message, Scope
 
-from ..base.errors import Refusal
+from ..base.errors import Failure, Refusal
 from ..base.upstream_errors import failure_of
 from ..pipeline.reply import Reply
 from ..pipeline.templates import Splice
@@ -34,10 +35,20 @@ class _Phase(Enum):
     PASSING = auto()
 
 
+class _Pulse(Enum):
+    STILL = auto()
+    STIRRED = auto()  # the app has sent something since it was last asked
+    SENDING = auto()  # it waits for the client, so it is not the one that is silent
+
+
+_STIRRED = _Pulse.STIRRED  # a global is quicker to look up, which each event does
+_SENDING = _Pulse.SENDING
+
+
 class Attempt:
     __slots__ = (
-        "_body", "_client", "_disconnect", "_has_returned", "_is_flowing", "_on_news", "_phase", "_reply", "_scope",
-        "_splice", "bug", "exception", "response",
+        "_body", "_client", "_disconnect", "_has_returned", "_is_flowing", "_on_news", "_phase", "_pulse", "_reply",
+        "_scope", "_splice", "bug", "exception", "first_read_seconds", "response",
     )  # fmt: skip
 
     def __init__(
@@ -47,6 +58,8 @@ class Attempt:
         self.response = response
         self.exception: Exception | None = None  # what the app raised
         self.bug: Exception | None = None  # what we raised
+        self.first_read_seconds: float | None = None  # that the first bytes of the body took here
+        self._pulse = _Pulse.STIRRED
         self._client = client
         self._reply = reply
         self._body: bytes | None = None
@@ -89,6 +102,22 @@ class Attempt:
         if not self.response.ending:
             await self._write(self.response.conclude(self.exception))
 
+    def has_stirred(self) -> bool:
+        """Since this was last asked."""
+        pulse = self._pulse
+        if pulse is _STIRRED:
+            self._pulse = _Pulse.STILL
+        return pulse is not _Pulse.STILL
+
+    def give_up(self, failure: Failure) -> None:
+        self._splice = None
+        self._reply.fail(failure)
+        self.stop()
+
+    def fail_with(self, bug: Exception) -> None:
+        self.bug = bug
+        self.stop()
+
     def let_pass(self) -> None:
         self._phase = _Phase.PASSING
 
@@ -126,9 +155,9 @@ class Attempt:
                     await self._pass_on(out)
                     return
         except Exception as bug:
-            self.bug = bug
-            self.stop()
+            self.fail_with(bug)
             return
+        self._pulse = _SENDING
         try:
             if out is body:
                 await self._client.send(message)
@@ -137,23 +166,35 @@ class Attempt:
         except OSError:
             self._client.leave()
             self.stop()
+        self._pulse = _STIRRED
 
     async def _read(self, message: Message) -> None:
         if self._phase is _Phase.STOPPED:
             await self._cancel()
         elif not self.response.has_ended:
-            await self._pass_on(self.response.read(message))
+            began = monotonic()
+            out = self.response.read(message)
+            if self.first_read_seconds is None and message.get("body"):
+                self.first_read_seconds = monotonic() - began
+            await self._pass_on(out)
 
     async def _pass_on(self, out: bytes) -> None:
         response = self.response
+        self._pulse = _SENDING
         await self._write(out)
+        self._pulse = _STIRRED
         if response.has_said_all or response.has_ended or self._client.gone:
             # The app is about to be told to stop, which must not cut off the ending for a slow client.
             with anyio.CancelScope(shield=True):
                 await self._after_last_word()
-        elif response.is_plain_stream and self._client.started and self._phase is not _Phase.STOPPED:
+        elif self._may_flow:
             self._is_flowing = True
             self._splice = self._reply.splice
+
+    @property
+    def _may_flow(self) -> bool:
+        has_begun = self._client.started and self.first_read_seconds is not None
+        return has_begun and self.response.is_plain_stream and self._phase is not _Phase.STOPPED
 
     async def _write(self, out: bytes) -> None:
         client = self._client

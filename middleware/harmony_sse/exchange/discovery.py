@@ -13,12 +13,12 @@ from starlette.types import ASGIApp, Scope
 from ..base.codec import load_object
 from ..engines import ENGINES, GENERIC, Engine
 from ..models import Model, models_in
+from ..reporting.reporter import Reporter
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
 from ..wires.wire import Wire
 from .background import Background
 from .messages import ABOUT_BODY, fetch, sibling, without
-from .reporter import Reporter
 
 MAX_WAIT = 2.0  # seconds, for the look-up and the vocabulary together
 _QUICK = 0.25  # a look-up that fails more slowly than this is not waited for again

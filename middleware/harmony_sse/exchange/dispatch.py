@@ -8,16 +8,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..base.codec import dumps
 from ..base.errors import Failure, LimitExceeded, Refusal
+from ..reporting.reporter import Reporter
 from ..settings import Settings
 from ..wires.wire import Wire
-from .assembly import Assembly, Count, Job
-from .body import Body, TooCostly
+from .assembly import Assembly
+from .body import Body, Room, TooCostly
 from .budget import RetryBudget
 from .client import Client
 from .exchange import BUG, Exchange, Shared
+from .job import Count, Job
 from .lessons import Lessons
 from .observer import Observer
-from .reporter import Reporter
+from .ticker import Ticker
 
 
 class Dispatcher:
@@ -25,26 +27,35 @@ class Dispatcher:
         reporter = Reporter(settings)
         lessons = Lessons(reporter)
         self.assembly = Assembly(app, settings, lessons, reporter)
-        self._shared = Shared(app, settings, lessons, RetryBudget(settings.retry_budget), reporter)
+        self._shared = Shared(app, settings, lessons, RetryBudget(settings.retry_budget), reporter, Ticker(settings))
+        self._room = Room(settings.max_total_body_bytes)
 
     async def serve(self, wire: Wire, scope: Scope, receive: Receive, send: Send) -> None:
+        body = Body(receive, self._room)
+        try:
+            await self._serve(wire, body, scope, receive, send)
+        finally:
+            body.close()
+
+    async def _serve(self, wire: Wire, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
         shared = self._shared
         is_observing = shared.settings.mode == "observe"
-        body = Body(receive)
         job: Job | Count | None = None
         try:
             if not await body.read(scope, shared.settings.max_body_bytes):
                 return
             job = await self.assembly.job_for(wire, body, scope)
         except TooCostly as reason:
-            shared.reporter.warn_once(f"a request went on unprotected, because {reason}")
+            self._note_too_large(str(reason))
         except Exception as error:
             failure = self._failure_of(error)
-            if wire.marked_by and not body.is_whole:  # it may be of another kind, which no limit of ours is for
-                shared.reporter.warn_once(f"a request to /{wire.route} went on unprotected, as it is too large")
-            elif not is_observing:
+            # No limit of ours is for a request of another kind.
+            may_be_refused = not is_observing and (body.is_whole or not wire.marks_at(scope["path"]))
+            if may_be_refused:
                 await Client(send, wire.error_body).refuse(failure)
                 return
+            if not body.is_whole:
+                self._note_too_large("it is over max_body_bytes, or max_total_body_bytes was used up")
         if job is None:
             await shared.app(scope, body.replay, send)
         elif isinstance(job, Count):
@@ -53,6 +64,10 @@ class Dispatcher:
             await Observer(job, shared.reporter).watch(shared.app, scope, body.replay, send)
         else:
             await Exchange(shared, job, scope, send).run(receive)
+
+    def _note_too_large(self, reason: str) -> None:
+        self._shared.reporter.count_unprotected("too_large")
+        self._shared.reporter.warn_once(f"a request went on unprotected, because {reason}")
 
     def _failure_of(self, error: Exception) -> Failure:
         if isinstance(error, LimitExceeded):

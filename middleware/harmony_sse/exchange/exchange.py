@@ -22,24 +22,27 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ..base.errors import Failure, Refusal
 from ..base.upstream_errors import refusal_in
 from ..harmony.ending import Ending
-from ..repairs import Outcome
+from ..reporting.account import Account, Verdict
+from ..reporting.reporter import Reporter
+from ..reporting.tape import taped
 from ..request.refusals import Complaint
 from ..request.upstream_request import Prepared
 from ..settings import Settings
 from .allowance import Allowance
-from .assembly import Job
 from .attempt import Attempt
 from .background import Background, in_thread
 from .budget import RetryBudget
 from .client import Client
 from .handover import Handover
+from .job import Job
 from .learner import Learner
 from .lessons import Lessons
-from .messages import Scopes
+from .messages import REPEAT, Scopes
 from .pass_through import PassThrough
 from .recovery import Recovery
-from .reporter import Reporter, describe, outcome_of
 from .response import Response
+from .silence import Silence
+from .ticker import Ticker
 
 BUG = Failure("harmony-sse failed while repairing this response; the server's log has the cause", "internal_error", 500)
 _UNREADABLE = Failure("the upstream gave no response that could be read", "upstream_error")
@@ -54,6 +57,7 @@ class Shared:
     lessons: Lessons
     budget: RetryBudget
     reporter: Reporter
+    ticker: Ticker
 
 
 class _Phase(Enum):
@@ -68,7 +72,8 @@ class Exchange:
         self._job = job
         self._client = Client(send, job.wire.error_body)
         self._scopes = Scopes(scope, job.wire)
-        self._learner = Learner(job, shared.lessons, shared.reporter)
+        self._account = Account(shared.reporter, job.caller)
+        self._silence = Silence(self._client, shared.settings)
         self._phase = _Phase.OPENING
         self._attempt: Attempt | None = None
         self._handover: Handover | None = None
@@ -79,15 +84,27 @@ class Exchange:
         self._unhandled: Exception | None = None
         self._callback: Awaitable[object] | None = None
 
+    @property
+    def _learner(self) -> Learner:
+        shared = self._shared
+        return Learner(self._job, shared.lessons, shared.reporter, shared.app, self._scopes)
+
     async def run(self, receive: Receive) -> None:
         watcher = Background(partial(self._watch, receive))
+        if self._job.reply.streaming:
+            self._shared.ticker.add(self._tick)
+        self._account.note_stream(is_open=self._job.reply.streaming and not self._job.sniffer)
         try:
             await self._try(self._job.first)
         finally:
+            self._account.note_stream(is_open=False)
             # A cycle would keep the request until a full collection.
             self._attempt = None
             self._handover = None
-            await watcher.stop()
+            try:
+                await self._shared.ticker.discard(self._tick)
+            finally:  # a request that is being cancelled may not get past that
+                await watcher.stop()
         if self._callback:
             await self._callback
         if self._unhandled:
@@ -97,22 +114,31 @@ class Exchange:
         if await self._client.disconnects(receive) and self._attempt:
             self._attempt.stop()
 
+    def _tick(self, seconds: float) -> None:
+        if self._attempt and self._phase is not _Phase.FINISHED:
+            self._silence.tick(seconds, self._attempt, self._job.reply)
+
     async def _try(self, prepared: Prepared) -> None:
         reply = self._job.reply
         request = prepared.request
+        is_repeat = self._attempt is not None
         if not request.step:
+            self._account.note_first_request()
             self._allowance = Allowance(self._job.plan, request, self._shared.budget)
         response = Response(reply, request, self._allowance.reserve)
         attempt = self._attempt = Attempt(self._client, reply, response, self._on_news)
         handover = self._handover = Handover(partial(self._decide_safely, attempt))
-        app = self._shared.app
+        app = taped(self._shared.app, self._account.tape, request)
         if self._job.sniffer and not request.step:
             app = PassThrough(app, attempt, self._client, reply, self._job.sniffer)
             scope = self._scopes.original()
         else:
             scope = self._scopes.for_request(request.route, prepared.size)
+        if is_repeat:
+            scope[REPEAT] = request.step or "stand_in"
         try:
-            await attempt.run(app, scope, prepared)
+            with self._account.span_for(request.step):
+                await attempt.run(app, scope, prepared)
             await handover.app_has_returned()
         finally:
             await handover.close()
@@ -123,7 +149,7 @@ class Exchange:
         """A final ending goes out at once, without waiting for the app to return."""
         ending = attempt.response.ending
         if self._phase is _Phase.OPENING and ending and not ending.recoverable:
-            self._accept(attempt.response)
+            self._accept(attempt)
             await self._finish(ending)
         elif self._phase is _Phase.RECOVERING and ending and ending.good:
             await self._finish(ending)
@@ -144,7 +170,8 @@ class Exchange:
     async def _decide(self, attempt: Attempt) -> None:
         if attempt.bug:
             raise attempt.bug
-        if attempt.is_passing:
+        if attempt.is_passing and self._job.sniffer:
+            self._shared.reporter.count_unprotected(self._job.sniffer.reason)
             return
         response = attempt.response
         if not self._client.gone:
@@ -156,7 +183,7 @@ class Exchange:
             else:
                 await self._after_opening(attempt)
         if self._client.gone:
-            self._report("disconnected")
+            self._report(Verdict("disconnected"))
         await self._end_stream()
 
     async def _after_opening(self, attempt: Attempt) -> None:
@@ -164,7 +191,10 @@ class Exchange:
         if response.ending is None:
             await self._after_refusal(attempt)
             return
-        self._accept(response)
+        self._accept(attempt)
+        if response.ending.recoverable:
+            self._account.note_failed_turn(response.ending)
+            self._learner.note_failed_turn()
         self._phase = _Phase.RECOVERING
         self._recovery = Recovery(self._job.plan, self._job.reply, response.ending, self._allowance)
         await self._recover(self._recovery)
@@ -180,8 +210,8 @@ class Exchange:
             return
         self._shared.budget.note_request()
         response = self._refusal or response
-        if response.status >= 500 or attempt.exception:
-            self._report("error")
+        if failure := response.fault_of_upstream(attempt.exception):
+            self._report(Verdict("error", failure))
         is_in_another_format = response.status == 200 and self._job.reply.parts.is_bridged
         if response.is_buffered and not is_in_another_format:
             await self._pass_refusal(response)
@@ -208,7 +238,6 @@ class Exchange:
         if job.reply.parts.is_bridged and not complaint.lacks_the_route:
             self._refusal = response
         self._job = other
-        self._learner = Learner(other, self._shared.lessons, self._shared.reporter)
         return other.first
 
     async def _after_recovery(self, response: Response, recovery: Recovery) -> None:
@@ -220,8 +249,10 @@ class Exchange:
         recovery.note_result(response.ending)
         await self._recover(recovery)
 
-    def _accept(self, response: Response) -> None:
+    def _accept(self, attempt: Attempt) -> None:
         """The upstream has given a turn for this request."""
+        response = attempt.response
+        self._account.note_first_output(attempt.first_read_seconds or 0.0)
         self._first = response
         self._shared.budget.note_request()
         self._learner.note_first_turn(response.request)
@@ -239,7 +270,7 @@ class Exchange:
         reply = self._job.reply
         client = self._client
         body, final = reply.finish(ending)
-        self._report(outcome_of(ending, final))
+        self._report(Verdict.of(ending, final))
         if self._job.visit:  # before the ending goes out, as the client's next request may follow at once
             await self._job.visit.keep(reply.setup.notes)
         first = self._first
@@ -261,17 +292,18 @@ class Exchange:
         client = self._client
         if self._phase is not _Phase.FINISHED and client.started:
             await client.write(self._job.reply.abort(failure))
-        self._report("error")
+        self._report(Verdict("error", failure))
         await (self._end_stream() if client.started else client.refuse(failure))
 
-    def _report(self, outcome: Outcome) -> None:
+    def _report(self, verdict: Verdict) -> None:
         if self._phase is _Phase.FINISHED:
             return
         self._phase = _Phase.FINISHED
         recovery = self._recovery
-        taken = recovery.steps_taken(recovered=outcome == "healthy") if recovery else []
+        taken = recovery.steps_taken(recovered=verdict.outcome == "healthy") if recovery else []
         extra_tokens = recovery.extra_tokens if recovery else 0
-        self._callback = self._shared.reporter.report(describe(self._job.reply, outcome, taken, extra_tokens))
+        self._account.note_response_headers(self._client.headers)
+        self._callback = self._account.close(self._job.reply, verdict, taken, extra_tokens)
 
 
 def _complaint_in(response: Response) -> Complaint:

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from ..request.refusals import Lesson
+from starlette.types import ASGIApp
+
+from ..engines import GENERIC
+from ..reporting.reporter import Reporter
+from ..request.refusals import NO_SUCH_ROUTE, Lesson
 from ..request.upstream_request import COMPLETIONS, UpstreamRequest
-from .assembly import Job
+from .host import lacks_route
+from .job import Job
 from .lessons import Lessons
-from .reporter import Reporter
+from .messages import Scopes
 
 _NO_TOKENS = "{engine} returned no token ids, so text that its parser drops is lost"
-_USE_COMPLETIONS = ": set source=completions (--source completions, or HARMONY_SSE_SOURCE=completions)"
+_USE_COMPLETIONS = (
+    ": set source=completions (--source completions, or HARMONY_SSE_SOURCE=completions), "
+    "or, if the upstream is a gateway, move harmony-sse next to the engine"
+)
+_IN_A_GATEWAY = (
+    "the upstream gives no token ids and has no /v1/completions, so most broken turns cannot be mended here. If it is "
+    "a gateway, move harmony-sse next to the engine: run `harmony-sse serve` between the two, or mount it in the engine"
+)
 _FELL_BACK = (
     "{engine} answered {answer} on /v1/completions, so a request went to its chat route, whose parser can lose text; "
     "`harmony-sse doctor` shows the engine's reason"
@@ -17,9 +29,11 @@ _FELL_BACK = (
 
 
 class Learner:
-    __slots__ = ("_job", "_lessons", "_reporter")
+    __slots__ = ("_app", "_job", "_lessons", "_reporter", "_scopes")
 
-    def __init__(self, job: Job, lessons: Lessons, reporter: Reporter) -> None:
+    def __init__(self, job: Job, lessons: Lessons, reporter: Reporter, app: ASGIApp, scopes: Scopes) -> None:
+        self._app = app
+        self._scopes = scopes
         self._job = job
         self._lessons = lessons
         self._reporter = reporter
@@ -29,6 +43,8 @@ class Learner:
         target = self._job.target
         if request.context and request.route == COMPLETIONS and status == 200:
             self._lessons.learn_context(target, request.context)
+        if request.route == COMPLETIONS and status in NO_SUCH_ROUTE and request.step and not request.continues_ids:
+            self._reporter.warn_once(_IN_A_GATEWAY)
         # A failure of our own choice counts only once the chat route has shown that the engine is up.
         if request.route == COMPLETIONS and not request.is_our_choice:
             self._lessons.note_completions(target, status)
@@ -42,6 +58,33 @@ class Learner:
             self._lessons.note_completions(self._job.target, 200)
         if request.hides_ids:
             self._note_tap(request, has_failed=self._job.reply.lacks_ids)
+        self._note_protection(request)
+
+    def note_failed_turn(self) -> None:
+        """An engine that is not known may be a gateway too."""
+        if self._job.plan.model.engine is GENERIC and self._lacks_completions:
+            self._reporter.warn_once(_IN_A_GATEWAY)
+
+    @property
+    def _lacks_completions(self) -> bool:
+        return Lesson.COMPLETIONS in self._job.plan.ways.lessons or lacks_route(
+            self._app, self._scopes.beside(COMPLETIONS)
+        )
+
+    def _note_protection(self, request: UpstreamRequest) -> None:
+        """Only a request that could have had a step says whether that is on."""
+        ways = self._job.plan.ways
+        name = ways.engine.name
+        lacks_ids = self._job.reply.lacks_ids
+        if ways.is_fit_for_tap:
+            self._reporter.note_protection(name, "tap", is_on=request.tap is not None and not lacks_ids)
+        if ways.is_fit_for_completions:
+            self._reporter.note_protection(name, "resume", is_on=request.may_resume)
+        if lacks_ids and request.route != COMPLETIONS:
+            self._reporter.count_unprotected("no_token_ids")
+        elif request.tap is None and request.route != COMPLETIONS and ways.settings.tap and ways.engine.tap:
+            lacks_library = ways.is_fit_for_tap and ways.engine.completions and not ways.has_library
+            self._reporter.count_unprotected("no_vocabulary" if lacks_library else "no_tap")
 
     def _note_fallback(self, status: int) -> None:
         target = self._job.target
@@ -57,7 +100,9 @@ class Learner:
             self._lessons.doubt(target, Lesson.NO_IDS)
         if not has_failed or request.route == COMPLETIONS:
             return
-        if ways.would_use_completions_without_ids:
+        if ways.engine.completions and self._lacks_completions:
+            self._reporter.warn_once(_IN_A_GATEWAY)
+        elif ways.would_use_completions_without_ids:
             self._lessons.learn(target, Lesson.NO_IDS)
         elif ways.settings.source != "completions":
             cure = _USE_COMPLETIONS if ways.engine.completions else ""

@@ -8,8 +8,8 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from ..models import Model
+from ..reporting.reporter import Reporter
 from ..request.refusals import Lesson
-from .reporter import Reporter
 
 _SECONDS = 600
 _LASTING = (Lesson.NO_IDS,)  # to learn it again could cost a turn

@@ -17,9 +17,9 @@ import anyio
 from ..engines import ENGINES, Engine
 from ..harmony.markers import FIRST_SPECIAL_ID
 from ..harmony.tokens import NO_TEXT, Vocabulary
+from ..reporting.reporter import Reporter
 from ..request.prompt import Library
 from ..settings import Settings
-from .reporter import Reporter
 
 NO_LIBRARY = "the Harmony library is not installed: install harmony-sse's extra `harmony` (openai-harmony)"
 NO_VOCABULARY = (
@@ -82,7 +82,8 @@ class Libraries:
     def warm_up(self) -> None:
         """Loading the vocabulary holds the GIL for a moment, which is best spent before any stream is open."""
         named = ENGINES.get(self._settings.engine)
-        if self._is_wanted(named is None or named.completions) and is_local():
+        # An engine that is not named shows that it can use the library by having imported it.
+        if self._is_wanted(named.completions if named else "openai_harmony" in sys.modules) and is_local():
             self._loader.start()
 
     async def library(self, engine: Engine, deadline: float) -> Library | None:

@@ -18,6 +18,8 @@ ABOUT_BODY = (
     b"content-length", b"content-encoding", b"transfer-encoding", b"content-md5", b"digest", b"content-digest",
     b"etag", b"expect",
 )  # fmt: skip
+REQUEST_ID = b"x-request-id"
+REPEAT = "harmony_sse.repeat"  # in the scope of each request but the first that one client request causes
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
 
@@ -44,7 +46,7 @@ def with_json_body(headers: Iterable[tuple[bytes, bytes]], size: int) -> Headers
 
 def _request_headers(headers: Headers, size: int) -> Headers:
     """The client's, made true of a body of that size, and accepting only the encodings that can be read here."""
-    if header(headers, b"content-length") != b"%d" % size:
+    if header(headers, b"content-length") != b"%d" % size or header(headers, b"content-encoding"):
         headers = with_json_body(headers, size)
     offered = [part.partition(b";")[0].strip() for part in header(headers, b"accept-encoding").split(b",")]
     if all(name in (b"", b"identity", *READABLE) for name in offered):
@@ -78,6 +80,9 @@ class Scopes:
         self._pristine = dict(scope)
         self._wire = wire
 
+    def beside(self, route: str) -> Scope:
+        return sibling(self._pristine, self._wire, route)
+
     def original(self) -> Scope:
         scope = self._own or dict(self._pristine)
         self._own = None
@@ -85,7 +90,7 @@ class Scopes:
 
     def for_request(self, route: str, size: int) -> Scope:
         is_own = self._wire.path_end_for(route) == self._wire.route
-        scope = self.original() if is_own else sibling(self._pristine, self._wire, route)
+        scope = self.original() if is_own else self.beside(route)
         scope["headers"] = _request_headers(scope["headers"], size)
         return scope
 

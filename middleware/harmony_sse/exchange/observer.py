@@ -10,20 +10,23 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..base.errors import Refusal
-from ..repairs import Outcome, Repair
-from .assembly import Job
-from .reporter import Reporter, describe, outcome_of
+from ..repairs import Repair
+from ..reporting.account import Account, Verdict
+from ..reporting.reporter import Reporter
+from ..reporting.tape import taped
+from .job import Job
 from .response import Response
-from .sniffer import Verdict
+from .sniffer import Owner
 
 
 class Observer:
     def __init__(self, job: Job, reporter: Reporter) -> None:
         self._reply = job.reply
         self._reporter = reporter
+        self._account = Account(reporter, job.caller)
         # The request goes as it came. What would have been changed in it still counts as a repair.
-        sent = job.first.request.as_observed()
-        self._response: Response | None = Response(job.reply, sent)  # None once there is no more to learn
+        self._request = job.first.request.as_observed()
+        self._response: Response | None = Response(job.reply, self._request)  # None once it has no more to say
         self._sniffer = job.sniffer
         self._is_ending = False  # a disconnect from here on only says that the response is complete
         self._callback: Awaitable[object] | None = None
@@ -32,7 +35,7 @@ class Observer:
         async def watched_receive() -> Message:
             message = await receive()
             if message["type"] == "http.disconnect" and not self._is_ending:
-                self._report("disconnected")
+                self._report(Verdict("disconnected"))
             return message
 
         async def watched_send(message: Message) -> None:
@@ -40,20 +43,29 @@ class Observer:
             try:
                 await send(message)
             except OSError:
-                self._report("disconnected")
+                self._report(Verdict("disconnected"))
                 raise
             self._safely(lambda response: self._read(response, message))
 
         raised: Exception | None = None
+        self._begin()
         try:
-            await app(scope, watched_receive, watched_send)
+            await taped(app, self._account.tape, self._request)(scope, watched_receive, watched_send)
         except Exception as exception:
             raised = exception
             raise
         finally:
             self._safely(lambda response: self._conclude(response, raised))
+            self._account.note_stream(is_open=False)
             if self._callback:
                 await self._callback
+
+    def _begin(self) -> None:
+        self._account.note_first_request()
+        if self._sniffer is None:
+            self._account.note_stream(is_open=self._reply.streaming)
+            self._reporter.note_protection(self._reply.setup.model.engine.name, "tap", is_on=False)
+            self._reporter.note_protection(self._reply.setup.model.engine.name, "resume", is_on=False)
 
     def _safely(self, step: Callable[[Response], None]) -> None:
         """Past a limit, or after a bug, the response is no longer observed."""
@@ -76,10 +88,11 @@ class Observer:
         sniffer = self._sniffer
         if sniffer is None:
             return [message]
-        verdict = sniffer.read(message)
-        if verdict is Verdict.NOT_OURS:
+        owner = sniffer.read(message)
+        if owner is Owner.NOT_OURS:
+            self._reporter.count_unprotected(sniffer.reason)
             self._response = None
-        if verdict is not Verdict.OURS:
+        if owner is not Owner.OURS:
             return []
         self._sniffer = None
         return [sniffer.start, sniffer.take_held(more=bool(message.get("more_body")))]
@@ -90,17 +103,18 @@ class Observer:
         response.conclude(exception)
         ending = response.ending
         if ending is None:
-            if response.status >= 500 or exception:
-                self._report("error")
+            if failure := response.fault_of_upstream(exception):
+                self._report(Verdict("error", failure))
         elif not ending.failure or ending.failure.code != "limit_exceeded":
             setup = self._reply.setup
             if setup.options.stop_strings and (ending.stop_string or ending.is_fallback):
                 setup.repairs.add(Repair.STOP_STRING)  # the engine has applied it, as it was sent them
             _, final = self._reply.finish(ending)  # some repairs show only in writing the end
-            self._report(outcome_of(ending, final))
+            self._report(Verdict.of(ending, final))
         self._response = None
 
-    def _report(self, outcome: Outcome) -> None:
+    def _report(self, verdict: Verdict) -> None:
         if self._response and not self._sniffer:
+            self._account.note_response_headers(self._response.headers)
             self._response = None
-            self._callback = self._reporter.report(describe(self._reply, outcome))
+            self._callback = self._account.close(self._reply, verdict)

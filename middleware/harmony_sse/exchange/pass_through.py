@@ -10,7 +10,7 @@ from ..pipeline.reply import Reply
 from .attempt import Attempt
 from .client import Client
 from .messages import header
-from .sniffer import Sniffer, Verdict
+from .sniffer import Owner, Sniffer
 
 _MAX_REMEMBERED = 1 << 16
 
@@ -46,10 +46,10 @@ class PassThrough:
             await self._client.send(message)
             return
         more = is_start or bool(message.get("more_body"))
-        verdict = self._sniffer.read(message)
-        if verdict is Verdict.OURS:
+        owner = self._sniffer.read(message)
+        if owner is Owner.OURS:
             await self._claim(more=more)
-        elif verdict is Verdict.NOT_OURS:
+        elif owner is Owner.NOT_OURS:
             await self._let_pass(more=more)
         elif is_start:
             await self._pass_start()

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from starlette.types import Message
 
 from ..base.errors import TIMED_OUT, Failure, LimitExceeded, Refusal
-from ..base.upstream_errors import failure_of, is_about, parse_failure_in
+from ..base.upstream_errors import failure_of, is_about, parse_failure_in, refusal_in
 from ..harmony.ending import Ending
 from ..pipeline.generation import MayCancel
 from ..pipeline.reply import Reply
@@ -96,6 +96,14 @@ class Response:
             return body == self.body
         has_openai_shape = bool(failure.original) and b'"error"' in self.body[:64]
         return self.status >= 400 and has_openai_shape
+
+    def fault_of_upstream(self, exception: Exception | None) -> Failure | None:
+        """For a response that is no turn. None where it only refuses the request."""
+        if self.status >= 500 and self.is_buffered:
+            return refusal_in(self.status, self.body)
+        if exception:
+            return failure_of(exception)
+        return _CUT_OFF if self.status >= 500 else None
 
     def read(self, message: Message) -> bytes:
         """What the client's stream gets for a message of the app's."""

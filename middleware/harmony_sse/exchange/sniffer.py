@@ -10,6 +10,7 @@ from ..base.codec import load_object
 from ..base.errors import Refusal
 from ..base.sse import Framer, data_of
 from ..harmony.markers import HEADER_MARKERS, PATIENCE
+from ..reporting.metrics import Unprotected
 from ..request.refusals import NO_SUCH_ROUTE
 from ..wires.wire import Peeker
 from .inflate import READABLE, Inflater
@@ -18,7 +19,7 @@ from .messages import header, is_event_stream
 _MAX_HELD = 1 << 20  # bytes; a stream with no text by then is left alone
 
 
-class Verdict(Enum):
+class Owner(Enum):
     UNKNOWN = auto()
     OURS = auto()
     NOT_OURS = auto()
@@ -26,6 +27,8 @@ class Verdict(Enum):
 
 class Sniffer:
     """Holds the response until it is known whose it is."""
+
+    reason: Unprotected = "not_claimed"  # if it passes
 
     def __init__(self, peeker: Peeker, max_body_bytes: int) -> None:
         self.start: Message = {}
@@ -45,24 +48,24 @@ class Sniffer:
         """Whether those would need no mending if the response were claimed."""
         return self._peeker.may_pass
 
-    def read(self, message: Message) -> Verdict:
+    def read(self, message: Message) -> Owner:
         if message["type"] == "http.response.start":
             return self._start(message)
         data = bytes(message.get("body", b""))
         more = bool(message.get("more_body"))
         self.held += data
         try:
-            verdict = self._read_events(data) if self.is_stream else self._read_whole(more)
+            owner = self._read_events(data) if self.is_stream else self._read_whole(more)
         except Refusal:
-            return Verdict.NOT_OURS
-        return Verdict.NOT_OURS if verdict is Verdict.UNKNOWN and not more else verdict
+            return Owner.NOT_OURS
+        return Owner.NOT_OURS if owner is Owner.UNKNOWN and not more else owner
 
     def take_held(self, *, more: bool) -> Message:
         held = bytes(self.held)
         self.held = bytearray()
         return {"type": "http.response.body", "body": held, "more_body": more}
 
-    def _start(self, message: Message) -> Verdict:
+    def _start(self, message: Message) -> Owner:
         headers = list(message.get("headers", ()))
         self.start = {**message, "headers": headers}
         self.is_stream = is_event_stream(headers)
@@ -70,40 +73,42 @@ class Sniffer:
             is_readable = not header(headers, b"content-encoding")
         else:
             is_readable = b"json" in header(headers, b"content-type")
-        return Verdict.UNKNOWN if message["status"] == 200 and is_readable else Verdict.NOT_OURS
+        return Owner.UNKNOWN if message["status"] == 200 and is_readable else Owner.NOT_OURS
 
-    def _read_events(self, data: bytes) -> Verdict:
+    def _read_events(self, data: bytes) -> Owner:
         for event in self._framer.feed(data):
-            verdict = self._read_payload(data_of(event) or b"", whole=False)
-            if verdict is not Verdict.UNKNOWN:
-                return verdict
-        return Verdict.NOT_OURS if len(self.held) > _MAX_HELD else Verdict.UNKNOWN
+            owner = self._read_payload(data_of(event) or b"", whole=False)
+            if owner is not Owner.UNKNOWN:
+                return owner
+        return Owner.NOT_OURS if len(self.held) > _MAX_HELD else Owner.UNKNOWN
 
-    def _read_whole(self, more: bool) -> Verdict:
+    def _read_whole(self, more: bool) -> Owner:
         if len(self.held) > self._max_body_bytes:
-            return Verdict.NOT_OURS
+            return Owner.NOT_OURS
         if more:
-            return Verdict.UNKNOWN
+            return Owner.UNKNOWN
         body = bytes(self.held)
         if header(self.start["headers"], b"content-encoding").lower() in READABLE:
             body = Inflater().feed(body, self._max_body_bytes, "max_body_bytes")
         return self._read_payload(body, whole=True)
 
-    def _read_payload(self, data: bytes, *, whole: bool) -> Verdict:
+    def _read_payload(self, data: bytes, *, whole: bool) -> Owner:
         text = self._peeker.first_text(load_object(data) or {}, whole=whole)
         self._text += (text or "")[:PATIENCE]
         opening = self._text.lstrip()
         if opening.startswith(HEADER_MARKERS):
-            return Verdict.OURS
+            return Owner.OURS
         if text is None or len(self._text) >= PATIENCE:
-            return Verdict.NOT_OURS
+            return Owner.NOT_OURS
         may_become_a_marker = any(marker.startswith(opening) for marker in HEADER_MARKERS)
-        return Verdict.UNKNOWN if may_become_a_marker else Verdict.NOT_OURS
+        return Owner.UNKNOWN if may_become_a_marker else Owner.NOT_OURS
 
 
 class RouteSniffer(Sniffer):
     """For a response in a format that is not read here. It is ours only if it may say that there is no such route."""
 
-    def read(self, message: Message) -> Verdict:
+    reason = "own_route"
+
+    def read(self, message: Message) -> Owner:
         self.start = message
-        return Verdict.OURS if message.get("status") in NO_SUCH_ROUTE else Verdict.NOT_OURS
+        return Owner.OURS if message.get("status") in NO_SUCH_ROUTE else Owner.NOT_OURS

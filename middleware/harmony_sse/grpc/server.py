@@ -25,7 +25,7 @@ _CODE_OF = {
     422: _Code.INVALID_ARGUMENT, 429: _Code.RESOURCE_EXHAUSTED, 499: _Code.CANCELLED, 501: _Code.UNIMPLEMENTED,
     502: _Code.UNAVAILABLE, 503: _Code.UNAVAILABLE, 504: _Code.DEADLINE_EXCEEDED,
 }  # fmt: skip
-_PASSED_ON = ("authorization", "x-request-id", "traceparent")
+_PASSED_ON = ("authorization", "x-request-id", "traceparent", "tracestate")
 _MAX_MESSAGE_BYTES = 2**31 - 1  # gRPC holds the limit in an int32
 _MAX_DETAILS = 600  # characters; they travel percent-encoded in a header of 8 KiB
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ..base.codec import as_text, raw_members
-from ..base.errors import CUT_CONNECTION, Failure, ParseError
+from ..base.errors import CUT_CONNECTION, STALLED, Failure, ParseError
 from ..repairs import Repair
 from .delta import CallDelta, Delta
 from .markers import HEADER_MARKERS
@@ -136,6 +136,8 @@ def _unfinished_ending(reader: TurnReader, stop: StopSigns) -> Ending | None:
     turn = reader.turn
     if stop.error and stop.error.parse_error:
         return _salvage(reader, stop, stop.error.parse_error) or Ending(failure=stop.error, recoverable=True)
+    if stop.error and stop.error.code == STALLED:
+        return _salvage(reader, stop, ParseError("")) or Ending(failure=stop.error, recoverable=True)
     if _broke_off(reader, stop) and not turn.answered and not turn.has_call:
         turn.repairs.add(Repair.UNFINISHED_STREAM)
         return Ending(failure=UNFINISHED, recoverable=True)

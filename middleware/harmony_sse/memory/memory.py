@@ -14,7 +14,7 @@ from ..base.codec import Json, as_object, dumps, load_object
 from ..base.errors import LimitExceeded
 from ..exchange.background import in_thread
 from ..exchange.messages import Headers, header
-from ..exchange.reporter import Reporter
+from ..reporting.reporter import Reporter
 from ..request.recall import Key
 from ..settings import Settings
 from .stores import LocalStore, RedisStore, Store, Unavailable

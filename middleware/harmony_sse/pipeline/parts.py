@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..base.codec import Json
 from ..base.errors import Failure
+from ..base.sse import KEEP_ALIVE
 from ..harmony.ending import Ending, OnEmpty
 from ..harmony.events import Answer, Event, Reasoning
 from ..harmony.fields import Content
@@ -151,6 +152,10 @@ class Sink(ABC):
     @abstractmethod
     def abort(self, failure: Failure) -> bytes:
         """An error ending that trusts none of the state, for use after a bug."""
+
+    def keep_alive(self) -> bytes:
+        """A sign of life that changes nothing, while the upstream is silent."""
+        return KEEP_ALIVE
 
     @property
     def style(self) -> object:

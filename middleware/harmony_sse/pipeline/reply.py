@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..base.errors import Failure, LimitExceeded, Refusal
+from ..base.errors import STALLED, Failure, LimitExceeded, Refusal
 from ..harmony.ending import Ending, StopSigns, of_all_choices
 from ..repairs import Repair
 from ..request.upstream_request import Progress, UpstreamRequest
@@ -34,6 +34,7 @@ class Reply:
         self._side_filters = filters_for(parts.filters, setup)
         self._fast_path = FastPath(setup.settings.max_event_bytes)
         self._splice: Splice | None = None
+        self._has_ended = False  # for the client
         self._generation: Generation
 
     @property
@@ -157,7 +158,8 @@ class Reply:
     def fail(self, failure: Failure) -> None:
         """For a failure of our own, such as a limit."""
         self._leave_fast_path()
-        self._generation.cancel(failure)
+        lacks_only_its_usage = failure.code == STALLED and self.has_finish_reasons
+        self._generation.cancel(None if lacks_only_its_usage else failure)
         self._generation.framer.finish()
 
     def conclude(self) -> tuple[bytes, Ending]:
@@ -174,6 +176,7 @@ class Reply:
 
     def finish(self, ending: Ending) -> tuple[bytes, Ending]:
         """No other generation follows. Returns the rest of the response, and how it ends for the client."""
+        self._has_ended = True
         has_one_ending = ending.failure is not None or len(self._choices) == 1
         choices = {index: choice for index, choice in self._choices.items() if not choice.is_closed}
         lasts = {
@@ -188,7 +191,11 @@ class Reply:
         return b"".join(out) + self._sink.finish(final, self._counts()), final
 
     def abort(self, failure: Failure) -> bytes:
+        self._has_ended = True
         return self._sink.abort(failure)
+
+    def keep_alive(self) -> bytes:
+        return b"" if self._has_ended else self._sink.keep_alive()
 
     @property
     def _sink(self) -> Sink:

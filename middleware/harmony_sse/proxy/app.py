@@ -17,15 +17,22 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..base.errors import Refusal
 from ..exchange.host import Forwarder
+from ..exchange.messages import fetch, local_scope
 from ..middleware import HarmonyMiddleware
+from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
+from ..wires import wire_for
 from .options import ProxyOptions
 from .relay import Relay
 
 # Under a prefix, so that the engine's own /health and /metrics stay in reach.
 HEALTH = "/harmony-sse/health"
+READY = "/harmony-sse/ready"
 METRICS = "/harmony-sse/metrics"
+_READY_SECONDS = 2
+_MAX_LIST_BYTES = 16 << 20
 
 
 class _Routes(Forwarder):
@@ -34,7 +41,7 @@ class _Routes(Forwarder):
         self._relay = relay
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in (HEALTH, METRICS):
+        if scope["type"] == "lifespan" or scope["path"] in (HEALTH, READY, METRICS):
             await self._own(scope, receive, send)
         else:
             await self._relay(scope, receive, send)
@@ -45,17 +52,41 @@ class Proxy:
         self._options = options
         self._settings = settings
         transparent = settings.mode == "observe"
-        self._relay = Relay(options.upstream, options.connect_timeout, options.read_timeout, transparent)
-        routes = [Route(HEALTH, _health), Route(METRICS, _metrics)]
+        self._relay = Relay(
+            options.upstream,
+            options.connect_timeout,
+            options.read_timeout,
+            transparent,
+            key=options.upstream_key,
+            tls=options.tls(),
+        )
+        self._stopping = asyncio.Event()
+        routes = [Route(HEALTH, _health), Route(READY, self._ready), Route(METRICS, _metrics)]
         own = Starlette(routes=routes, lifespan=self._lifespan)
         self._app = HarmonyMiddleware(_Routes(own, self._relay), settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "")
+        if path.endswith("/") and wire_for(path[:-1]):  # the engine would redirect the client past the proxy
+            scope = {**scope, "path": path[:-1], "raw_path": scope["raw_path"].removesuffix(b"/")}
         await self._app(scope, receive, send)
+
+    async def _ready(self, request: Request) -> Response:
+        """A refusal for want of a key shows that the upstream is there."""
+        status = 504
+        with contextlib.suppress(TimeoutError, Refusal):
+            async with asyncio.timeout(_READY_SECONDS):
+                status, _ = await fetch(self._relay, local_scope("GET", "/v1/models", []), b"", _MAX_LIST_BYTES)
+        if self._stopping.is_set():
+            return JSONResponse({"status": "shutting down"}, 503)
+        if status >= 500 and status not in NO_SUCH_ROUTE:
+            return JSONResponse({"status": f"the upstream gives {status}"}, 503)
+        return JSONResponse({"status": "ok"})
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        stopping = _on_stop_signal()
+        stopping = self._stopping
+        _set_on_stop_signal(stopping)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._relay.close)
             drain = asyncio.create_task(self._drain(stopping))
@@ -83,10 +114,9 @@ def create_app() -> Proxy:
     return Proxy(ProxyOptions.load(), Settings.load())
 
 
-def _on_stop_signal() -> asyncio.Event:
+def _set_on_stop_signal(stopping: asyncio.Event) -> None:
     """uvicorn tells an app nothing until its connections have closed, so listen beside it."""
     loop = asyncio.get_running_loop()
-    stopping = asyncio.Event()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -97,7 +127,6 @@ def _on_stop_signal() -> asyncio.Event:
 
     for number in handlers:
         signal.signal(number, handle)
-    return stopping
 
 
 async def _health(request: Request) -> Response:

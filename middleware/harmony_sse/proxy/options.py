@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ssl
 from dataclasses import dataclass, fields
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,6 +20,10 @@ class ProxyOptions:
     connect_timeout: float = setting(10.0, "Seconds to connect to the upstream; 0 for no limit.")
     read_timeout: float = setting(0.0, "Seconds that the upstream may be silent; 0 for no limit.")
     drain_timeout: float = setting(25.0, "Seconds that open streams get to finish after SIGTERM.")
+    upstream_key: str = setting("", "The upstream's key, sent in place of any client's.", secret=True)
+    ca_file: str = setting("", "Certificates to trust for an https upstream, in place of the system's.")
+    log_level: str = setting("info", "The least level that is logged.", ("debug", "info", "warning", "error"))
+    log_format: str = setting("text", "The form of the log's lines.", ("text", "json"))
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -28,6 +33,15 @@ class ProxyOptions:
         if max(self.port, self.grpc_port) > 65535:
             raise ValueError("a port must be 65535 or less")
         object.__setattr__(self, "upstream", base_url(self.upstream))
+        if not (self.upstream_key.isascii() and self.upstream_key.isprintable()):
+            raise ValueError("the upstream's key holds a character that no header can")
+        self.tls()
+
+    def tls(self) -> ssl.SSLContext | None:
+        try:
+            return ssl.create_default_context(cafile=self.ca_file) if self.ca_file else None
+        except OSError as error:
+            raise ValueError(f"--ca-file cannot be read as PEM certificates: {error.strerror}") from None
 
     @classmethod
     def load(cls) -> ProxyOptions:
@@ -36,7 +50,6 @@ class ProxyOptions:
 
 
 def base_url(url: str) -> str:
-    """The URL less any `/v1`, as clients' paths bring their own."""
     try:
         parts = urlsplit(url.strip())
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -47,5 +60,5 @@ def base_url(url: str) -> str:
         raise ValueError("the upstream must be an http or https URL, such as http://127.0.0.1:8000")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("the upstream URL must hold no credentials and no query; clients send their own")
-    path = parts.path.rstrip("/").removesuffix("/v1")
+    path = parts.path.rstrip("/")
     return f"{parts.scheme}://{parts.netloc}{path}"

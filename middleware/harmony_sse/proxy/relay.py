@@ -3,38 +3,42 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+import ssl
+from collections.abc import AsyncIterator
 
 import aiohttp
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from ..base.errors import CUT_CONNECTION, TIMED_OUT, Failure, Refusal
+from ..base.errors import Failure, Refusal
 from ..exchange.client import Client
 from ..exchange.host import Forwarder
-from ..exchange.messages import Headers, header, is_event_stream, without
+from ..exchange.messages import Headers, header, is_event_stream
 from ..wires import chat, wire_for
 from ..wires.wire import Wire
+from . import failures
+from .forwarding import Destination, request_headers, response_headers
 
-_HOP_BY_HOP = (
-    b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection", b"te",
-    b"trailer", b"transfer-encoding", b"upgrade",
-)  # fmt: skip
 _READ_AHEAD = 4  # chunks of at most 128 KiB; past them, a slow client slows its upstream
 _BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
 
-_DOWN = Failure("the upstream cannot be reached", "upstream_unavailable")
-_TIMED_OUT = Failure("the upstream timed out", TIMED_OUT, 504)
-_CUT = Failure("the upstream closed the connection before its response was complete", CUT_CONNECTION)
-_SHUTTING_DOWN = Failure("the proxy is shutting down", "shutting_down", 503)
-_BAD_TARGET = Failure("the request's target must be a path", "invalid_request", 400)
-
 
 class Relay(Forwarder):
-    def __init__(self, upstream: str, connect_timeout: float, read_timeout: float, transparent: bool = False) -> None:
+    def __init__(
+        self,
+        upstream: str,
+        connect_timeout: float,
+        read_timeout: float,
+        transparent: bool = False,
+        *,
+        key: str = "",
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         """`transparent`: when the upstream cuts a stream, cut the client's too, and add no error event."""
         self._transparent = transparent
-        self._upstream = URL(upstream)
+        self._destination = Destination(upstream)
+        self._key = key
+        self._tls = tls
         self._timeout = aiohttp.ClientTimeout(
             total=None, connect=connect_timeout or None, sock_read=read_timeout or None
         )
@@ -45,18 +49,26 @@ class Relay(Forwarder):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
-        elif self._closing:
-            await Client(send).refuse(_SHUTTING_DOWN)
-        elif not scope["raw_path"].startswith(b"/"):
-            await Client(send).refuse(_BAD_TARGET)
-        else:
-            call = _Call(receive, send, wire_for(scope["path"]) or chat.WIRE, self._transparent)
-            pump = asyncio.create_task(call.pump(self._connect(), self._target(scope), scope))
-            self._open.add(pump)
-            try:
-                await call.deliver(pump)
-            finally:
-                self._open.discard(pump)
+            return
+        wire = wire_for(scope["path"]) or chat.WIRE
+        if failure := self._objection_to(scope):
+            await Client(send, wire.error_body).refuse(failure)
+            return
+        call = _Call(receive, send, wire, self._transparent)
+        url = self._destination.url_for(scope)
+        pump = asyncio.create_task(call.pump(self._connect(), scope["method"], url, request_headers(scope, self._key)))
+        self._open.add(pump)
+        try:
+            await call.deliver(pump)
+        finally:
+            self._open.discard(pump)
+
+    def _objection_to(self, scope: Scope) -> Failure | None:
+        if self._closing:
+            return failures.SHUTTING_DOWN
+        if sum(len(name) + len(value) for name, value in scope["headers"]) > failures.MAX_HEADER_BYTES:
+            return failures.LARGE_REQUEST_HEADERS
+        return None if scope["raw_path"].startswith(b"/") else failures.BAD_TARGET
 
     def cut_all(self) -> None:
         """End what is still open with an error."""
@@ -68,23 +80,18 @@ class Relay(Forwarder):
         if self._session:
             await self._session.close()
 
-    def _target(self, scope: Scope) -> URL:
-        # Built from parts and never joined, so that no request can name another host.
-        base = self._upstream
-        path = base.raw_path.rstrip("/") + scope["raw_path"].decode("latin-1")
-        query = scope["query_string"].decode("latin-1")
-        return URL.build(scheme=base.scheme, authority=base.raw_authority, path=path, query_string=query, encoded=True)
-
     def _connect(self) -> aiohttp.ClientSession:
         # Each argument overrides a default that is wrong for a proxy.
         self._session = self._session or aiohttp.ClientSession(
             # uvicorn after a 500, and llama.cpp after a stream, hang up unannounced. A request sent on such a
             # connection is lost, and could not safely be sent again. So each gets a new one.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=self._tls or True),
             timeout=self._timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            max_line_size=failures.MAX_HEADER_BYTES,
+            max_field_size=failures.MAX_HEADER_BYTES,
             read_bufsize=1 << 16,
         )
         return self._session
@@ -102,23 +109,21 @@ class _Call:
         self._room = asyncio.Semaphore(_READ_AHEAD)
         self._uploaded = asyncio.Event()
 
-    async def pump(self, session: aiohttp.ClientSession, url: URL, scope: Scope) -> Failure | None:
-        sent = without(_end_to_end(scope["headers"]), b"host", b"expect")
+    async def pump(self, session: aiohttp.ClientSession, method: str, url: URL, sent: Headers) -> Failure | None:
         headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in sent]
-        failure = _DOWN
+        has_answered = False
         try:
             body = await self._body()
-            request = session.request(scope["method"], url, headers=headers, data=body, allow_redirects=False)
-            async with request as response:
-                failure = _CUT
-                self._queue.put_nowait((response.status, _end_to_end(response.raw_headers)))
+            async with session.request(method, url, headers=headers, data=body, allow_redirects=False) as response:
+                has_answered = True
+                self._queue.put_nowait((response.status, response_headers(response.raw_headers)))
                 while data := await response.content.readany():
                     self._queue.put_nowait(data)
                     await self._room.acquire()
         except TimeoutError:
-            return _TIMED_OUT
-        except (aiohttp.ClientError, OSError):
-            return failure
+            return failures.SLOW
+        except (aiohttp.ClientError, OSError) as error:
+            return failures.CUT if has_answered else failures.before_response(error)
         return None
 
     async def deliver(self, pump: asyncio.Task[Failure | None]) -> None:
@@ -138,7 +143,7 @@ class _Call:
                     client.use_headers(headers)
                     await client.forward({"type": "http.response.start", "status": status, "headers": headers})
             if not client.gone:
-                failure = _SHUTTING_DOWN if pump.cancelled() else pump.result()
+                failure = failures.SHUTTING_DOWN if pump.cancelled() else pump.result()
                 await self._end(failure, tail)
         finally:
             watcher.cancel()
@@ -146,7 +151,7 @@ class _Call:
 
     async def _end(self, failure: Failure | None, tail: bytes) -> None:
         client = self._client
-        should_report = failure is _SHUTTING_DOWN or not self._transparent
+        should_report = failure is failures.SHUTTING_DOWN or not self._transparent
         if failure is None:
             await client.write(b"", last=True)
         elif not client.started:
@@ -189,12 +194,3 @@ class _Call:
             await self._receive()
         self._client.leave()
         pump.cancel()
-
-
-def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
-    lowered = [(name.lower(), value) for name, value in headers]
-    hop_by_hop = list(_HOP_BY_HOP)
-    for name, value in lowered:
-        if name == b"connection":
-            hop_by_hop += [word.strip().lower() for word in value.split(b",")]
-    return without(lowered, *hop_by_hop)

@@ -21,6 +21,7 @@ class Options(NamedTuple):
     forced_tools: frozenset[str] = frozenset()  # the turn has to end in a call to one of them
     wants_run_on: bool = False  # generation is to go on past the end of the turn
     wants_usage: bool = False
+    echoes_prompt: bool = False  # the output begins with some of it
     excludes_reasoning: bool = False
     reasoning_field: str = "auto"
 

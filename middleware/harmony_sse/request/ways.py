@@ -76,13 +76,23 @@ class Ways:
         """Whether to learn that the chat route sends no ids would move later requests."""
         return self._may_choose and self.engine.prefers_completions is Preference.WITHOUT_IDS
 
-    def tap_on(self, route: str) -> Tap | None:
+    @property
+    def is_fit_for_tap(self) -> bool:
+        """Whether nothing in the request stands in the way."""
         options = self.options
         # Without a Harmony grammar, an engine may make a forced call out of output that is no call in Harmony.
         may_invent_the_call = options.forces_call and not self.engine.strict_tools
+        return options.may_be_tapped and options.choices == 1 and not may_invent_the_call
+
+    @property
+    def is_fit_for_completions(self) -> bool:
+        options = self.options
+        needs_a_grammar = options.has_strict_tools and self.engine.strict_tools
+        return options.fits_completions and options.choices == 1 and not needs_a_grammar
+
+    def tap_on(self, route: str) -> Tap | None:
         is_on = self.settings.tap and self.settings.mode == "repair"
-        is_allowed = is_on and options.may_be_tapped and options.choices == 1
-        if not is_allowed or may_invent_the_call:
+        if not is_on or not self.is_fit_for_tap:
             return None
         tap = self.engine.completions_tap if route == COMPLETIONS else self.engine.tap
         return tap if self.has_library or tap is Tap.LOGPROBS else None
@@ -93,12 +103,9 @@ class Ways:
 
     @property
     def _may_use_completions(self) -> bool:
-        options = self.options
         has_the_route = self.engine.completions or self.settings.source == "completions"
-        if not has_the_route or not self.has_library or Lesson.COMPLETIONS in self.lessons:
-            return False
-        needs_a_grammar = options.has_strict_tools and self.engine.strict_tools
-        return options.fits_completions and options.choices == 1 and not needs_a_grammar
+        is_open = has_the_route and self.has_library and Lesson.COMPLETIONS not in self.lessons
+        return is_open and self.is_fit_for_completions
 
     @property
     def _may_choose(self) -> bool:

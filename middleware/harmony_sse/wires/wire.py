@@ -104,8 +104,12 @@ class Wire(NamedTuple):
     error_event_name: bytes = b""
     last_event: bytes = b""  # of every stream
     others_under: str = ""  # the folder of the upstream's other routes, where that is not this route's
-    marked_by: str = ""  # where other kinds of request have the same path: a field that only ours have
+    marked_by: tuple[str, ...] = ()  # where other kinds of request have such a path: the fields that ours have
     count_field: str = ""  # set where the route only counts a prompt's tokens: the field of its answer
+
+    def marks_at(self, path: str) -> tuple[str, ...]:
+        """None where the path alone says that the request is for a model."""
+        return () if path.endswith(f"/v1/{self.route}") else self.marked_by
 
     def error_ending(self, failure: Failure) -> bytes:
         """Ends a stream of which nothing else is known."""

@@ -24,4 +24,4 @@ NATIVE = Native(
     ChatRequest(), {ChatRequest.route: _source, COMPLETIONS: CompletionsSource}, lambda _: _sink, ChatPeeker
 )
 WIRE = Wire("chat", ChatRequest.route, NATIVE, may_stream_calls=True, last_event=DONE)
-INVOCATIONS = WIRE._replace(route="invocations", others_under="v1/", marked_by="messages")  # SageMaker's
+INVOCATIONS = WIRE._replace(route="invocations", others_under="v1/", marked_by=("messages",))  # SageMaker's

@@ -69,6 +69,9 @@ class ChoiceWriter:
             return b""
         return self._render(None) if self._has_sent_role and not self._unsent else self._drain()
 
+    def empty_delta(self) -> bytes:
+        return self._render_with(Unsent(), None) if self._has_sent_role and not self._is_closed else b""
+
     def forget_finish(self) -> None:
         """The next generation has begun. Only the scores and ids in the failed one's finish chunk still count."""
         finish = self.finish

@@ -27,6 +27,7 @@ class ChatRequest(openai_fields.OpenAIRequest):
         stop_strings = finishing.stop_strings_in(request) if not _leaves_stops_to_engine(request, options) else ()
         return options._replace(
             stop_strings=stop_strings,
+            echoes_prompt=bool(request.get("echo")),
             includes_stop_string=finishing.includes_stop_string(request),
             reasoning_cap=finishing.reasoning_cap_in(request),
             choices=as_requested_count(request.get("n")) or 1,

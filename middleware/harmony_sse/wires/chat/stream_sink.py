@@ -8,7 +8,7 @@ import msgspec
 
 from ...base.codec import Json, dumps
 from ...base.errors import Failure
-from ...base.sse import DONE, event_of
+from ...base.sse import DONE, KEEP_ALIVE, event_of
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
 from ...pipeline.facts import Done, Output, SideEvent, Unread
@@ -106,6 +106,11 @@ class StreamSink(Sink):
 
     def abort(self, failure: Failure) -> bytes:
         return event_of(failure.body()) + DONE
+
+    def keep_alive(self) -> bytes:
+        """A comment does not reset every client's timer, but a chunk cannot come before the upstream's first."""
+        empty_deltas = (choice.empty_delta() for choice in self._choices.values())
+        return next(filter(None, empty_deltas), KEEP_ALIVE)
 
     def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
         if not self._choices[probe.choice].is_idle:

@@ -20,7 +20,7 @@ WIRE = Wire(
     error_body=error_body,
     error_event_name=b"error",
     others_under="v1/",
-    marked_by="model",
+    marked_by=("model",),
 )
 COUNT_TOKENS = WIRE._replace(
     route="v1/messages/count_tokens",

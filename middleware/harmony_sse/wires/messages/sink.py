@@ -78,6 +78,9 @@ class MessagesSink(Sink):
     def abort(self, failure: Failure) -> bytes:
         return event_of(error_body(failure), b"error") if self._streaming else dumps(error_body(failure))
 
+    def keep_alive(self) -> bytes:
+        return self._write([]) + _PING
+
     def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
         return partial(self._text, type(event)) if self._streaming else None
 

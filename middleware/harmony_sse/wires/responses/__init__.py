@@ -24,4 +24,5 @@ WIRE = Wire(
     Native(ResponsesRequest(), {ResponsesRequest.route: ResponsesSource}, in_place_sink_for, ResponsesPeeker),
     Bridge(_use_for, translate, references=keys_wanted),
     on_empty=OnEmpty.NEVER_COMPLETE,  # an empty `completed` would hide the failure
+    marked_by=("model", "input"),
 )

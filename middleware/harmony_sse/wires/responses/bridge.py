@@ -8,6 +8,7 @@ from functools import partial
 
 from ...base.codec import Json, as_text, dumps
 from ...base.errors import Failure
+from ...base.sse import KEEP_ALIVE
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
 from ...pipeline.facts import Output, SideEvent, Unread
@@ -17,7 +18,7 @@ from ...pipeline.usage import Counts
 from ..openai_usage import RESPONSES_USAGE
 from .references import Kept
 from .tools import Shapes
-from .writer import KEEP_ALIVE, ResponseWriter, blank_response, status_of
+from .writer import ResponseWriter, blank_response, status_of
 
 # What a response repeats of its request, with the defaults. Open Responses requires every key.
 _ECHOED: Json = {

@@ -7,6 +7,7 @@ from functools import partial
 
 from ...base.codec import Json, as_object, as_objects, dumps
 from ...base.errors import Failure
+from ...base.sse import KEEP_ALIVE
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
 from ...pipeline.facts import Done, Output, SideEvent
@@ -20,7 +21,7 @@ from .items import text_of
 from .outbox import Outbox
 from .relayed import RelayedItem, relayed
 from .tools import Shapes
-from .writer import KEEP_ALIVE, ResponseWriter, status_of
+from .writer import ResponseWriter, status_of
 
 _OF_THE_REQUEST = {Repair.HISTORY, Repair.REASONING_EFFORT}
 

@@ -19,7 +19,6 @@ from ...pipeline.parts import Setup
 from .items import ADDED, DELTA_OF, DONE, PART_OF, TEXT_DELTAS, TEXT_OF_CALL, OutputItem
 from .tools import Shapes
 
-KEEP_ALIVE = b": keep-alive\n\n"
 _NO_DETAILS = {
     "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
     "output_tokens_details": {"reasoning_tokens": 0},
