@@ -181,3 +181,13 @@ def test_observe_mode_counts_and_changes_nothing(text, options, repair):
     script = reasoning(text)
     result = run(script, mode="observe", **options)
     assert (result.body, result.repairs) == (b"".join(script), {repair})
+
+
+@pytest.mark.parametrize("status", [404, 503])
+@pytest.mark.parametrize("retries", [0, 1])
+def test_where_the_resume_is_turned_away_the_client_gets_the_turn_that_it_would_have_had(status, retries):
+    whole = with_ids(LONG[:300], CLOSED, *said("content", "Hi"), finish="stop")
+    request = {"reasoning": {"max_tokens": 40}, "max_tokens": 200}
+    result = run(whole, Body({}, status), whole, request=request, owner="vllm", retries=retries)
+    assert result.brief[1:] == ("Hi", [], "stop")
+    assert result.upstream.requests[-1]["max_tokens"] == 200

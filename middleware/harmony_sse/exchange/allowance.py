@@ -41,6 +41,11 @@ class Allowance:
         """Our own choice of route has failed before any output, so the chat route's turn is the first."""
         self.free_step = "retry"
 
+    def owe_an_uncapped_turn(self, progress: Progress) -> None:
+        """A healthy generation was cancelled for a resume that has not come about."""
+        if "retry" in self._possible(progress):
+            self.free_step = "retry"
+
     def spend(self) -> None:
         """The next generation is asked for."""
         if self.free_step:

@@ -40,11 +40,11 @@ class Recovery:
             return None
         allowance = self._allowance
         progress = self._reply.progress()
-        if free_step := allowance.free_step:
-            if prepared := await self._prepare(free_step, progress):
+        while free_step := allowance.free_step:
+            if prepared := await self._prepare(free_step, progress._replace(is_our_doing=free_step == "retry")):
                 return prepared
             allowance.spend()
-            allowance.turn_away(free_step, was_free=True)
+            self._turn_away(free_step, was_free=True)
         steps = allowance.steps(progress)
         if steps and not allowance.pay():
             self._taken.append((steps[0], "over_budget"))
@@ -61,13 +61,18 @@ class Recovery:
         if step is None:
             return
         if ending is None or self._generated_nothing(ending):
-            self._allowance.turn_away(step, was_free=self._is_free)
+            self._turn_away(step, was_free=self._is_free)
             self._taken.append((step, "refused"))
             return
         self._taken.append((step, "recovered" if ending.good else "failed"))
         # An empty turn is no better than the error before it.
         is_empty = ending.recoverable and not ending.failure and not self._is_free
         self.ending = replace(ending, failure=self.ending.failure) if is_empty else ending
+
+    def _turn_away(self, step: RecoveryStep, *, was_free: bool) -> None:
+        self._allowance.turn_away(step, was_free=was_free)
+        if was_free and step == "resume":
+            self._allowance.owe_an_uncapped_turn(self._reply.progress())
 
     async def _prepare(self, step: RecoveryStep, progress: Progress) -> Prepared | None:
         prepared = await in_thread(self._plan.recover, step, self._allowance.first, progress)  # it may render a prompt

@@ -118,7 +118,7 @@ class Plan:
         if step == "retry":
             if first.is_our_choice and not progress.spent:
                 request = request._replace(completions_status=200)
-            return self._for_own_route(self._conversation(), request, progress.spent)
+            return self._for_own_route(self._conversation(), request, 0 if progress.is_our_doing else progress.spent)
         try:
             return self._resume(request, progress)
         except Unrenderable:

@@ -105,3 +105,4 @@ class Progress(NamedTuple):
     ids: Sequence[int] | None = None  # a well-formed start of the turn, where its token ids are known
     text: SentText | None = None  # otherwise, where its text was kept and no answer has gone out
     must_answer_next: bool = False
+    is_our_doing: bool = False  # the turn has failed through a choice made here, so a retry has the whole budget
