@@ -169,3 +169,14 @@ def test_one_that_cannot_become_an_envelope_is_not_held(opening):
 def test_observe_mode_counts_and_changes_nothing(script, request_, repair):
     result = recovering(script, request=request_, mode="observe")
     assert (result.body, result.repairs) == (b"".join(script), {repair})
+
+
+def test_a_retry_that_is_refused_or_filtered_is_not_overruled_by_the_first_answer():
+    assert run(ANSWERING, stream(finish="content_filter"), request=REQUIRED).brief[1:] == ("", [], "content_filter")
+    result = messages.ask(ANSWERING, stream({"refusal": "No."}), request={"tool_choice": {"type": "any"}})
+    assert messages.brief(result)[1] == "No."
+
+
+def test_a_bad_call_after_a_preamble_goes_out_as_written_where_nothing_recovers_it():
+    result = recovering(stream("Let me see.", call_delta("*** Begin", "patch"), finish="tool_calls"))
+    assert result.brief == ("", "Let me see.", [("patch", "*** Begin")], "tool_calls")

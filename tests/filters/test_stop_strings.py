@@ -150,3 +150,21 @@ def test_observe_mode_counts_and_changes_nothing(script):
     result = run(script, request=STOP, mode="observe")
     assert (result.body, result.repairs) == (b"".join(script), {"stop_string"})
     assert result.upstream.requests[0]["stop"] == ["END"]
+
+
+def test_an_unstreamed_response_keeps_the_fields_that_are_not_routed():
+    script = stream("Hi", {"annotations": [1], "audio": {"id": "a"}}, {"annotations": [2]})
+    message = run(script, request=STOP | {"stream": False}).json["choices"][0]["message"]
+    assert (message["annotations"], message["audio"]) == ([1, 2], {"id": "a"})
+
+
+def test_the_line_break_that_joins_two_messages_is_no_match():
+    script = stream(THINK, PREAMBLE, "Checking.<|end|>", FINAL, "It is 5.\nMore")
+    result = run(script, request={"stop": "\n", "tools": tools("tides")})
+    assert result.brief == ("Think.", "Checking. It is 5.", [], "stop")
+
+
+def test_a_match_in_the_preamble_of_a_forced_call_leaves_the_call():
+    request = STOP | {"tools": tools("tides"), "tool_choice": "required"}
+    result = run(stream(THINK, PREAMBLE, "Let me END see.<|end|>", CALL, "{}<|call|>"), request=request)
+    assert result.brief == ("Think.", "Let me ", [("tides", "{}")], "tool_calls")

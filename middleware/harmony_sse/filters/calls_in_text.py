@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..harmony.ending import EMPTY, Ending
 from ..harmony.events import Answer, Event, Reasoning
 from ..harmony.markers import PATIENCE
-from ..pipeline.facts import Origin
+from ..pipeline.facts import Origin, Output
 from ..pipeline.parts import Filter, Setup
 from ..repairs import Repair
 from .envelope import call_in, may_open_an_envelope
@@ -36,6 +36,8 @@ class CallsInText(Filter):
         return bool(self._held)
 
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
+        if self._earlier_answer and isinstance(origin, Output) and origin.refusal:
+            self._earlier_answer = ""
         out: list[Event] = []
         for event in events:
             if not self._is_holding or isinstance(event, Reasoning):
@@ -77,7 +79,7 @@ class CallsInText(Filter):
         if self._held:
             is_only_empty = self._has_failed_cleanly and ending.failure in (None, EMPTY)
             return self._release(), as_it_came if is_only_empty else ending
-        if self._is_holding and self._earlier_answer:
+        if self._is_holding and self._earlier_answer and ending.reason != "content_filter":
             return [Answer(self._earlier_answer)], as_it_came
         return [], ending
 

@@ -24,6 +24,8 @@ class StopStrings(Filter):
         self._first_characters = frozenset(string[0] for string in self._strings)
         self._includes_match = setup.options.includes_stop_string
         self._repairs = setup.repairs
+        self._is_call_forced = bool(setup.options.forced_tools)  # then a match ends only the preamble
+        self._has_call = False
         self._held = ""  # it could begin one
         self._matched: str | None = None
 
@@ -41,7 +43,8 @@ class StopStrings(Filter):
                 continue
             if not isinstance(event, Reasoning):
                 out += self._answer("", is_last=True)
-            if self._matched is None:
+                self._has_call |= self._is_call_forced
+            if self._matched is None or self._is_call_forced:
                 out.append(event)
         return out
 
@@ -63,7 +66,7 @@ class StopStrings(Filter):
 
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
         events = self._answer("", is_last=True)
-        if self._matched is None:
+        if self._matched is None or self._has_call:
             return events, ending
         return events, Ending("stop", stop_string=self._matched)
 
@@ -77,7 +80,7 @@ class StopStrings(Filter):
             self._matched = text[match.start : match.end]
             self._held = ""
             self._repairs.add(Repair.STOP_STRING)
-            self.demand = Demand(Repair.STOP_STRING, ends_turn=True)
+            self.demand = None if self._is_call_forced else Demand(Repair.STOP_STRING, ends_turn=True)
             text = text[: match.end if self._includes_match else match.start]
         else:
             self._held = text[undecided:]

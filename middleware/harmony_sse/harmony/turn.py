@@ -56,9 +56,9 @@ class Fault(Enum):
 
 class Turn:
     __slots__ = (
-        "_answer", "_begun", "_call_ids", "_events", "_in_preamble", "_joining", "_open_calls", "_overrun",
-        "_reserve", "_sealed", "_written", "answer_size", "faults", "has_reasoning", "is_stopped", "names", "phase",
-        "raw_calls", "repairs", "settings", "tools", "transcript",
+        "_answer", "_answer_joint", "_begun", "_call_ids", "_events", "_in_preamble", "_joining", "_open_calls",
+        "_overrun", "_reserve", "_sealed", "_written", "answer_size", "faults", "has_reasoning", "is_stopped", "names",
+        "phase", "raw_calls", "repairs", "settings", "tools", "transcript",
     )  # fmt: skip
 
     def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair], *, keeps_text: bool = False) -> None:
@@ -75,6 +75,7 @@ class Turn:
         self.answer_size = 0
         self.transcript = Transcript(settings.max_resume_bytes) if keeps_text else None
         self._answer = _Answer.NONE
+        self._answer_joint = "\n"  # between its messages
         self._in_preamble = False
         self._sealed = False  # a marker closed the latest answer or call
         self._written: tuple[Text, ...] = ()  # the fields that have text
@@ -224,13 +225,16 @@ class Turn:
         self._joining = tuple(kind for kind in self._joining if kind is not Answer)
         self._write_reasoning(text)
 
+    def join_answers_with(self, joint: str) -> None:
+        self._answer_joint = joint
+
     def stop_keeping_text(self) -> None:
         self.transcript = None
 
     def _write(self, kind: Text, text: str) -> None:
         if kind in self._joining:
             self._joining = tuple(other for other in self._joining if other is not kind)
-            text = "\n" + text
+            text = (self._answer_joint if kind is Answer else "\n") + text
         elif kind not in self._written:
             self._written += (kind,)
         if kind is Answer:
@@ -281,10 +285,10 @@ class Turn:
         """The model has finished the call."""
         if Fault.GAP in self.faults:
             self.cut_call(call)
-        elif not call.has_gone_out and not self._is_a_call(call):
-            self.reject_call(call, reserve=call.parsed)
         elif self._may_be_recovered(call):
             self._hold_bad_call(call)
+        elif not call.has_gone_out and not self._is_a_call(call):
+            self.reject_call(call, reserve=call.parsed)
         else:
             self._deliver(call)
 
@@ -349,7 +353,9 @@ class Turn:
 
     def _may_be_recovered(self, call: Call) -> bool:
         """Whether it is a bad call, and no other has gone out before it."""
-        return self.tools.recovers_bad_calls and not self.names and self.tools.is_bad(call.name, call.arguments)
+        if not self.tools.recovers_bad_calls or self.names:
+            return False
+        return (call.parsed or self._is_a_call(call)) and self.tools.is_bad(call.name, call.arguments)
 
     def _hold_bad_call(self, call: Call) -> None:
         self.forget_call(call)

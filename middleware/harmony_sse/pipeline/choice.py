@@ -24,6 +24,8 @@ class Choice:
 
     def __init__(self, setup: Setup, parts: Parts, request: UpstreamRequest, source: Source) -> None:
         self.turn = Turn(setup.options.tools, setup.settings, setup.repairs, keeps_text=request.may_resume)
+        if "\n" in setup.options.stop_strings:
+            self.turn.join_answers_with(" ")  # a line break that the model never wrote must not end the answer
         self.reader = TurnReader(self.turn, source.content, source.vocabulary)
         self.filters = filters_for(parts.filters, setup)
         self.finish: Finish | None = None  # as the upstream has said it

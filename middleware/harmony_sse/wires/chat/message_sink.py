@@ -35,6 +35,7 @@ class _Choice:
         self._logprobs: list[Json] = []
         self._token_ids: list[int] = []
         self._refusal = ""
+        self._others: Json = {}  # the fields of a stream's deltas that are not routed, such as `annotations`
         self._reason = "stop"
         self._match: Json = {}
 
@@ -61,6 +62,8 @@ class _Choice:
         self._events += events
         self._chunks += 1
         self._refusal += chunk.refusal
+        if not chunk.is_whole:
+            self._gather(chunk.unrouted)
         self._logprobs += as_objects(as_object(chunk.fields.get("logprobs")).get("content"))
         if isinstance(ids := chunk.fields.get("token_ids"), list):
             self._token_ids += ids
@@ -79,9 +82,19 @@ class _Choice:
             fields["token_ids"] = self._token_ids
         return fields | self._match | {"index": self._index, "message": self._message(), "finish_reason": self._reason}
 
+    def _gather(self, fields: Json) -> None:
+        for key, value in fields.items():
+            known = self._others.get(key)
+            if isinstance(known, list) and isinstance(value, list):
+                known += value
+            else:
+                self._others[key] = value
+
     def _message(self) -> Json:
         unsent = Unsent(self._events)
         message = self._without_reasoning(dict(self.last.message) if self.last else {}, unsent)
+        if self.last and not self.last.is_whole:
+            message |= self._others
         message["role"] = "assistant"
         message["content"] = unsent.content or ("" if message.get("content") == "" else None)
         if self._refusal:
@@ -187,7 +200,7 @@ class MessageSink(Sink):
 
 def _kept_size(chunk: Chunk) -> int:
     """Of a stream's chunk only the output is kept, and not the envelope."""
-    if chunk.fields.get("logprobs") or chunk.fields.get("token_ids"):
+    if chunk.fields.get("logprobs") or chunk.fields.get("token_ids") or chunk.unrouted:
         return len(chunk.raw)
     delta = chunk.delta
     arguments = sum(len(call.arguments) for call in delta.calls)
