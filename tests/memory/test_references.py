@@ -114,3 +114,23 @@ def test_entries_of_version_1_are_read(server):
 def test_those_of_a_later_version_count_as_missing(server):
     holding(server, {key: value | {"version": 2} for key, value in SAMPLE["entries"].items()})
     assert ask(server, previous_response_id=SAMPLE["response"]).status == 400
+
+
+def test_a_response_from_the_upstreams_own_route_is_continued_there():
+    server = Server(owner="vllm", memory="local")
+    id = response(ask(server, response_stream(message_item("A")), truncation="auto"))["id"]
+    assert assemble_response(ask(server, response_stream(message_item("B")), previous_response_id=id))[1] == "B"
+    assert server.upstream.paths == ["responses", "responses"]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("patch", "*** Begin"), ("patch", '{"input":"a\nb"}'), ("f", "{}"), ("ns.f", "{}")]
+)
+def test_reasoning_is_restored_for_a_call_that_the_bridge_respelled(name, arguments):
+    namespace = {"type": "namespace", "name": "ns", "tools": [{"type": "function", "name": "f"}]}
+    fields = {"tools": [{"type": "custom", "name": "patch"}, namespace], "store": False}
+    server = Server(owner="vllm", memory="local", tap=False)
+    calling = stream({"reasoning": "Think."}, call_delta(arguments, name), finish="tool_calls")
+    call = response(ask(server, calling, **fields))["output"][-1]
+    ask(server, input=[{"role": "user", "content": "Go."}, call, RESULT], **fields)
+    assert server.upstream.requests[-1]["messages"][1]["reasoning"] == "Think."

@@ -26,7 +26,7 @@ from ..reporting.reporter import Reporter
 from ..request.format import RequestFormat
 from ..request.options import Options
 from ..request.plan import Plan
-from ..request.recall import Notes, Recalled, gaps_in
+from ..request.recall import Notes, Recalled, as_written, gaps_in
 from ..request.refusals import Complaint
 from ..request.upstream_request import Prepared
 from ..request.ways import Ways, for_engine
@@ -134,11 +134,11 @@ class Assembly:
         target = Target(wire.prefix_of(case.scope["path"]), upstream.request.route, case.model.engine.name, case.name)
         plan = await self._plan(case, target, course.body, upstream.request, options)
         is_large = len(course.body) > _LARGE
-        notes = None
+        notes = Notes() if case.visit else None
         if case.visit and upstream is chat.NATIVE and not is_unread:
             gaps = await _work(is_large, lambda: gaps_in(upstream.request.read(course.request)))
             plan = replace(plan, remembered=await case.visit.reasoning(gaps))
-            notes = Notes(gaps.history)
+            notes = Notes(gaps.history, translation.as_replayed if translation else as_written)
         first = await _first_request(plan, course.request, is_large=is_large)
 
         sink = translation.sink if translation else upstream.sink_for(course.request)

@@ -12,7 +12,8 @@ from ..request.recall import Notes, key_of_call
 class RememberReasoning(Filter):
     is_passive = True
 
-    def __init__(self, notes: Notes, limit: int) -> None:
+    def __init__(self, notes: Notes, history: str, limit: int) -> None:
+        self._history = history
         self._notes = notes
         self._limit = limit
         self._reasoning = bytearray()
@@ -21,9 +22,9 @@ class RememberReasoning(Filter):
 
     @classmethod
     def if_needed(cls, setup: Setup) -> Filter | None:
-        if setup.notes is None or not setup.options.tools.offered:
+        if setup.notes is None or setup.notes.history is None or not setup.options.tools.offered:
             return None
-        return cls(setup.notes, setup.settings.max_entry_bytes)
+        return cls(setup.notes, setup.notes.history, setup.settings.max_entry_bytes)
 
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
         for event in events:
@@ -40,6 +41,7 @@ class RememberReasoning(Filter):
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
         call = self._call
         if call and self._reasoning and not ending.failure:
-            key = key_of_call(self._notes.history, call.id, call.name, "".join(self._arguments))
+            name, arguments = self._notes.as_replayed(call.name, "".join(self._arguments))
+            key = key_of_call(self._history, call.id, name, arguments)
             self._notes.add(key, {"text": self._reasoning.decode()})
         return [], ending

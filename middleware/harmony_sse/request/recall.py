@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -24,13 +24,22 @@ class Key(NamedTuple):
 Recalled = Mapping[Key, Json | None]
 
 
+# A call's name and arguments, as the client will send them back.
+AsReplayed = Callable[[str, str], tuple[str, str]]
+
+
+def as_written(name: str, arguments: str) -> tuple[str, str]:
+    return name, arguments
+
+
 class Notes:
     """What one reply leaves for later requests."""
 
-    __slots__ = ("entries", "history")
+    __slots__ = ("as_replayed", "entries", "history")
 
-    def __init__(self, history: str) -> None:
-        self.history = history  # the fingerprint of the request's
+    def __init__(self, history: str | None = None, as_replayed: AsReplayed = as_written) -> None:
+        self.history = history  # the fingerprint of the request's; None where no reasoning is to be kept
+        self.as_replayed = as_replayed
         self.entries: dict[Key, Json] = {}
 
     def add(self, key: Key, entry: Json) -> None:

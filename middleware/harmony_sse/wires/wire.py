@@ -15,7 +15,7 @@ from ..pipeline.parts import MakeSink, MakeSource
 from ..repairs import Repair
 from ..request.format import RequestFormat
 from ..request.options import Options
-from ..request.recall import Key, Recalled
+from ..request.recall import AsReplayed, Key, Recalled, as_written
 from ..settings import Settings
 
 Headers = list[tuple[bytes, bytes]]
@@ -71,6 +71,7 @@ class Translation(NamedTuple):
     needs_object_arguments: bool = False  # the format cannot hold a call that has any other
     bare_text_tools: frozenset[str] = frozenset()  # whose arguments need be no JSON
     reasoning_cap: int | None = None  # tokens
+    as_replayed: AsReplayed = as_written
 
     def added_to(self, options: Options) -> Options:
         """The chat request's options, with those that chat cannot spell."""

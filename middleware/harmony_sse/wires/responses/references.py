@@ -1,7 +1,7 @@
 """`item_reference` and `previous_response_id`, served from memory.
 
 A response's entry has its own input and output, and the ids of the responses before it. So a conversation
-takes room in proportion to its length.
+takes room in proportion to its length. Of a response that the upstream's own route gave, only that fact is kept.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from ...base.codec import Json, as_object, as_text
 from ...base.errors import Failure, Refusal
 from ...request.recall import Key, Notes, Recalled
+from ..wire import NeedsRoute
 
 _NOTHING = {"type": "reasoning"}  # keeps the place of an item that is not known
+_IS_UPSTREAMS = "is_upstreams"
 _MAX_ID = 128  # characters that an error quotes
 
 
@@ -26,6 +28,10 @@ class Kept(NamedTuple):
         for item in output:
             notes.add(Key("item", item["id"]), item)
         notes.add(Key("response", id), {"earlier": self.earlier, "items": [*self.input, *output]})
+
+
+def note_as_the_upstreams(notes: Notes, id: str) -> None:
+    notes.add(Key("response", id), {_IS_UPSTREAMS: True})
 
 
 def keys_wanted(request: Json, recalled: Recalled) -> list[Key]:
@@ -61,6 +67,8 @@ class References:
 
     def _entry(self, key: Key, field: str) -> Json | None:
         entry = self._recalled.get(key)
+        if entry and key.kind == "response" and entry.get(_IS_UPSTREAMS):
+            raise NeedsRoute(field)
         if entry is not None or self._failure:
             return entry
         if key in self._recalled:

@@ -19,6 +19,7 @@ from ..openai_usage import RESPONSES_USAGE
 from .events import Final, ItemEvent, Opening, OtherEvent, Stage, UpstreamItem
 from .items import text_of
 from .outbox import Outbox
+from .references import note_as_the_upstreams
 from .relayed import RelayedItem, relayed
 from .tools import Shapes
 from .writer import ResponseWriter, status_of
@@ -96,6 +97,23 @@ class InPlaceSink(Sink):
         return b""
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
+        out = self._last_events(ending, usage)
+        if self._setup.notes and not ending.failure:
+            note_as_the_upstreams(self._setup.notes, self.id)
+        return out
+
+    def abort(self, failure: Failure) -> bytes:
+        return self._writer.abort(failure) if self._streaming else dumps(failure.body())
+
+    def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
+        if self._style is None or not self._outbox.is_empty:
+            return None
+        item, is_rewritten, went_as_it_came = self._style
+        if is_rewritten:
+            return partial(self._writer.spliced, type(event))
+        return partial(self._writer.passed, item.out) if went_as_it_came else None
+
+    def _last_events(self, ending: Ending, usage: Counts | None) -> bytes:
         writer = self._writer
         out = self._outbox.drain() + writer.close(cut=status_of(ending) != "completed")
         trailer = self._trailer or b""
@@ -108,17 +126,6 @@ class InPlaceSink(Sink):
         if self._streaming:
             return out + writer.finish(ending, self._usage(usage), base) + trailer
         return self.abort(ending.failure) if ending.failure else dumps(writer.final(ending, self._usage(usage), base))
-
-    def abort(self, failure: Failure) -> bytes:
-        return self._writer.abort(failure) if self._streaming else dumps(failure.body())
-
-    def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
-        if self._style is None or not self._outbox.is_empty:
-            return None
-        item, is_rewritten, went_as_it_came = self._style
-        if is_rewritten:
-            return partial(self._writer.spliced, type(event))
-        return partial(self._writer.passed, item.out) if went_as_it_came else None
 
     def _write(self, events: list[Event]) -> None:
         if events:

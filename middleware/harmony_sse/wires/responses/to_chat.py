@@ -72,12 +72,14 @@ def translate(request: Json, context: Context) -> Translation:
         chat["stream_options"] = {"include_usage": True}
     references.check()
     is_stored = context.recalled is not None and request.get("store") is not False
+    shapes = Shapes(request)
     return Translation(
         chat,
         sink_for(request, kept if is_stored else None),
         frozenset(repairs),
-        bare_text_tools=Shapes(request).custom_names,
+        bare_text_tools=shapes.custom_names,
         reasoning_cap=as_count(request.get("reasoning", {}).get("max_tokens")),
+        as_replayed=shapes.as_replayed,
     )
 
 

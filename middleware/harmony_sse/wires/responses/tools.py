@@ -66,6 +66,11 @@ class Shapes:
         item.pop("arguments", None)
         return item | {"type": "custom_tool_call", INPUT: _input_in(call.arguments)}
 
+    def as_replayed(self, name: str, arguments: str) -> tuple[str, str]:
+        """The call as the model will see it in a later request."""
+        shape = self._of.get(name) or Shape(name)
+        return shape.shown_as, as_arguments(_input_in(arguments)) if shape.is_custom else arguments
+
     def is_right(self, call: ToolCall) -> bool:
         """Whether the function call that the upstream has made of it is what the client expects."""
         return self._shape_of(call) == Shape(call.name, _namespace_of(call))
