@@ -1,6 +1,7 @@
 """Runs every snippet in the docs, but for those of recipes.md, which `make test-clients` runs."""
 
 import contextlib
+import hashlib
 import os
 import re
 import subprocess
@@ -8,10 +9,13 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
+import openai_harmony
 import pytest
 
 from harmony_sse import Settings
+from harmony_sse.reporting.causes import CAUSES
 from tests.support.servers import ROOT, Process, free_port
+from tests.support.vocabulary import FOLDER
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN = [page for page in PAGES if page.name != "recipes.md"]
@@ -33,7 +37,13 @@ def blocks(language):
 
 
 def test_no_snippet_is_of_a_kind_that_is_not_run():
-    assert {kind for _, kind, _ in BLOCKS} == {"python", "sh", "text", "mermaid"}
+    assert {kind for _, kind, _ in BLOCKS} == {
+        "python",
+        "sh",
+        "text",
+        "mermaid",
+        "promql",
+    }  # `make test-engines` asks Prometheus
 
 
 @pytest.mark.parametrize("code", blocks("python"))
@@ -84,3 +94,16 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
         ]
+
+
+def test_each_cause_is_explained():
+    assert set(CAUSES) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/operating.md").read_text()))
+
+
+def test_the_image_and_the_docs_name_the_publishers_vocabulary():
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    checksum, url = re.search(r"sha256:(\w+) \\\n +(\S+)", dockerfile).groups()
+    assert hashlib.sha256((FOLDER / "o200k_base.tiktoken").read_bytes()).hexdigest() == checksum
+    assert url in (ROOT / "docs/recovery.md").read_text()
+    library = b"".join(file.read_bytes() for file in Path(openai_harmony.__file__).parent.glob("*.so"))
+    assert url.removesuffix("o200k_base.tiktoken").encode() in library
