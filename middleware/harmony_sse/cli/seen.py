@@ -37,9 +37,9 @@ def payloads_in(body: bytes) -> list[Json]:
 
 class _Assembler:
     def __init__(self) -> None:
-        self._reasoning = ""
-        self._content = ""
-        self._calls: dict[object, dict[str, str]] = {}
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._calls: dict[object, dict[str, list[str]]] = {}
         self._finish_reason: str | None = None
         self._error: str | None = None
 
@@ -51,14 +51,15 @@ class _Assembler:
             self._add_chat_choice(payload, choice)
 
     def finish(self) -> Seen:
-        return Seen(self._reasoning, self._content, list(self._calls.values()), self._finish_reason, self._error)
+        calls = [{key: "".join(pieces) for key, pieces in call.items()} for call in self._calls.values()]
+        return Seen("".join(self._reasoning), "".join(self._content), calls, self._finish_reason, self._error)
 
     def _add_chat_choice(self, payload: Json, choice: Json) -> None:
         chunk = read_choice(b"", payload, choice, whole="message" in choice)
         if chunk.choice != 0:
             return
-        self._reasoning += chunk.delta.reasoning
-        self._content += chunk.delta.content
+        self._reasoning.append(chunk.delta.reasoning)
+        self._content.append(chunk.delta.content)
         self._finish_reason = chunk.finish or self._finish_reason
         for call in chunk.delta.calls:
             self._add_call(call.index, call.name, call.arguments)
@@ -69,9 +70,9 @@ class _Assembler:
         item = as_object(payload.get("item"))
         opens_call = kind.endswith("added") and "call_id" in item
         if kind in ("response.reasoning_text.delta", "response.reasoning.delta"):
-            self._reasoning += delta
+            self._reasoning.append(delta)
         elif kind == "response.output_text.delta":
-            self._content += delta
+            self._content.append(delta)
         elif opens_call or kind == "response.function_call_arguments.delta":
             self._add_call(str(payload.get("output_index")), as_text(item.get("name")), delta)
         elif kind in ("response.completed", "response.incomplete"):
@@ -84,13 +85,13 @@ class _Assembler:
         for index, item in enumerate(as_objects(response["output"])):
             kind = item.get("type")
             if kind == "reasoning":
-                self._reasoning += text_of(item)
+                self._reasoning.append(text_of(item))
             elif kind == "message":
-                self._content += text_of(item)
+                self._content.append(text_of(item))
             elif kind == "function_call":
                 self._add_call(index, as_text(item.get("name")), text_of(item))
 
     def _add_call(self, index: object, name: str, arguments: str) -> None:
-        call = self._calls.setdefault(index, {"name": "", "arguments": ""})
-        call["name"] += name
-        call["arguments"] += arguments
+        call = self._calls.setdefault(index, {"name": [], "arguments": []})
+        call["name"].append(name)
+        call["arguments"].append(arguments)
