@@ -1,60 +1,37 @@
-"""Reads what people paste into bug reports: an SSE stream, a JSON response or raw Harmony text."""
+"""Reads what people paste into bug reports, from the outside in.
+
+    bytes -> fences -> curl's transcript -> log prefixes -> a stream, values or raw Harmony -> turns
+
+A wrong reading is worse than none, so what could be read in two ways is refused.
+"""
 
 from __future__ import annotations
 
 import codecs
 import json
 import re
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import replace
 
-from ..base.codec import Json, as_objects, as_text
-from ..base.upstream_errors import failure_in
-from ..harmony.markers import MARKER
-from ..harmony.spellings import spelling_of
+from .forms import curl, fences, log_lines, objects, raw, stream, token_ids, values
+from .forms.found import Block, Pasted, Unreadable
+from .forms.values import Value
 
-_STATUS_LINE = re.compile(r"\s*HTTP/[\d.]+ (\d{3})")
-_HEADER_LINE = re.compile(r"\s*(?!data:|event:)[\w-]+:")
-_SSE_LINE = re.compile(r"\s*(data|event|id|retry|):\s?(.*)", re.DOTALL)
-_HAS_DATA = re.compile(r"^[ \t]*data:\s*(\{|\[DONE\])", re.MULTILINE)
-_PROMPT = re.compile(r"<\|start\|>(?:system|developer|user|functions\.)")
-_RESPONSE_KEY = re.compile(r'"(?:choices|output)"\s*:\s*\[')
-_MAX_DATA_LINES = 1000  # of one event
+__all__ = ["Pasted", "Unreadable", "read_pasted"]
+
+_LINE_END = re.compile(r"\r{1,4}\n|\r")  # each conversion to CRLF may have added a CR
+_STREAM_FIELD = (b"data:", b"event:", b":")
+_MAX_QUOTINGS = 3
 
 
-class Unreadable(Exception):
-    """The message names the line and the cause."""
-
-
-@dataclass(frozen=True)
-class Pasted:
-    form: Literal["sse", "json", "text"]
-    payloads: list[Json]
-    text: str = ""
-    done: bool = False
-    status: int = 200
-
-
-def read_pasted(data: bytes) -> Pasted:
-    lines = re.split(r"\r+\n|\r|\n", _decode(data))
-    status, start = _skip_http_headers(lines)
-    filled = [at for at in range(start, len(lines)) if lines[at].strip()]
-    if not filled:
-        raise Unreadable(f"line {start + 1}: there is nothing to replay")
-    end = filled[-1] + 1
-    if _is_fenced([lines[at] for at in filled]):
-        # Blanked and not removed, so that line numbers stay right.
-        lines[filled[0]] = ""
-        lines[filled[-1]] = ""
-        end = filled[-2] + 1
-    text = "\n".join(lines[start:end])
-    if _is_stream(text):
-        return _read_stream(lines, start, status)
-    if _is_json(text):
-        return _read_json(text, start + 1, status)
-    if _has_text_before_json(text):
-        raise Unreadable(f"line {filled[0] + 1}: other text stands before the JSON response; remove it")
-    return _read_harmony(text, start + 1)
+def read_pasted(data: bytes) -> list[Pasted]:
+    """One turn at least."""
+    text = _LINE_END.sub("\n", _decode(data))
+    turns = []
+    for block in fences.unfenced(Block(text)):
+        for body, status in curl.responses_in(_without_blank_end(block)):
+            turns += [_with_status(turn, status) for turn in _read_body(body, 0)]
+    return turns
 
 
 def _decode(data: bytes) -> str:
@@ -67,148 +44,93 @@ def _decode(data: bytes) -> str:
         raise Unreadable(f"line {line}: not valid {encoding}; save the file as UTF-8") from None
 
 
-def _skip_http_headers(lines: list[str]) -> tuple[int, int]:
-    """The last status, and where the body starts. `curl -i` prints a block for each response, 100 Continue included."""
-    status = 200
-    start = 0
-    in_headers = False
-    for at, line in enumerate(lines):
-        if in_headers and _HEADER_LINE.match(line):
-            start = at + 1
-        elif status_line := _STATUS_LINE.match(line):
-            status = int(status_line[1])
-            start = at + 1
-            in_headers = True
-        elif line.strip():
-            break
-        else:
-            in_headers = False
-    return status, start
+def _without_blank_end(block: Block) -> Block:
+    end = block.text.find("\n", len(block.text.rstrip()))
+    return block if end < 0 else Block(block.text[:end], block.first_line)
 
 
-def _is_fenced(lines: list[str]) -> bool:
-    """Whether the text was copied with its Markdown code fence."""
-    return len(lines) > 2 and lines[0].startswith("```") and lines[-1].strip() == "```"
+def _with_status(turn: Pasted, status: int) -> Pasted:
+    if status >= 400 and not turn.payloads:
+        raise Unreadable(f"line {turn.line}: this is the text of an HTTP error, and no output")
+    return replace(turn, status=status)
 
 
-def _is_stream(text: str) -> bool:
-    first_line = text.lstrip().partition("\n")[0]
-    if _SSE_LINE.match(first_line):
-        return True
-    return bool(_HAS_DATA.search(text)) and not MARKER.search(first_line)
+def _read_body(block: Block, quotings: int) -> list[Pasted]:
+    if not block.text.strip():
+        raise Unreadable(f"line {block.first_line}: there is nothing to replay")
+    if raw.opens_as_output(block.text):
+        return raw.read_raw(block)
+    block = log_lines.without_prefixes(block)
+    if stream.is_stream(block.text):
+        return stream.read_stream(block)
+    if token_ids.is_bare_list(block.text):
+        return [token_ids.read_bare_list(block)]
+    # Output that begins with a call's arguments ends with a marker, as no value does.
+    if values.opens_with_value(block.text) and not block.text.rstrip().endswith("|>"):
+        return _read_values(block, quotings)
+    return raw.read_raw(block)
 
 
-def _is_json(text: str) -> bool:
-    ends_with_marker = text.rstrip().endswith("|>")
-    return text.lstrip().startswith("{") and not ends_with_marker
+def _read_values(block: Block, quotings: int) -> list[Pasted]:
+    found = [item for value in values.values_in(block) for item in _items_of(value)]
+    if not found:
+        raise Unreadable(f"line {block.first_filled_line}: there is nothing to replay")
+    if all(isinstance(item.value, dict) for item in found):
+        return objects.read_objects(found)
+    if all(isinstance(item.value, str | bytes) for item in found):
+        return _read_strings(found, quotings + 1)
+    if all(_is_ids(item.value) for item in found):
+        return [token_ids.read_ids(*item) for item in found]
+    raise Unreadable(f"line {found[0].line}: these values are not all objects, all strings or all lists of token ids")
 
 
-def _has_text_before_json(text: str) -> bool:
-    key = _RESPONSE_KEY.search(text)
-    return key is not None and not MARKER.search(text, 0, key.start())
+def _items_of(value: Value) -> Iterator[Value]:
+    if isinstance(value.value, list) and not _is_ids(value.value):
+        yield from (Value(item, value.line) for item in value.value)
+    else:
+        yield value
 
 
-def _read_json(text: str, first_line: int, status: int) -> Pasted:
-    payload = _parse(text, first_line)
-    has_choices = bool(as_objects(payload.get("choices")))
-    has_output = isinstance(payload.get("output"), list)
-    if not (has_choices or has_output or failure_in(payload)):
-        raise Unreadable(f"line {first_line}: this JSON is no response: it has no choices, output or error")
-    return _without_completions(Pasted("json", [payload], status=status))
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
 
 
-def _read_harmony(text: str, first_line: int) -> Pasted:
-    holds_harmony = MARKER.search(text) or spelling_of(text.lstrip()) in ("stripped", "tags")
-    if not holds_harmony:
-        raise Unreadable(f"line {first_line}: this is no SSE stream, no JSON response, and holds no Harmony")
-    if _PROMPT.match(text.lstrip()):
-        # The model's turn follows the last message to it.
-        last_message_and_turn = _PROMPT.split(text)[-1]
-        text = last_message_and_turn.partition("<|end|>")[2]
-    return Pasted("text", [], text.lstrip("\n"))
+def _read_strings(strings: list[Value], quotings: int) -> list[Pasted]:
+    line = strings[0].line
+    if quotings > _MAX_QUOTINGS:
+        raise Unreadable(f"line {line}: the text is quoted too many times over")
+    pieces = [_bytes_of(string) for string in strings]
+    first_piece = next((piece for piece in pieces if piece.strip()), b"")
+    if first_piece.lstrip().startswith(_STREAM_FIELD):
+        return _read_quoted(_joined_stream(pieces), line, quotings)
+    turns = []
+    for piece, string in zip(pieces, strings, strict=True):
+        if len(strings) > 1 and not _is_plainly_whole(piece):
+            raise Unreadable(f"line {string.line}: this string may be a turn or only a piece of one; join the pieces")
+        turns += _read_quoted(piece, string.line, quotings)
+    return turns
 
 
-def _read_stream(lines: list[str], start: int, status: int) -> Pasted:
-    reader = _StreamReader()
-    for number, line in enumerate(lines[start:], start + 1):
-        reader.feed(line, number)
-    reader.finish()
-    if not reader.payloads:
-        raise Unreadable(f"line {start + 1}: the stream holds no event")
-    return _without_completions(Pasted("sse", reader.payloads, done=reader.done, status=status))
+def _bytes_of(string: Value) -> bytes:
+    value: str | bytes = string.value
+    return value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
 
 
-class _StreamReader:
-    """Blank lines get lost in pasting, so an event ends where its JSON does."""
-
-    def __init__(self) -> None:
-        self.payloads: list[Json] = []
-        self.done = False
-        self._data: list[str] = []  # of the unfinished event
-        self._first_line = 0
-
-    def feed(self, line: str, number: int) -> None:
-        if not line.strip():
-            self._end_event()
-        elif field := _SSE_LINE.match(line):
-            if field[1] == "data":
-                self._add_data(field[2], number)
-            if line.rstrip().endswith("}"):
-                self._end_event_if_complete()
-        elif not self._is_curl_error(line):
-            raise Unreadable(f"line {number}: not a line of an SSE stream, which begins with data:, event: or a colon")
-
-    def finish(self) -> None:
-        self._end_event()
-
-    def _is_curl_error(self, line: str) -> bool:
-        """curl reports a cut connection after the last event."""
-        return line.startswith("curl: (") and not self._data
-
-    def _add_data(self, data: str, number: int) -> None:
-        if not data.strip():
-            return
-        if self._data:
-            self._data.append(data)
-        elif data.strip() == "[DONE]":
-            self.done = True
-        else:
-            self._data = [data]
-            self._first_line = number
-
-    def _end_event(self) -> None:
-        if self._data:
-            self.payloads.append(_parse("\n".join(self._data), self._first_line))
-            self._data = []
-
-    def _end_event_if_complete(self) -> None:
-        try:
-            self._end_event()
-        except Unreadable:
-            if len(self._data) > _MAX_DATA_LINES:
-                raise
+def _joined_stream(pieces: list[bytes]) -> bytes:
+    """Pieces are either lines without their ends, or packets that may end anywhere."""
+    has_line_ends = any(b"\n" in piece for piece in pieces)
+    joined = b"".join(pieces) if has_line_ends else b"\n".join(pieces)
+    return joined.replace(b"\r\n", b"\n")
 
 
-def _parse(text: str, first_line: int) -> Json:
+def _is_plainly_whole(piece: bytes) -> bool:
+    return raw.has_whole_header(piece.decode(errors="replace"))
+
+
+def _read_quoted(data: bytes, line: int, quotings: int) -> list[Pasted]:
     try:
-        value: Any = json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise Unreadable(f"line {line}: invalid or cut-off JSON ({error.msg}: column {error.colno})") from None
-    except (RecursionError, ValueError):
-        raise Unreadable(f"line {first_line}: the JSON is nested too deeply, or holds too long a number") from None
-    if not isinstance(value, dict):
-        raise Unreadable(f"line {first_line}: the data is not a JSON object")
-    return value
-
-
-def _without_completions(pasted: Pasted) -> Pasted:
-    """A response from /v1/completions is raw text in an envelope."""
-    if pasted.payloads[0].get("object") != "text_completion":
-        return pasted
-    key = "delta" if pasted.form == "sse" else "message"
-    for payload in pasted.payloads:
-        for choice in as_objects(payload.get("choices")):
-            text = as_text(choice.pop("text", ""))
-            choice[key] = {"content": text}
-    return pasted
+        return _read_body(Block(data.decode(errors="surrogatepass")), quotings)
+    except UnicodeDecodeError:
+        raise Unreadable(f"line {line}: the quoted bytes are not valid utf-8") from None
+    except Unreadable as problem:
+        raise Unreadable(f"line {line}: in the quoted text, {problem}") from None

@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import json
+import sys
+from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import anyio
 from rich.console import Console
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..base.codec import Json, as_text, dumps
+from ..base.codec import Json, as_object, as_objects, as_text, dumps
 from ..base.sse import DONE
-from ..exchange.library import is_local
 from ..exchange.messages import fetch, local_scope, with_json_body
 from ..middleware import HarmonyMiddleware
 from ..repairs import Report
 from ..settings import Settings
 from .display import comparison
 from .pasted import Pasted, Unreadable, read_pasted
-from .seen import assemble
+from .seen import Seen, assemble
+from .vocabulary import NoVocabulary, local_library
 
 _SETTINGS = Settings(engine="generic", retries=0, metrics=False)
 _MAX_REPAIRED_BYTES = 1 << 32
+
+
+class _Replayed(NamedTuple):
+    before: Seen
+    after: Seen
+    repairs: list[str]
 
 
 def run(file: BinaryIO, tools: list[str] | None, as_json: bool) -> None:
@@ -31,17 +39,47 @@ def run(file: BinaryIO, tools: list[str] | None, as_json: bool) -> None:
     data = file.read(_SETTINGS.max_body_bytes + 1)
     if len(data) > _SETTINGS.max_body_bytes:
         raise Unreadable(f"the input is larger than {_SETTINGS.max_body_bytes} bytes")
-    pasted = read_pasted(data)
+    turns = read_pasted(data)
+    may_use_ids = _wait_for_vocabulary(turns)
+    for number, pasted in enumerate(turns, 1):
+        replayed = _replay(pasted, tools, may_use_ids)
+        if as_json:
+            _print_json(pasted, replayed)
+        else:
+            which = f"Turn {number} of {len(turns)}, replayed" if len(turns) > 1 else "Replayed"
+            _print_table(f"{which} as {pasted.form}", replayed)
+
+
+def _wait_for_vocabulary(turns: list[Pasted]) -> bool:
+    """Whether saved token ids can be used. The middleware would wait only for a moment."""
+    if not any(map(_engine_of_ids, turns)):
+        return False
+    try:
+        local_library()
+    except NoVocabulary as problem:
+        print(f"The saved token ids are ignored, because {problem}", file=sys.stderr)
+        return False
+    return True
+
+
+def _replay(pasted: Pasted, tools: list[str] | None, may_use_ids: bool) -> _Replayed:
     body = _body_of(pasted)
     reports: list[Report] = []
-    before = assemble(body)
-    after = assemble(anyio.run(_repair, pasted, body, tools, reports))
+    settings = replace(_SETTINGS, engine=_engine_for(pasted, may_use_ids), on_repair=reports.append)
+    repaired = anyio.run(_repair, pasted, body, tools, settings)
     repairs = [repair.value for report in reports for repair in report.repairs]
-    if as_json:
-        print(json.dumps({"input": pasted.form, "before": asdict(before), "after": asdict(after), "repairs": repairs}))
-        return
+    return _Replayed(assemble(body), assemble(repaired), repairs)
+
+
+def _print_json(pasted: Pasted, replayed: _Replayed) -> None:
+    before, after, repairs = replayed
+    print(json.dumps({"input": pasted.form, "before": asdict(before), "after": asdict(after), "repairs": repairs}))
+
+
+def _print_table(title: str, replayed: _Replayed) -> None:
+    before, after, repairs = replayed
     console = Console()
-    console.print(comparison(f"Replayed as {pasted.form}", before, after, repairs))
+    console.print(comparison(title, before, after, repairs))
     has_answer = after.content or after.tool_calls
     ran_out_of_tokens = after.finish_reason in ("length", "incomplete")
     if not has_answer and not ran_out_of_tokens:
@@ -54,12 +92,14 @@ def _body_of(pasted: Pasted) -> bytes:
         return b"".join(events) + (DONE if pasted.done else b"")
     if pasted.form == "json":
         return json.dumps(pasted.payloads[0]).encode()
-    choice = {"index": 0, "message": {"role": "assistant", "content": pasted.text}}
+    choice: Json = {"index": 0, "message": {"role": "assistant", "content": pasted.text}}
+    if pasted.ids:
+        choice["token_ids"] = pasted.ids
+        choice["finish_reason"] = "stop"  # engines leave the stop token out
     return dumps({"choices": [choice]})
 
 
-async def _repair(pasted: Pasted, body: bytes, tools: list[str] | None, reports: list[Report]) -> bytes:
-    settings = replace(_SETTINGS, engine=_engine_for(body), on_repair=reports.append)
+async def _repair(pasted: Pasted, body: bytes, tools: list[str] | None, settings: Settings) -> bytes:
     middleware = HarmonyMiddleware(_upstream_for(pasted, body), settings)
     request = dumps(_request_for(pasted, tools))
     scope = local_scope("POST", _path_for(pasted), with_json_body([], len(request)))
@@ -67,15 +107,22 @@ async def _repair(pasted: Pasted, body: bytes, tools: list[str] | None, reports:
     return repaired
 
 
-def _engine_for(body: bytes) -> str:
-    """Saved token ids are worth a tap, where that needs no download."""
-    if b'"completion_token_ids": [' in body:
-        engine = "dynamo"
-    elif b'"token_ids": [' in body:
-        engine = "vllm"
-    else:
-        return "generic"
-    return engine if is_local() else "generic"
+def _engine_for(pasted: Pasted, may_use_ids: bool) -> str:
+    """Saved tokens are worth a tap."""
+    engine = _engine_of_ids(pasted) if may_use_ids else None
+    return engine or "generic"
+
+
+def _engine_of_ids(pasted: Pasted) -> str | None:
+    if any(as_object(payload.get("nvext")).get("completion_token_ids") for payload in pasted.payloads):
+        return "dynamo"
+    has_ids = pasted.ids or any(choice.get("token_ids") for choice in _choices_of(pasted))
+    return "vllm" if has_ids else None
+
+
+def _choices_of(pasted: Pasted) -> Iterator[Json]:
+    for payload in pasted.payloads:
+        yield from as_objects(payload.get("choices"))
 
 
 def _upstream_for(pasted: Pasted, body: bytes) -> ASGIApp:
