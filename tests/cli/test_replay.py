@@ -365,3 +365,11 @@ def test_ids_without_a_vocabulary(monkeypatch):
     result = invoke("replay", data=str(IDS))
     assert result.exit_code == 1
     assert "TIKTOKEN_ENCODINGS_BASE" in result.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--tools", "get_weather"]])
+def test_ollamas_saved_logprobs_are_tapped(flags):
+    saved = captures.load("/chat/completions")["ollama-0.24.0/parsed-logprobs.tool-missing-start.stream"]
+    [shown] = shown_for(saved["response"], *flags)
+    assert shown["before"]["tool_calls"] == []
+    assert shown["after"]["tool_calls"] == [{"name": "get_weather", "arguments": '{"city":"Oslo"}'}]

@@ -109,6 +109,8 @@ async def _repair(pasted: Pasted, body: bytes, tools: list[str] | None, settings
 
 def _engine_for(pasted: Pasted, may_use_ids: bool) -> str:
     """Saved tokens are worth a tap."""
+    if _has_ollama_tokens(pasted):
+        return "ollama"
     engine = _engine_of_ids(pasted) if may_use_ids else None
     return engine or "generic"
 
@@ -118,6 +120,12 @@ def _engine_of_ids(pasted: Pasted) -> str | None:
         return "dynamo"
     has_ids = pasted.ids or any(choice.get("token_ids") for choice in _choices_of(pasted))
     return "vllm" if has_ids else None
+
+
+def _has_ollama_tokens(pasted: Pasted) -> bool:
+    """Other engines' logprobs leave tokens out."""
+    is_ollama = pasted.form == "sse" and pasted.payloads[0].get("system_fingerprint") == "fp_ollama"
+    return is_ollama and any(choice.get("logprobs") for choice in _choices_of(pasted))
 
 
 def _choices_of(pasted: Pasted) -> Iterator[Json]:
@@ -143,6 +151,8 @@ def _upstream_for(pasted: Pasted, body: bytes) -> ASGIApp:
 
 def _request_for(pasted: Pasted, tools: list[str] | None) -> Json:
     request: Json = {"model": "gpt-oss", "stream": pasted.form == "sse"}
+    if _has_ollama_tokens(pasted):
+        request["logprobs"] = True
     if tools is not None:
         names = tools or [""]
         request["tools"] = [{"type": "function", "function": {"name": name}} for name in names]
