@@ -60,7 +60,7 @@ def test_commands_and_flags():
     assert flags == {
         "serve": {"--" + name.replace("_", "-") for name in f"{SETTINGS} {LATER_SETTINGS} {PROXY}".split()},
         "demo": {"--serve", "--port"},
-        "replay": {"file", "--tools", "--no-tools", "--json"},
+        "replay": {"file", "--tools", "--no-tools", "--json", "--case"},
         "doctor": {"url", "--model", "--api-key", "--timeout"},
     }
 

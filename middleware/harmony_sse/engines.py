@@ -35,6 +35,9 @@ AT_STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while")
 
 ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"  # only /invocations reads it
 
+LATE_TEXT_ID = "stream-end"  # of a chunk in which Dynamo sends what it held back, after the finish reason
+LOGPROBS_FINGERPRINT = "fp_ollama"  # on the chunks of the one engine whose logprobs have every token
+
 STOP_STRING_FIELDS = ("stop_reason", "matched_stop")  # of a choice: vLLM's, and SGLang's
 
 # Fields of a message in which gateways repeat the reasoning.

@@ -83,16 +83,17 @@ def demo(serve: bool, port: int | None) -> None:
 @click.argument("file", type=click.File("rb"), default="-")
 @click.option("--tools", default="", metavar="NAMES", help="The request's tools, with commas between.")
 @click.option("--no-tools", is_flag=True, help="The request offered no tools, so nothing is a call.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for scripts.")
-def replay(file: BinaryIO, tools: str, no_tools: bool, as_json: bool) -> None:
-    """Repair a saved SSE stream, JSON response or raw Harmony text, from FILE or standard input."""
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each turn, for scripts.")
+@click.option("--case", "as_case", is_flag=True, help="Print a recorded turn as a conformance case.")
+def replay(file: BinaryIO, tools: str, no_tools: bool, as_json: bool, as_case: bool) -> None:
+    """Repair a recorded turn, a saved stream or response, raw Harmony or token ids, from FILE or standard input."""
     from .pasted import Unreadable
     from .replay import run
 
     logging.getLogger("harmony_sse").setLevel(logging.ERROR)
     names = [name.strip() for name in tools.split(",") if name.strip()]
     try:
-        run(file, None if no_tools else names, as_json)
+        run(file, None if no_tools else names, as_json, as_case)
     except Unreadable as error:
         raise click.ClickException(str(error)) from None
 

@@ -13,6 +13,7 @@ from rich.console import Console
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from .. import engines
 from ..base.codec import Json, as_object, as_objects, as_text, dumps
 from ..base.sse import DONE
 from ..exchange.messages import fetch, local_scope, with_json_body
@@ -21,7 +22,9 @@ from ..repairs import Report
 from ..settings import Settings
 from .display import comparison
 from .pasted import Pasted, Unreadable, read_pasted
+from .recorded import recording_in
 from .seen import Seen, assemble
+from .show_recording import show_recording
 from .vocabulary import NoVocabulary, local_library
 
 _SETTINGS = Settings(engine="generic", retries=0, metrics=False)
@@ -34,12 +37,20 @@ class _Replayed(NamedTuple):
     repairs: list[str]
 
 
-def run(file: BinaryIO, tools: list[str] | None, as_json: bool) -> None:
+def run(file: BinaryIO, tools: list[str] | None, as_json: bool, as_case: bool = False) -> None:
     """`tools`: None where none were offered; empty where some were, but their names are not known."""
     data = file.read(_SETTINGS.max_body_bytes + 1)
     if len(data) > _SETTINGS.max_body_bytes:
         raise Unreadable(f"the input is larger than {_SETTINGS.max_body_bytes} bytes")
-    turns = read_pasted(data)
+    if recording := recording_in(data):
+        show_recording(recording, as_json=as_json, as_case=as_case)
+    elif as_case:
+        raise Unreadable("--case needs a file that `record` has written, and this is none")
+    else:
+        _show_pasted(read_pasted(data), tools, as_json)
+
+
+def _show_pasted(turns: list[Pasted], tools: list[str] | None, as_json: bool) -> None:
     may_use_ids = _wait_for_vocabulary(turns)
     for number, pasted in enumerate(turns, 1):
         replayed = _replay(pasted, tools, may_use_ids)
@@ -124,7 +135,7 @@ def _engine_of_ids(pasted: Pasted) -> str | None:
 
 def _has_ollama_tokens(pasted: Pasted) -> bool:
     """Other engines' logprobs leave tokens out."""
-    is_ollama = pasted.form == "sse" and pasted.payloads[0].get("system_fingerprint") == "fp_ollama"
+    is_ollama = pasted.form == "sse" and pasted.payloads[0].get("system_fingerprint") == engines.LOGPROBS_FINGERPRINT
     return is_ollama and any(choice.get("logprobs") for choice in _choices_of(pasted))
 
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ...base.codec import Json, as_object, as_objects, as_text
 from ...base.upstream_errors import failure_in
+from ...engines import LATE_TEXT_ID
 from . import to_chat
 from .found import Pasted, Unreadable
 
@@ -14,7 +15,6 @@ Dialect = Literal["chat", "responses", "messages"]
 
 _OPENING_EVENTS = ("response.created", "message_start")
 _CLOSING_EVENTS = ("response.completed", "response.incomplete", "response.failed", "message_stop")
-_LATE_TEXT_ID = "stream-end"  # of a chunk in which an engine sends what it held back, after the finish reason
 
 
 class _Event(NamedTuple):
@@ -126,7 +126,7 @@ class _Stream:
 
 def _id_of(payload: Json) -> str:
     own_id = as_text(payload.get("id"))
-    return own_id if dialect_of(payload) == "chat" and own_id != _LATE_TEXT_ID else ""
+    return own_id if dialect_of(payload) == "chat" and own_id != LATE_TEXT_ID else ""
 
 
 def _first_choice(payload: Json) -> Json:

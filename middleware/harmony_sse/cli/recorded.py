@@ -1,0 +1,147 @@
+"""A recorded turn, read back: what the upstream sent, and what is made of it today."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from dataclasses import replace
+
+from msgspec import Struct, ValidationError, convert
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..base import sse
+from ..base.codec import Json, dumps
+from ..engines import ENGINES
+from ..exchange.messages import REPEAT, fetch, local_scope, with_json_body
+from ..middleware import HarmonyMiddleware
+from ..repairs import Report
+from ..reporting.recording import DONE, MARK, VERSION
+from ..request.prompt import Library
+from ..request.upstream_request import COMPLETIONS
+from ..settings import Settings
+from .pasted import Unreadable
+from .seen import Seen, assemble
+
+_MAX_REPAIRED_BYTES = 256 << 20
+
+
+class Answered(Struct):
+    """One response of the upstream's."""
+
+    route: str
+    status: int
+    step: str | None = None
+    body: Json | None = None
+    events: list[Json | str | None] | None = None
+    raised: Json | None = None
+    shortened: bool = False
+
+    @property
+    def is_a_turn(self) -> bool:
+        error = self.raised or (self.body or {}).get("error") or {}
+        return self.status == 200 or (isinstance(error, dict) and error.get("cause") == "parse_error")
+
+    @property
+    def payloads(self) -> list[Json]:
+        """An exception stands as the error event that it means."""
+        sent = [event for event in self.events or [self.body] if isinstance(event, dict)]
+        return [*sent, {"error": self.raised}] if self.raised else sent
+
+    @property
+    def has_done(self) -> bool:
+        return DONE in (self.events or ())
+
+    def as_bytes(self) -> bytes:
+        if self.events is None:
+            return dumps(self.payloads[-1] if self.payloads else {})
+        return b"".join(map(sse.event_of, self.payloads)) + (sse.DONE if self.has_done else b"")
+
+
+class Asked(Struct):
+    stream: bool
+    tools: list[str] | None
+    forced_tools: list[str]
+
+    def fields(self) -> Json:
+        """As a conformance case has them."""
+        fields: Json = {} if self.tools is None else {"tools": self.tools}
+        return fields | {"tool_choice": "required"} if self.forced_tools else fields
+
+
+class Recording(Struct):
+    time: str
+    model: str
+    engine: str
+    request: Asked
+    outcome: str
+    cause: str
+    repairs: list[str]
+    responses: list[Answered]
+
+    @property
+    def turns(self) -> list[Answered]:
+        return [answered for answered in self.responses if answered.is_a_turn] or self.responses[-1:]
+
+
+def recording_in(data: bytes) -> Recording | None:
+    """None for any other input. A recording is found however it was saved: with a BOM, say, or as UTF-16."""
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(fields, dict) or MARK not in fields:
+        return None
+    if fields.get(MARK) != VERSION:
+        raise Unreadable(f"this recording is not of version {VERSION}; a later harmony-sse may read it")
+    try:
+        recording = convert(fields, Recording)
+    except ValidationError as error:
+        raise Unreadable(f"this recording is damaged: {error}") from None
+    if not recording.responses:
+        raise Unreadable("this recording holds no response")
+    return recording
+
+
+def repaired(turns: list[Answered], request: Json, settings: Settings) -> tuple[Seen, list[str]]:
+    """What a client gets of these responses, and the repairs."""
+    reports: list[Report] = []
+    waiting = list(turns)
+
+    async def upstream(scope: Scope, receive: Receive, send: Send) -> None:
+        is_next = scope["method"] == "POST" and bool(waiting) and scope["path"] == f"/v1/{waiting[0].route}"
+        if not is_next:
+            await Response(status_code=503 if REPEAT in scope else 404)(scope, receive, send)
+            return
+        answered = waiting.pop(0)
+        kind = "application/json" if answered.events is None else "text/event-stream"
+        await Response(answered.as_bytes(), answered.status or 500, media_type=kind)(scope, receive, send)
+
+    middleware = HarmonyMiddleware(upstream, replace(settings, metrics=False, on_repair=reports.append))
+    route = "responses" if turns[0].route == "responses" else "chat/completions"
+    body = dumps(_whole_request(request))
+    scope = local_scope("POST", f"/v1/{route}", with_json_body([], len(body)))
+    _, answer = asyncio.run(fetch(middleware, scope, body, _MAX_REPAIRED_BYTES))
+    return assemble(answer), [repair.value for report in reports for repair in report.repairs]
+
+
+def replayed(recording: Recording, library: Library | None) -> tuple[Seen, list[str]]:
+    """By today's rules, and with no settings but those that the recording shows."""
+    turns = recording.turns
+    engine = ENGINES.get(recording.engine)
+    is_usable = engine is not None and (library is not None or not engine.completions)
+    settings = Settings(
+        engine=recording.engine if is_usable else "generic",
+        source="completions" if turns[0].route == COMPLETIONS else "chat",
+        responses="repair",
+        retries=len(turns) - 1,
+        on_bad_call="recover" if "bad_call" in recording.repairs else "pass",
+    )
+    return repaired(turns, recording.request.fields() | {"stream": turns[0].events is not None}, settings)
+
+
+def _whole_request(fields: Json) -> Json:
+    request = {"model": "gpt-oss", "messages": [{"role": "user", "content": "?"}], **fields}
+    if "tools" in fields:
+        request["tools"] = [{"type": "function", "function": {"name": name}} for name in fields["tools"] or [""]]
+    return request
