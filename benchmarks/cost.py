@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import os
+import sys
 from functools import partial
 
 import openai_harmony
@@ -10,27 +12,60 @@ from starlette.middleware.base import BaseHTTPMiddleware
 
 from benchmarks.timing import interleaved, spread
 from harmony_sse import HarmonyMiddleware
+from harmony_sse.base.sse import event_of
+from harmony_sse.cli.pasted import read_pasted
 from harmony_sse.cli.seen import assemble
 from tests.support import streams
 from tests.support.harness import encoding
 from tests.support.inprocess import REQUEST, call, engine, output
 
-ROUNDS = 21
+ROUNDS = int(os.environ.get("ROUNDS", "21"))
+FORMS = ("parsed", "raw", "tapped")
+WITH_PEERS = "prose, raw"
+
+
+def asking(stream, path=None, **fields):
+    stream.path = path or stream.path
+    stream.request |= fields
+    return stream
 
 
 def cases():
-    """name: (stream, settings, extra request fields)"""
-    found = {
-        f"{form}, {name}": (streams.chat(name, form), {}, {}) for form in ("parsed", "raw") for name in streams.ENGINES
+    """name: a function that gives the stream. The middleware has no settings."""
+    chat = partial(streams.chat, "vLLM")
+    found = {}
+    for about, turn, forms in (
+        ("prose", streams.PROSE, FORMS),
+        ("x < 3 on each line", streams.COMPARISONS, FORMS),
+        ("HTML", streams.HTML, FORMS),
+        ("arguments", streams.ARGUMENTS, FORMS),
+        ("a turn of 100 tokens", streams.SHORT, FORMS),
+    ):
+        found |= {f"{about}, {form}": partial(chat, form, turn) for form in forms}
+    return found | {
+        "usage on every chunk, tapped": partial(chat, "tapped", extra="usage"),
+        "logprobs, tapped": partial(chat, "tapped", extra="logprobs"),
+        "stop strings, tapped": lambda: asking(chat("tapped"), stop=["\nObservation:", "</answer>"]),
+        "bridged to Responses, tapped": lambda: asking(
+            chat("tapped"), "/v1/responses", input="Go.", messages=None, store=False
+        ),
+        "bridged to Messages, tapped": lambda: asking(chat("tapped"), "/v1/messages", max_tokens=30_000),
+        "Responses in place": streams.responses,
+        "n=2": streams.two_choices,
+        "another model": lambda: asking(chat("parsed"), model="llama"),
+        "Dynamo, prose": partial(streams.chat, "Dynamo", "tapped"),
+        "Dynamo, arguments": partial(streams.chat, "Dynamo", "tapped", streams.ARGUMENTS),
+        "SGLang, prose": streams.completions,
+        "Ollama, prose": streams.from_ollama,
+        "llama.cpp, prose": partial(streams.chat, "llama.cpp", "parsed"),
     }
-    found |= {f"tapped, {name}": (streams.chat(name, "tapped"), {}, {}) for name in ("vLLM", "Dynamo")}
-    found |= {why: (streams.unspliceable(why), {}, {}) for why in ("logprobs", "usage", "n=2")}
-    found["not claimed"] = streams.chat("vLLM", "parsed"), {}, {"model": "llama"}
-    found["Responses, in place"] = streams.responses(), {}, {}
-    bridged = streams.chat("vLLM", "tapped")
-    bridged.path = "/v1/responses"
-    found["Responses, bridged"] = bridged, {"responses": "bridge"}, {"input": "Go.", "messages": None}
-    return found
+
+
+def check(body, turn):
+    (pasted,) = read_pasted(body)  # it reads a Messages stream as chat
+    seen = assemble(b"".join(map(event_of, pasted.payloads)))
+    arguments = "".join(call["arguments"] for call in seen.tool_calls)
+    assert (seen.reasoning, seen.content, arguments, seen.error) == (*turn, None)
 
 
 def round_trip(payloads):
@@ -50,21 +85,26 @@ async def _pass_through(request, call_next):
     return await call_next(request)
 
 
-async def measure(stream, settings, fields, peers=False):
+async def repeated(work, times):
+    for _ in range(times):
+        await work()
+
+
+async def measure(stream, peers=False):
     bare = engine(stream)
-    ours, body = HarmonyMiddleware(bare, **settings), json.dumps(REQUEST | stream.request | fields).encode()
-    seen = assemble(await output(ours, stream.path, body))
-    assert (seen.reasoning, seen.content, seen.error) == (stream.reasoning, stream.answer, None)
-    payloads = [packet.partition(b"data: ")[2] for packet in stream.packets if b"[DONE]" not in packet]
+    ours, body = HarmonyMiddleware(bare), json.dumps(REQUEST | stream.request).encode()
+    check(await output(ours, stream.path, body), stream.turn)
+    times = max(2000 // len(stream.packets), 1)  # a short turn is timed several times over
+    payloads = [packet.partition(b"data: ")[2] for packet in stream.packets if b"[DONE]" not in packet] * times
     contenders = {
-        "bare": partial(call, bare, stream.path, body),
-        "harmony-sse": partial(call, ours, stream.path, body),
+        "bare": partial(repeated, partial(call, bare, stream.path, body), times),
+        "harmony-sse": partial(repeated, partial(call, ours, stream.path, body), times),
         "JSON round trip": partial(round_trip, payloads),
     }
     if peers:
         wrapped = BaseHTTPMiddleware(bare, _pass_through)
         assert await output(wrapped, stream.path, body) == b"".join(stream.packets)
-        assert "".join(filter(None, reference_parser(stream.ids))) == stream.reasoning + stream.answer
+        assert "".join(filter(None, reference_parser(stream.ids))) == "".join(stream.turn)
         contenders["BaseHTTPMiddleware"] = partial(call, wrapped, stream.path, body)
         contenders["openai-harmony"] = partial(reference_parser, stream.ids)
     times, results = await interleaved(contenders, ROUNDS), {}
@@ -76,18 +116,20 @@ async def measure(stream, settings, fields, peers=False):
     return results
 
 
-def run():
+def run(wanted=""):
     logging.getLogger("harmony_sse").setLevel(logging.ERROR)
     results = {}
     print("Added CPU per event (median, and quartiles of the ratio to json.loads + json.dumps)")
-    for name, case in cases().items():
-        results[name] = asyncio.run(measure(*case, peers=name == "raw, vLLM"))
+    for name, stream in cases().items():
+        if wanted not in name:
+            continue
+        results[name] = asyncio.run(measure(stream(), peers=name == WITH_PEERS))
         for contender, figures in results[name].items():
-            if contender != "JSON round trip" or name == "raw, vLLM":
+            if contender != "JSON round trip" or name == WITH_PEERS:
                 us, ratio = figures["us"]["median"], "{median:.2f} ({low:.2f}-{high:.2f})".format(**figures["ratio"])
-                print(f"  {name:21}{contender:20}{us:6.2f} us  {ratio}")
+                print(f"  {name:31}{contender:20}{us:6.2f} us  {ratio}")
     return results
 
 
 if __name__ == "__main__":
-    run()
+    run(*sys.argv[1:])

@@ -60,7 +60,7 @@ async def measure():
         results[f"first token, 1 MB request, {form} (ms)"] = added
     results["json.loads + json.dumps of 1 MB (ms)"] = trip
     for form in ("parsed", "raw", "tapped"):
-        stream, long = streams.chat("vLLM", form), streams.chat("vLLM", form, 10)
+        stream, long = streams.chat("vLLM", form), streams.chat("vLLM", form, streams.PROSE.times(10))
         added = await bytes_per_stream(stream, HarmonyMiddleware) - await bytes_per_stream(stream, lambda app: app)
         kept = 4 * len(stream.ids) if form == "tapped" else 0
         results[f"memory per open stream, less 4 bytes a tapped token, {form} (KiB)"] = (added - kept) / 1024

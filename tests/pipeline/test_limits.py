@@ -94,6 +94,6 @@ def test_a_finished_request_is_freed_without_the_garbage_collector(form):
 
 @pytest.mark.parametrize(("form", "bytes_a_token"), [("parsed", 0.1), ("raw", 0.1), ("tapped", 4.5)])
 def test_memory_grows_only_by_the_ids_of_a_tapped_turn(form, bytes_a_token):
-    short, long = streams.chat("vLLM", form), streams.chat("vLLM", form, 10)
+    short, long = streams.chat("vLLM", form), streams.chat("vLLM", form, streams.PROSE.times(10))
     sizes = [asyncio.run(inprocess.bytes_per_stream(played, HarmonyMiddleware, count=2)) for played in (short, long)]
     assert sizes[1] - sizes[0] < bytes_a_token * (len(long.ids) - len(short.ids))

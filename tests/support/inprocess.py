@@ -5,15 +5,26 @@ import gc
 import json
 import tracemalloc
 
+from harmony_sse.exchange.host import Forwarder
 from harmony_sse.exchange.messages import local_scope, with_json_body
 
 REQUEST = {"model": "gpt-oss", "messages": [{"role": "user", "content": "Go."}], "stream": True}
 
 
+class _Engine(Forwarder):
+    """It counts as the engine itself, and not as a gateway, so the defaults are that engine's."""
+
+    def __init__(self, app):
+        self.app = app
+
+    def __call__(self, scope, receive, send):
+        return self.app(scope, receive, send)
+
+
 def engine(stream, gate=None):
     """Plays a stream as fast as it is taken. With a `gate`, it waits there before the last events."""
     parts = [{"type": "http.response.body", "body": packet, "more_body": True} for packet in stream.packets]
-    listing = json.dumps({"data": [{"id": "gpt-oss", "owned_by": stream.owner}]}).encode()
+    listing = json.dumps({"data": stream.cards}).encode()
 
     async def app(scope, receive, send):
         await receive()
@@ -29,7 +40,7 @@ def engine(stream, gate=None):
             await send(part)
         return await send({"type": "http.response.body", "body": b""})
 
-    return app
+    return _Engine(app)
 
 
 async def _discard(message):
