@@ -82,8 +82,8 @@ def test_shell(script):
 
 
 def test_each_setting_is_explained():
-    page = (ROOT / "docs/settings.md").read_text()
-    assert [option.name for option in fields(Settings) if f"| `{option.name}` |" not in page] == []
+    named = "".join(re.findall(r"(?m)^\| (.*?) \|", (ROOT / "docs/settings.md").read_text()))
+    assert [option.name for option in fields(Settings) if f"`{option.name}`" not in named] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

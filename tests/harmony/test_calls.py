@@ -67,7 +67,7 @@ def test_streamed_arguments_go_out_as_they_come(deltas):
         ([chunk({}, "content_filter"), DONE], {}, "content_filter"),
         ([chunk({}, "tool_calls", {"usage": usage(1, 9)}), DONE], {"max_tokens": 9}, "length"),
         ([chunk({}, "tool_calls", stop_reason=None), DONE], {}, "error"),
-        ([chunk({}, "stop"), DONE], {"stop": ["x"]}, "error"),
+        ([chunk({}, "stop"), DONE], {"stop": ["x"], "min_tokens": 1}, "error"),  # so that the engine gets it
         ([DONE], {}, "error"),
         ([], {}, "error"),
     ],
