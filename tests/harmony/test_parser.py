@@ -3,6 +3,8 @@
 import pytest
 
 from harmony_sse import Answer, End, HarmonyParser, Reasoning, Repair, ToolCall
+from harmony_sse.harmony import header
+from harmony_sse.harmony.tools import Tools
 from tests.support.harness import CALL, FINAL, PREAMBLE, THINK
 
 A = "<|start|>assistant"
@@ -229,3 +231,10 @@ def test_backticks_after_a_code_span_open_no_fence():
 
 def test_white_space_around_whole_arguments_stays():
     check(f"{CALL} {{}} \n<|call|>", ("", "", [("tides", " {} \n")], "tool_calls"))
+
+
+@pytest.mark.parametrize("segments", list(header._USUAL))
+def test_the_usual_headers_are_what_reading_them_would_give(segments, monkeypatch):
+    usual = header._USUAL[segments]
+    monkeypatch.setattr(header, "_USUAL", {})
+    assert header.read_header(segments, Tools(frozenset({"tides"}), True), closed=True, after_call=False) == usual

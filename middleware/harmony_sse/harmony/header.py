@@ -58,8 +58,17 @@ class Header:
     body: str = ""  # what stands in the header, but belongs after <|message|>
 
 
+# Nearly every header is one of these, which need no reading.
+_USUAL: dict[tuple[Segment, ...], Header] = {
+    (*role, (CHANNEL, channel)): Header(channel) for channel in CHANNELS for role in ((), ((START, "assistant"),))
+}
+
+
 def read_header(segments: Sequence[Segment], tools: Tools, *, closed: bool, after_call: bool) -> Header:
     """`closed` says that <|message|> came. Without it, the body begins inside the segments."""
+    is_usual = closed and not after_call and tools.names.isdisjoint(HEADER_WORDS)
+    if is_usual and (usual := _USUAL.get(tuple(segments))):
+        return usual
     parts = [_Part(marker, text, _split_words(marker, text, tools)) for marker, text in segments]
     other_role = _is_other_role(parts, after_call)
     if closed:
