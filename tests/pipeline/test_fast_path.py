@@ -1,5 +1,6 @@
-"""The general path is the definition, and the fast path gives just the same bytes."""
+"""The general path is the definition, and the fast path gives the same events at the same moments."""
 
+import itertools
 import json
 from unittest import mock
 
@@ -8,14 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harmony_sse.pipeline.fast_path import FastPath
-from tests.support import streams
+from tests.support import ollama, streams
 from tests.support.harness import (
+    CALL,
     DONE,
     ENVELOPE,
     FINAL,
     RESPONSES,
     THINK,
     call_delta,
+    chunk,
     plain_tokens,
     run,
     stream,
@@ -23,10 +26,17 @@ from tests.support.harness import (
     tools,
     usage,
 )
-from tests.support.responses import assemble_response, message_item, reasoning_item, response_stream
+from tests.support.messages import TIDES as TOOL
+from tests.support.responses import TIDES, message_item, reasoning_item, response_stream
 
 AWKWARD = [
     "<",
+    " <",
+    "<",
+    "|",
+    "%b",
+    "\ufffd",
+    "\nO",
     "<|",
     "|>",
     "<b>",
@@ -46,17 +56,25 @@ AWKWARD = [
 AWKWARD += ['"content":"x"', '"},"finish_reason":null}]}\n\ndata: ', '"token_ids":[1]', '"sequence_number":3']
 PLAIN = ["a", " b", " c", " d"]  # enough in a row for the fast path to begin
 EXTRAS = {
-    "none": ({}, {}),
-    "envelope": ({"created": 2, "text": "a"}, {}),
-    "nested text": ({"extra": {"content": " b"}}, {}),
-    "usage": ({"usage": usage(1, 2)}, {}),
-    "logprobs": ({}, {"logprobs": {"content": [{"token": " b", "logprob": -1}]}}),
+    "none": lambda text, at: ({}, {}),
+    "envelope": lambda text, at: ({"created": 2, "text": "a", "note": "100%"}, {}),
+    "nested text": lambda text, at: ({"extra": {"content": " b"}}, {}),
+    "padding": lambda text, at: ({"obfuscation": "x" * at}, {}),
+    "usage": lambda text, at: ({"usage": usage(1, at)}, {}),
+    "logprobs": lambda text, at: ({}, {"logprobs": {"content": [{"token": text, "logprob": -at / 7}]}}),
 }
-OPTIONS = {
-    "tapped": {"owner": "vllm"},
-    "excluded": {"request": {"include_reasoning": False, "tools": tools("tides")}},
-    "bridged": {"path": RESPONSES, "responses": "bridge", "request": {"input": "Go.", "tools": None}},
+TOOLS = {"tools": tools("tides"), "stream_options": {"include_usage": True}}
+BRIDGED = {"input": "Go.", "messages": None, "tools": [TIDES], "store": False}
+CLIENTS = {
+    "chat": {},
+    "renamed": {"reasoning_field": "reasoning_content"},
+    "excluded": {"request": TOOLS | {"include_reasoning": False}},
+    "stop strings": {"request": TOOLS | {"stop": ["\nOb", "<b>x", " d\\"]}},
+    "streamed calls": {"tool_calls": "stream"},
+    "Responses": {"path": RESPONSES, "request": BRIDGED},
+    "Messages": {"path": "/v1/messages", "request": {"max_tokens": 9000, "tools": [TOOL]}},
 }
+TAPPED = ("tapped", "only ids in calls", "own ids")
 
 texts = st.lists(st.sampled_from([*PLAIN * 8, *AWKWARD]), max_size=30)
 runs = st.lists(st.tuples(st.sampled_from(list(EXTRAS)), texts), max_size=3)
@@ -71,7 +89,7 @@ def both_paths(script, **options):
         splice = enter(*arguments)
         return splice and (lambda raw: (out := splice(raw), taken.append(out is not None))[0])
 
-    options = {"request": {"tools": tools("tides")}, "keepalive": 0, **options}
+    options = {"request": TOOLS, "keepalive": 0, **options}
     with mock.patch("os.urandom", bytes), mock.patch("time.time", lambda: 1):  # the same made-up ids both times
         with mock.patch.object(FastPath, "enter", counting):
             fast = run(script, **options)
@@ -79,43 +97,78 @@ def both_paths(script, **options):
             return fast, run(script, **options), sum(taken)
 
 
-@pytest.mark.parametrize("form", ["parsed", "both", "raw", "tapped", "excluded", "bridged"])
-@settings(max_examples=settings.default.max_examples // 3)
-@given(runs, runs, st.booleans(), st.sampled_from([(",", ":"), (", ", ": ")]))
-def test_chat(form, thought, answer, calls, separators):
-    def packet(delta, finish=None, ids=None, extra="none"):
-        top, own = EXTRAS[extra]
+def events_in(packet):
+    return [event + b"\n\n" for event in packet.split(b"\n\n")[:-1]]
+
+
+def value_of(event):
+    name, _, data = event.partition(b"data: ")
+    return event if event == DONE else (name, json.loads(data))
+
+
+def check_both_paths(script, **options):
+    """The fast path copies a value as the upstream spelled it, where the general one may spell it anew."""
+    fast, general, taken = both_paths(script, **options)
+    ours, theirs = ([list(map(value_of, events_in(packet))) for packet in r.packets] for r in (fast, general))
+    assert (ours, fast.reports) == (theirs, general.reports)
+    assert set(events_in(general.body)) & set(script) <= set(events_in(fast.body))
+    assert taken > 0 or options.get("request", {}).get("include_reasoning") is False
+
+
+@pytest.mark.parametrize("form", ["parsed", "both", "raw", *TAPPED])
+@settings(max_examples=settings.default.max_examples * 2 // 3)
+@given(st.sampled_from(list(CLIENTS)), runs, runs, st.booleans(), st.sampled_from([(",", ":"), (", ", ": ")]))
+def test_chat(form, client, thought, rest, calls, separators):
+    def packet(delta, finish=None, ids=None, extra=({}, {})):
+        top, own = extra
         choice = {"index": 0, "delta": delta, "finish_reason": finish, **own}
-        choice |= {"token_ids": ids} if form == "tapped" else {}
+        choice |= {"token_ids": ids} if form in TAPPED else {}
         return b"data: %b\n\n" % json.dumps({**ENVELOPE, **top, "choices": [choice]}, separators=separators).encode()
 
-    def body(runs, *keys):
+    def body(runs, delta_of):
         for extra, texts in [("none", PLAIN), *runs]:
-            for text in texts:
+            for at, text in enumerate(texts):
                 ids = plain_tokens(text.encode(errors="replace").decode())
-                yield packet(dict.fromkeys(keys, text), ids=ids, extra=extra)
+                yield packet(delta_of(text), ids=ids, extra=EXTRAS[extra](text, at))
 
     def header(text):
         return packet({"content": text} if form == "raw" else {}, ids=tokens(text))
 
+    def arguments(text):
+        return {"raw": {"content": text}, "only ids in calls": {}}.get(form, call_delta(text))
+
     keys = {"raw": ["content"], "both": ["reasoning", "reasoning_content"]}.get(form, ["reasoning"])
-    script = [packet({"role": "assistant"}), header(THINK[:-13]), *body(thought, *keys), header("<|end|>" + FINAL)]
-    script += body(answer, "content")
-    script += [packet(call_delta("{", "tides")), packet(call_delta("}"))] if calls else []
-    script += [packet({}, "stop", [200002], "usage"), DONE]
-    fast, general, taken = both_paths(script, **OPTIONS.get(form, {}))
-    assert (fast.packets, fast.reports) == (general.packets, general.reports)
-    assert taken > 0
+    script = [packet({"role": "assistant"}), header(THINK[:-13]), *body(thought, lambda t: dict.fromkeys(keys, t))]
+    if calls:
+        opening = arguments('{"a":"') if form in ("raw", "only ids in calls") else call_delta('{"a":"', "tides")
+        script += [header("<|end|>" + CALL), packet(opening, ids=tokens('{"a":"')), *body(rest, arguments)]
+        script.append(packet(arguments('"}'), ids=tokens('"}')))
+    else:
+        script += [header("<|end|>" + FINAL), *body(rest, lambda text: {"content": text})]
+    script += [packet({}, "stop", [200012 if calls else 200002]), DONE]
+    options = {"request": TOOLS, **CLIENTS[client], "owner": "vllm" if form in TAPPED else None}
+    if form == "own ids" and "path" not in options:
+        options["request"] = options["request"] | {"return_token_ids": True}
+    check_both_paths(script, **options)
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(st.sampled_from(["chat", "stop strings", "Messages"]), texts, texts)
+def test_ollama(client, thought, answer):
+    def written(texts, field):
+        for at, text in enumerate([*PLAIN, *texts]):
+            entry = {"token": text, "logprob": -at / 7, "bytes": list(text.encode(errors="replace"))}
+            yield chunk({"role": "assistant", "content": "", field: text}, logprobs={"content": [entry]})
+
+    script = [*ollama.wrote(THINK[:-13]), *written(thought, "reasoning"), *ollama.wrote("<|end|>" + FINAL)]
+    check_both_paths([*script, *written(answer, "content"), *ollama.ends()], owner=ollama.CARDS, **CLIENTS[client])
 
 
 @settings(max_examples=settings.default.max_examples // 2)
 @given(texts, texts, st.sampled_from(["", THINK[:-7]]), st.booleans())
 def test_responses(thought, answer, leak, number_first):
     items = reasoning_item(*PLAIN, *thought), message_item(leak, *PLAIN, *answer, FINAL, "a")
-    fast, general, taken = both_paths(response_stream(*items, number_first=number_first), path=RESPONSES)
-    assert fast.packets == general.packets
-    assert assemble_response(fast)
-    assert taken > 0
+    check_both_paths(response_stream(*items, number_first=number_first), path=RESPONSES)
 
 
 def test_reasoning_in_two_fields_takes_the_fast_path():
@@ -129,6 +182,37 @@ def test_real_text_keeps_its_bytes_and_takes_the_fast_path(engine):
     fast, _, taken = both_paths(packets)
     assert fast.body == b"".join(packets)
     assert taken > 0.95 * len(packets)
+
+
+@pytest.mark.parametrize("form", ["parsed", "raw", "tapped"])
+@pytest.mark.parametrize("turn", ["COMPARISONS", "HTML", "ARGUMENTS"])
+def test_what_agents_send_takes_the_fast_path(turn, form):
+    played = streams.chat("vLLM", form, getattr(streams, turn))
+    fast, general, taken = both_paths(played.packets, owner=played.cards)
+    assert (fast.body, taken > 0.98 * len(played.packets)) == (general.body, True)
+
+
+@pytest.mark.parametrize(
+    ("make", "fields"),
+    [
+        (lambda: streams.chat("vLLM", "tapped", streams.HTML, "usage"), {}),
+        (lambda: streams.chat("vLLM", "tapped", streams.HTML, "logprobs"), {"logprobs": True}),
+        (lambda: streams.chat("vLLM", "tapped", streams.HTML), {"stop": ["\nObservation:", "</answer>"]}),
+        (lambda: streams.chat("Dynamo", "tapped", streams.ARGUMENTS), {}),
+        (lambda: streams.from_ollama(streams.HTML), {}),
+    ],
+)
+def test_and_so_do_counters_scores_and_stop_strings(make, fields):
+    played = make()
+    fast, general, taken = both_paths(played.packets, owner=played.cards, request=TOOLS | fields)
+    assert (fast.events, taken > 0.97 * len(played.packets)) == (general.events, True)
+
+
+def test_held_arguments_keep_the_client_alive_and_their_limit():
+    script = stream(call_delta('{"a":"', "tides"), *[call_delta("abcd")] * 5000, call_delta('"}'), finish="tool_calls")
+    assert "max_arguments_bytes=9000" in run(script, request=TOOLS, max_arguments_bytes=9000).error
+    with mock.patch("harmony_sse.pipeline.keepalive.monotonic", itertools.count().__next__):
+        assert 45 < len(run(script, request=TOOLS, keepalive=100).events) < 55
 
 
 def test_events_that_share_a_packet_take_the_fast_path_too():

@@ -12,6 +12,8 @@ from .envelope import call_in, may_open_an_envelope
 
 
 class CallsInText(Filter):
+    acts_on = (Answer,)
+
     def __init__(self, setup: Setup) -> None:
         options = setup.options
         self._tools = options.tools

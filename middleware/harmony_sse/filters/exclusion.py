@@ -11,6 +11,8 @@ from ..pipeline.parts import Filter, Setup
 
 
 class ExcludeReasoning(Filter):
+    acts_on = (Reasoning,)
+
     @classmethod
     def if_needed(cls, setup: Setup) -> Filter | None:
         return cls() if setup.options.excludes_reasoning else None
@@ -20,9 +22,6 @@ class ExcludeReasoning(Filter):
             # Logprobs, token ids and the like copy the output, and only the wire format knows where.
             origin.hide_reasoning("".join(event.text for event in events if isinstance(event, Answer)))
         return [event for event in events if not isinstance(event, Reasoning)]
-
-    def passes(self, event: Reasoning | Answer) -> bool:
-        return isinstance(event, Answer)
 
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
         if ending.failure is None:

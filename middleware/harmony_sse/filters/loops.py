@@ -14,7 +14,7 @@ _PROBE = 24  # characters at the end that must occur again before anything is co
 
 
 class Loops(Filter):
-    is_passive = True
+    acts_on = ()
 
     def __init__(self, least_chars: int) -> None:
         self._least_chars = least_chars

@@ -10,6 +10,8 @@ from ..repairs import Repair
 
 
 class ReasoningCap(Filter):
+    acts_on = (Reasoning,)
+
     def __init__(self, cap: int) -> None:
         self._room = cap
         self._has_asked = False

@@ -10,7 +10,7 @@ from ..request.recall import Notes, key_of_call
 
 
 class RememberReasoning(Filter):
-    is_passive = True
+    acts_on = ()
 
     def __init__(self, notes: Notes, history: str, limit: int) -> None:
         self._history = history

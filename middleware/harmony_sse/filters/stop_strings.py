@@ -19,6 +19,8 @@ class _Match(NamedTuple):
 
 
 class StopStrings(Filter):
+    acts_on = (Answer,)
+
     def __init__(self, setup: Setup) -> None:
         self._strings = setup.options.stop_strings
         self._first_characters = frozenset(string[0] for string in self._strings)
@@ -57,6 +59,12 @@ class StopStrings(Filter):
         if self._first_characters.isdisjoint(text):
             return True
         return self._earliest_match(text) is None and self._start_of_partial_match(text) == len(text)
+
+    def holds_back(self, event: Reasoning | Answer) -> int:
+        text = event.text
+        if self._held or self._earliest_match(text):
+            return 0
+        return len(text) - self._start_of_partial_match(text)
 
     def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         """What is held stays so while a resume may yet complete it."""

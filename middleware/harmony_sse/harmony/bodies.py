@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from ..repairs import Repair
 from .call import Call
-from .events import Answer, Reasoning, Text
+from .events import Answer, Flowing, Reasoning, Text
 from .markers import PATIENCE
 from .quotes import Style
 from .tools import is_object
@@ -50,7 +50,7 @@ class Body:
         return "answer"
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         """Where more text would go at once, if anywhere."""
         return None
 
@@ -88,7 +88,7 @@ class Labelled(Body):
         return "reasoning" if self._kind is Reasoning else "answer"
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         return None if self.is_empty else self._kind
 
     def write(self, text: str) -> None:
@@ -115,7 +115,7 @@ class Unlabelled(Body):
         self._size = 0
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         return Reasoning if self.has_overflowed else None
 
     @property

@@ -37,6 +37,12 @@ class _ParsedCall:
     def is_whole(self) -> bool:
         return self.is_terminated or self.call.is_complete
 
+    @property
+    def holds_arguments(self) -> bool:
+        """Whether more plain text would only be kept."""
+        is_open = not (self.is_terminated or self.is_settled or self._held)
+        return is_open and self._turn.holds_arguments(self.call)
+
     def continue_with(self, delta: CallDelta) -> None:
         if delta.name != self.name and not self.call.size:
             self.name = delta.name if delta.name.startswith(self.name) else self.name + delta.name
@@ -114,6 +120,11 @@ class EngineCalls:
         looks_whole = bool(delta.name) and delta.arguments.rstrip().endswith("}")
         if looks_whole and parsed.call.has_closed_brackets and not parsed.call.has_gone_out:
             self.flush()
+
+    def holds(self, delta: CallDelta) -> bool:
+        """Whether more fragments like this one would only be kept."""
+        parsed = self._owner(delta)
+        return parsed is not None and parsed.holds_arguments
 
     def adopt(self, call: Call, first: CallDelta) -> None:
         """Carry on with a call that was begun from token ids."""

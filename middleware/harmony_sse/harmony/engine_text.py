@@ -5,19 +5,20 @@ from __future__ import annotations
 from .call import Call
 from .delta import CallDelta, Delta
 from .engine_calls import EngineCalls
-from .events import Answer, Reasoning, Text
+from .events import Answer, Flowing, HeldArguments, Reasoning
 from .fields import Content, Field
 from .router import Router
 from .turn import Turn
 
 
 class EngineText:
-    __slots__ = ("_calls", "_content", "_expected", "_in_reasoning", "_reasoning", "_turn")
+    __slots__ = ("_calls", "_content", "_expected", "_in_reasoning", "_is_gathering", "_reasoning", "_turn")
 
     def __init__(self, turn: Turn, expected: Content) -> None:
         self._turn = turn
         self._expected = expected  # until the engine shows more of itself
         self._in_reasoning = False
+        self._is_gathering = False  # the last delta was part of a call that will go out whole
         self._reasoning: Field | None = None
         self._content: Field | None = None
         self._calls: EngineCalls | None = None
@@ -29,7 +30,7 @@ class EngineText:
     @property
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
-        return any(field.is_undecided for field in self._fields())
+        return not self._is_gathering and any(field.is_undecided for field in self._fields())
 
     @property
     def is_in_reasoning(self) -> bool:
@@ -40,12 +41,15 @@ class EngineText:
     def routers(self) -> list[Router]:
         return [field.router for field in self._fields() if field.router]
 
-    def flowing(self, kind: Text) -> Text | None:
-        """Where more plain text in that field would go at once, if anywhere."""
-        field = self._content if kind is Answer else self._reasoning
-        return field.flowing if field else None
+    def flowing(self, delta: Delta) -> Flowing | None:
+        """What more plain deltas like this one would become, if that is certain."""
+        if delta.calls:
+            return HeldArguments if self._calls and self._calls.holds(delta.calls[0]) else None
+        field = self._content if delta.content else self._reasoning
+        return field.flowing if field and delta.has_text else None
 
     def read(self, delta: Delta) -> None:
+        self._is_gathering = bool(delta.calls) and delta.is_plain and not self._turn.tools.streams
         if self._calls and (delta.reasoning.strip() or delta.content.strip()):
             self._calls.before_text()
         if delta.ids and self._expected is Content.ANY_SPELLING:

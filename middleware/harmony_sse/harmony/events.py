@@ -41,5 +41,10 @@ class End(Struct, frozen=True):
     error: str | None = None
 
 
+class HeldArguments:
+    """No event: it stands for text that goes into a call, and waits there until that is whole."""
+
+
 Text = type[Reasoning] | type[Answer]
+Flowing = Text | type[HeldArguments]  # what more plain text would become
 Event = Reasoning | Answer | ToolCall | MoreArguments

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 
 from ..repairs import Repair
-from .events import Answer, Reasoning, Text
+from .events import Answer, Flowing, Reasoning, Text
 from .header import opens_with_header
 from .lexer import Lexer, TextReader
 from .markers import CHANNELS
@@ -62,7 +62,7 @@ class Field:
         return self._reader.router if self._reader else None
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         return self._reader.flowing if self._reader else None
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol
 
-from .events import Text
+from .events import Flowing
 from .markers import MARKER, MARKER_ROOM, PARTIAL_MARKER
 from .quotes import QUOTE_MARKS, Quotes, Scanner
 
@@ -23,7 +23,7 @@ class TextReader(Protocol):
         """Set once the text has proved to hold Harmony."""
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         """Where text with no marker in it would go at once, if anywhere."""
 
     def feed(self, text: str) -> None: ...
@@ -34,7 +34,7 @@ class TextReader(Protocol):
 
 class Listener(Protocol):
     @property
-    def flowing(self) -> Text | None: ...
+    def flowing(self) -> Flowing | None: ...
     def text(self, text: str) -> None: ...
     def marker(self, marker: str) -> None: ...
     def quotes(self) -> Quotes | None: ...
@@ -53,7 +53,7 @@ class Lexer:
         self._unclosed = 0  # quotes that were still open when the text ended
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         """Where text with no marker in it would go at once, if anywhere."""
         return None if self._held else self._listener.flowing
 

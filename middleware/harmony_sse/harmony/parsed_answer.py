@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ..repairs import Repair
-from .events import Answer, Text
+from .events import Answer, Flowing
 from .lexer import Lexer
 from .markers import END, PATIENCE, START, TERMINATORS, Suffixes
 from .quotes import Quotes
@@ -31,7 +31,7 @@ class ParsedAnswer:
         turn.begin_text(Answer)
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         return Answer if self._turn.takes_text and not self._held else None
 
     def feed(self, text: str) -> None:
@@ -75,7 +75,7 @@ class HeadlessAnswer:
         self._rest: Lexer | ParsedAnswer | None = None  # reads all the rest, once it is decided
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         if self._rest:
             return self._rest.flowing
         return self._answer.flowing if self._lexer.flowing else None
@@ -128,7 +128,7 @@ class _BoundarySearch:
         self._quotes = Quotes("answer")
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         return None if self._rest else Answer
 
     @property

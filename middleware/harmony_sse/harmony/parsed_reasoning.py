@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..repairs import Repair
-from .events import Reasoning, Text
+from .events import Flowing, Reasoning
 from .header import Header, Segment, opens_with_header, read_header
 from .lexer import Lexer
 from .markers import END, MARKER_ROOM, MESSAGE, PATIENCE, START, TERMINATORS
@@ -25,7 +25,7 @@ class ParsedReasoning:
         return self._search.router
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         return self._lexer.flowing
 
     def feed(self, text: str) -> None:
@@ -49,7 +49,7 @@ class _Search:
         self._quotes = Quotes("answer")  # a transcript in a fence must not start the answer either
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         if self.router:
             return self.router.flowing
         return Reasoning if self._turn.takes_text and not self._candidate else None

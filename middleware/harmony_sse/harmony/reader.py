@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .delta import Delta
 from .engine_text import EngineText
-from .events import Reasoning, Text
+from .events import Flowing, HeldArguments, Reasoning
 from .fields import Content
 from .markers import CALL, CHANNEL, ID_OF, MESSAGE
 from .router import Router
@@ -58,9 +58,20 @@ class TurnReader:
             texts += router.held
         return texts
 
-    def flowing(self, field: Text) -> Text | None:
-        """Where more of the same plain text would go at once, if anywhere."""
-        return self._tap.flowing if self._tap else self._text.flowing(field)
+    @property
+    def is_raw(self) -> bool:
+        """Whether the engine's text has proved to hold Harmony."""
+        return bool(self._text.routers)
+
+    def flowing(self, delta: Delta) -> Flowing | None:
+        """What more deltas like this one would become, if they had plain text."""
+        if not delta.is_plain:
+            return None
+        if self._tap is None:
+            return self._text.flowing(delta)
+        kind = self._tap.flowing
+        has_prose = bool(delta.content or delta.reasoning)
+        return kind if has_prose or kind is HeldArguments else None
 
     def begin_in_answer(self, header: Sequence[int]) -> None:
         """The prompt of this raw generation ends in a `final` header, whose ids these are."""

@@ -18,7 +18,7 @@ from enum import Enum, auto
 from ..repairs import Repair
 from .bodies import Arguments, Body, Closer, Labelled, Preamble, Sequel, Unlabelled
 from .call import Call
-from .events import Answer, Reasoning, Text
+from .events import Answer, Flowing, HeldArguments, Reasoning
 from .header import Header, is_cut_word, opens_with_header
 from .markers import CHANNEL, CONSTRAIN, END, END_OF_TEXT, MESSAGE, PATIENCE, RETURN, START, TERMINATORS
 from .open_header import OpenHeader
@@ -66,9 +66,12 @@ class Router:
         return Place.BETWEEN if is_between else Place.BODY
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         """Where text with no marker in it would go at once, if anywhere."""
-        return self._body.flowing if self.turn.takes_text else None
+        if self.turn.takes_text:
+            return self._body.flowing
+        call = self.open_call
+        return HeldArguments if call and not self._waiting and self.turn.holds_arguments(call) else None
 
     @property
     def held(self) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from typing import Literal
 
 from ..repairs import Repair
-from .events import Reasoning, Text
+from .events import Flowing, Reasoning
 from .lexer import Lexer, TextReader
 from .markers import CHANNEL, CHANNELS, MESSAGE, PATIENCE, START, Suffixes
 from .router import Router
@@ -67,7 +67,7 @@ class Stripped:
 
     __slots__ = ("_held", "_lacks_role", "_lexer", "router")
 
-    flowing: Text | None = None
+    flowing: Flowing | None = None
 
     def __init__(self, router: Router, *, at_start: bool) -> None:
         self.router = router
@@ -143,7 +143,7 @@ class Tagged:
         return self._answer.router
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         return self._answer.flowing if self._answering else None
 
     def feed(self, text: str) -> None:

@@ -13,7 +13,7 @@ from ..repairs import Repair
 from .call import Call
 from .delta import CallDelta, Delta
 from .engine_text import EngineText
-from .events import Answer, Reasoning, Text
+from .events import Answer, Flowing, Reasoning, Text
 from .markers import END, HEADER_IDS, MARKER_OF, PATIENCE
 from .probation import EngineField, Probation, Spelling
 from .router import Router
@@ -41,7 +41,7 @@ class Tap:
         self._latest_call: CallDelta | None = None
 
     @property
-    def flowing(self) -> Text | None:
+    def flowing(self) -> Flowing | None:
         """Where more plain text with its own ids would go at once, if anywhere."""
         if not self.tokens or self.tokens.is_mid_character or self._probation.deltas:
             return None

@@ -26,6 +26,8 @@ from .reserve import Reserve
 from .tools import Tools, is_strict_object, mend_arguments
 from .transcript import Transcript
 
+_ARGUMENTS_MARGIN = 4096  # bytes; more than the fast path gathers before it hands them over
+
 
 class Phase(Enum):
     OPEN = auto()
@@ -157,6 +159,11 @@ class Turn:
         """Whether a resume may force the answer. With tools offered, a call may have been lost."""
         has_thought = self.has_reasoning or bool(held or self.unsaid)
         return has_thought and not self.tools.offered
+
+    def holds_arguments(self, call: Call) -> bool:
+        """Whether more of them would only be kept, with no limit near."""
+        is_far_from_limit = call.size + _ARGUMENTS_MARGIN <= self.settings.max_arguments_bytes
+        return self.phase is Phase.CALLING and not self.tools.streams and is_far_from_limit
 
     def take(self) -> list[Event]:
         """The events since the last call."""

@@ -2,5 +2,6 @@
 
 bytes ─▶ generation ─▶ Source ─▶ facts ─▶ choice: reader, turn, Filters ─▶ events ─▶ Sink ─▶ bytes
 
-`reply.py` drives that, and `fast_path.py` skips it for events that differ from the last only in their text.
+`reply.py` drives that, and `fast_path.py` skips it for events that differ from the last only in their text
+and a few values.
 """

@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..harmony.ending import Ending
-from ..harmony.events import Answer, Event, Reasoning
+from ..harmony.events import Answer, Event, Reasoning, Text
 from .facts import Origin
 from .parts import Filter, MakeFilter, Setup
 
 
 def filters_for(makers: Sequence[MakeFilter], setup: Setup) -> Filter | None:
-    """None where none is needed. That, and one on its own, spare each event a call."""
-    filters = [made for make in makers if (made := make(setup))]
+    return _as_one([made for make in makers if (made := make(setup))])
+
+
+def _as_one(filters: list[Filter]) -> Filter | None:
+    """None where there is none. That, and one on its own, spare each event a call."""
     return _Chain(filters) if len(filters) > 1 else next(iter(filters), None)
 
 
 class _Chain(Filter):
     def __init__(self, filters: list[Filter]) -> None:
         self._filters = filters
-        self._active = [rule for rule in filters if not rule.is_passive]
-        self.is_passive = not self._active
 
     @property
     def holds_the_answer(self) -> bool:
@@ -41,7 +42,14 @@ class _Chain(Filter):
         self.demand = None
 
     def passes(self, event: Reasoning | Answer) -> bool:
-        return all(rule.passes(event) for rule in self._active)
+        return all(rule.passes(event) for rule in self._filters)
+
+    def part_for(self, kind: Text) -> Filter | None:
+        return _as_one([rule for rule in self._filters if kind in rule.acts_on])
+
+    def holds_back(self, event: Reasoning | Answer) -> int:
+        holders = [rule for rule in self._filters if not rule.passes(event)]
+        return holders[0].holds_back(event) if len(holders) == 1 else 0
 
     def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         events: list[Event] = []

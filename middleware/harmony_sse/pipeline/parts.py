@@ -9,8 +9,9 @@ from typing import NamedTuple
 from ..base.codec import Json
 from ..base.errors import Failure
 from ..base.sse import KEEP_ALIVE
+from ..harmony.delta import Delta
 from ..harmony.ending import Ending, OnEmpty
-from ..harmony.events import Answer, Event, Reasoning
+from ..harmony.events import Answer, Event, Reasoning, Text
 from ..harmony.fields import Content
 from ..harmony.tokens import Vocabulary
 from ..models import Model
@@ -20,14 +21,20 @@ from ..request.recall import Notes
 from ..request.upstream_request import UpstreamRequest
 from ..settings import Settings
 from .facts import Fact, Origin, Output, SideEvent
+from .slots import Finder
 from .usage import Counts, Usage
 
 # The client's bytes for one event's text, or None for the event as it came.
 Render = Callable[[str], bytes | None]
 
 
-def as_it_came(text: str) -> None:
-    """The Render of a sink that changes nothing."""
+class Shortcut(NamedTuple):
+    """How a sink writes more events like one that it has just written: by `render`, else as `rewritten`."""
+
+    keeps_bytes: bool = False  # an event whose text stays as it is goes out as it came
+    rewritten: bytes = b""  # that event, written anew
+    has_extras: bool = False  # which must go out with it, whatever becomes of its text
+    render: Render | None = None
 
 
 class Setup(NamedTuple):
@@ -48,6 +55,8 @@ class Source(ABC):
     vocabulary: Vocabulary | None = None  # of its token ids, where they were asked for
     names_finish_reason = False  # its reason is meant for the client, so to give another is a repair
     may_cut_a_failed_turn = False  # it may report a parse error by nothing more than a cut connection
+    numbers_tokens = False  # it makes up the ids from the text, so they need no slot
+    odd_texts: tuple[str, ...] = ()  # text that holds one of them needs the general path
 
     @abstractmethod
     def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:
@@ -69,12 +78,13 @@ class Source(ABC):
         """Nothing more comes."""
         return ()
 
-    @abstractmethod
-    def probe(self, raw: bytes, payload: Json) -> Output | None:
-        """As `feed`, but it changes nothing. None unless the event holds text, perhaps ids, and nothing else."""
+    def finder_for(self, output: Output) -> Finder | None:
+        """For the slots of an event that it has just read. None where more like it cannot do without `feed`."""
+        return None
 
-    def skip(self, text: str) -> None:  # noqa: B027 (most sources keep no text)
-        """The fast path has sent this text, in events like the last."""
+    def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
+        """The fast path has sent `count` events, of which `last` is the latest. Returns them as one delta."""
+        return delta
 
 
 class Demand(NamedTuple):
@@ -89,7 +99,7 @@ class Demand(NamedTuple):
 class Filter(ABC):
     """One rule that changes, holds or watches a turn's events. Most need only `feed` and `passes`."""
 
-    is_passive = False  # it changes and holds nothing, so the fast path need not ask it
+    acts_on: tuple[Text, ...] = (Reasoning, Answer)  # other text it neither changes nor holds
     demand: Demand | None = None  # looked at after each `feed`
 
     @abstractmethod
@@ -97,7 +107,15 @@ class Filter(ABC):
 
     def passes(self, event: Reasoning | Answer) -> bool:
         """Whether `feed` would give the event back at once. The fast path asks before it sends, and feeds later."""
-        return self.is_passive
+        return type(event) not in self.acts_on
+
+    def part_for(self, kind: Text) -> Filter | None:
+        """What the fast path has to ask about such text, if anything."""
+        return self if kind in self.acts_on else None
+
+    def holds_back(self, event: Reasoning | Answer) -> int:
+        """For text that does not pass: the characters at its end that `feed` would hold. 0 if it would do more."""
+        return 0
 
     def drop_demand(self) -> None:
         self.demand = None
@@ -159,11 +177,11 @@ class Sink(ABC):
 
     @property
     def style(self) -> object:
-        """What decides how plain text is written. A Render holds only while this stays equal."""
+        """What decides how plain text is written. A Shortcut holds only while this stays equal."""
         return None
 
-    def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
-        """How to write more events like `probe`, where there is a short way."""
+    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
+        """For what it was just fed: one text, or none where arguments are held. None if there is no short way."""
         return None
 
 

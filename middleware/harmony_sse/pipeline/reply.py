@@ -6,6 +6,7 @@ For each generation call `begin`, `feed` (or `feed_whole`), `end` and `conclude`
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..base.errors import STALLED, Failure, LimitExceeded, Refusal
 from ..harmony.ending import Ending, StopSigns, of_all_choices
@@ -120,8 +121,6 @@ class Reply:
         """What the client gets for some bytes of an event stream."""
         generation = self._generation
         out = []
-        if self._splice and self._fast_path.has_met_a_demand:
-            self._leave_fast_path()
         try:
             for raw in generation.framer.feed(data):
                 generation.framer.check(raw)
@@ -157,16 +156,17 @@ class Reply:
 
     def fail(self, failure: Failure) -> None:
         """For a failure of our own, such as a limit."""
-        self._leave_fast_path()
+        with suppress(Refusal):  # this failure came first
+            self._leave_fast_path()
         lacks_only_its_usage = failure.code == STALLED and self.has_finish_reasons
         self._generation.cancel(None if lacks_only_its_usage else failure)
         self._generation.framer.finish()
 
     def conclude(self) -> tuple[bytes, Ending]:
         """Judge the generation."""
-        self._leave_fast_path()
         out = b""
         try:
+            self._leave_fast_path()
             out = self._apply(self._generation.source.finish())
             endings = [self._judge(choice) for choice in list(self._choices.values()) or [self._choice(0)]]
         except Refusal as refusal:
@@ -346,4 +346,5 @@ class Reply:
 
     def _leave_fast_path(self) -> None:
         self._splice = None
-        self._fast_path.leave()
+        if waiting := self._fast_path.leave():
+            self._apply(self._generation.facts_in(waiting))  # it gives nothing, as the sink lets it wait too

@@ -1,32 +1,45 @@
-"""An event's bytes with slots in them: for its text, and perhaps for its token ids or its sequence number.
+"""One event's bytes with typed slots in them, which stand for all the events that differ from it only there.
 
-A template's `splice` takes an event that differs from its model only in those slots, and gives the
-client's bytes for it without parsing the rest. It gives None for any other, and for text that a rule
-might act on. The choice is given the text later, in batches, so its state is always what the general
-path would have left.
+A template's `splice` gives the client's bytes for such an event without parsing the rest. It gives None for any
+other, and for text that a rule might act on. The choice is given the text later, in batches, so its state is
+always what the general path would have left.
+
+Most text goes out at once. An end that may begin a marker or a stop string is held, as the general path holds it:
+the event is cut short, or it waits whole where its bytes are to be kept.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 
+from ..base.codec import dumps
 from ..harmony.delta import Delta
-from ..harmony.events import Answer, Text
+from ..harmony.events import Flowing
+from ..harmony.tokens import Vocabulary
 from .choice import Choice
-from .parts import Render, Source, as_it_came
+from .holding import Holding
+from .parts import Shortcut, Source
+from .slots import Kind, Layout, Pattern, Values
 
 # The client's bytes for one event, or None where the general path has to take it.
 Splice = Callable[[bytes], bytes | None]
 
 BATCH = 512  # characters; a longer text takes the general path
-NUMBER = re.compile(rb'"sequence_number"\s*:\s*(\d{1,15})')
-UNREADABLE = (msgspec.DecodeError, ValueError)
-decode_text = msgspec.json.Decoder(str).decode
+MAX_VALUES = 16 << 10  # bytes, in an event whose slots are not all text and ids
+
+
+class _AnyObject(msgspec.Struct):
+    """Its members are checked and skipped."""
+
+
+_decode_text = msgspec.json.Decoder(str).decode
 _decode_ids = msgspec.json.Decoder(list[int]).decode
+_CHECK_OF = {Kind.OBJECT: msgspec.json.Decoder(_AnyObject).decode, Kind.OTHER: msgspec.json.Decoder(msgspec.Raw).decode}
+_FITS_NOTHING = -1
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 class Flow(NamedTuple):
@@ -35,156 +48,213 @@ class Flow(NamedTuple):
     source: Source
     choice: Choice
     reader: object  # the choice gets a new one for each generation, or message
-    field: Text  # as the upstream sends it
-    kind: Text  # as the client gets it
+    kind: Flowing  # what the turn makes of it
     style: object  # the sink's
 
 
-class Template:
-    """A head, the text, and a tail."""
+class _Waiting(NamedTuple):
+    raw: bytes
+    text: str
 
+
+class Template:
     __slots__ = (
-        "_count", "_filters", "_head", "_ids", "_parts", "_render", "_size", "_tail", "_text", "flow", "was_used",
+        "_checks", "_copies", "_count", "_cut", "_form", "_gap", "_has_others", "_head", "_holding", "_ids", "_ids_at",
+        "_is_holding", "_is_plain", "_last", "_model", "_number", "_number_at", "_pattern", "_pick", "_render",
+        "_shortcut", "_size", "_tail", "_text", "_text_at", "_vocabulary", "_waiting", "flow", "layout", "was_used",
     )  # fmt: skip
 
-    def __init__(self, parts: list[bytes], flow: Flow, render: Render) -> None:
-        """`parts` are the bytes around the slots."""
+    def __init__(self, layout: Layout, model: Delta, flow: Flow, shortcut: Shortcut, pattern: Pattern | None) -> None:
+        """`model` is the delta of the event that `layout` was made of, and `pattern` is for `shortcut.rewritten`."""
+        self.layout = layout
         self.flow = flow
         self.was_used = False
-        self._parts = parts
-        self._render = None if render is as_it_came else render
-        filters = flow.choice.filters
-        self._filters = None if filters is None or filters.is_passive else filters
-        self._set_ends(parts[0], parts[-1])
+        self._model = model
+
+        # How an event is read. These are copied from the layout, as each event needs them.
+        self._head = layout.head
+        self._tail = layout.tail
+        self._size = layout.size
+        self._gap = layout.gaps[0] if len(layout.gaps) == 1 else b""
+        self._cut = layout.cut if layout.gaps else None
+        self._text_at, *self._copies = layout.places_of(Kind.TEXT) or [-1]
+        (self._ids_at,) = layout.places_of(Kind.IDS) or [-1]
+        (self._number_at,) = layout.places_of(Kind.SEQUENCE) or [-1]
+        self._checks = [(at, check) for kind, check in _CHECK_OF.items() for at in layout.places_of(kind)]
+        tokens = flow.choice.reader.tokens
+        self._vocabulary: Vocabulary | None = tokens.vocabulary if tokens and self._ids_at >= 0 else None
+        self._has_others = len(layout.slots) > (self._text_at >= 0) + (self._vocabulary is not None)
+
+        # How it is written.
+        self._shortcut = shortcut
+        self._render = shortcut.render
+        self._pattern = pattern
+        self._form = pattern.form if pattern and not shortcut.keeps_bytes else b""
+        self._pick: Callable[[Values], object] = pattern.pick if pattern else tuple
+        self._holding = Holding(flow.kind, flow.choice, flow.source)
+        self._is_plain = self._holding.is_plain if self._holding.looks_at_all_text else None
+        self._is_holding = False
+
         # What has gone out, and the choice has not been given yet.
         self._text = ""
         self._ids: list[int] = []
         self._count = 0
-
-    @property
-    def has_met_a_demand(self) -> bool:
-        filters = self.flow.choice.filters
-        return filters is not None and filters.demand is not None
-
-    def fits(self, raw: bytes) -> bool:
-        return raw.startswith(self._parts[0]) and raw.endswith(self._parts[-1])
+        self._last = b""
+        self._number = 0  # that the next event must have
+        self._waiting: _Waiting | None = None
 
     def follow(self, raw: bytes) -> None:
-        """The general path has just taken this event."""
+        """The general path has just taken this event, which fits."""
+        self._size = self.layout.size
+        self._holding.clear()
+        self._is_holding = False
+        if self._number_at >= 0:
+            number = self.layout.cut(raw[len(self._head) : len(raw) - len(self._tail)])[self._number_at]
+            self._number = int(number) + 1 if number.isdigit() and len(number) < 16 else -1
 
     def splice(self, raw: bytes) -> bytes | None:
-        slot = raw.removeprefix(self._head).removesuffix(self._tail)
-        if len(raw) - len(slot) != self._size:
+        """Each event of a healthy stream comes through here, so the common case calls nothing of ours."""
+        slots = raw.removeprefix(self._head).removesuffix(self._tail)
+        if len(raw) - len(slots) != self._size:
             return None
+        values: Values = (slots,)
+        if self._gap:
+            values = slots.partition(self._gap)
+        elif self._cut:
+            values = self._cut(slots)
+        vocabulary = self._vocabulary
         try:
-            text = decode_text(slot)
-        except UNREADABLE:
-            return None
-        may_hold_a_marker = "<" in text and ("<|" in text or text[-1] == "<")
-        if may_hold_a_marker or not text:
+            if vocabulary is None:
+                text = _decode_text(values[self._text_at])
+            else:
+                # Where the ids spell whole characters, they hold no marker.
+                ids = _decode_ids(values[self._ids_at])
+                text = (vocabulary.bytes_of[ids[0]] if len(ids) == 1 else vocabulary.decode(ids)).decode()
+                if self._text_at >= 0 and _decode_text(values[self._text_at]) != text:
+                    return None
+            if self._has_others and not self._others_fit(raw, values):
+                return None
+        except _UNREADABLE:
             return None
         batch = self._text + text
         if len(batch) > BATCH:
-            return Template.splice(self, raw) if self.catch_up() and not self.has_met_a_demand else None
-        if self._filters and not self._filters.passes(self.flow.kind(text)):
-            return None
+            return self.splice(raw) if self._make_room() else None
+
+        may_hold = self._is_holding or (vocabulary is None and "<" in text)
+        if may_hold or not text or (self._is_plain and not self._is_plain(text)):
+            out = self._write_carefully(raw, values, text)
+            if out is None or self._waiting:
+                return out
+            batch = self._text + text
+        elif self._form:
+            out = self._form % self._pick(values)
+        else:
+            out = self._render(text) if self._render else None
         self._text = batch
         self._count += 1
-        render = self._render
-        return raw if render is None else render(text) or raw
+        self._last = raw
+        if vocabulary is not None:
+            self._ids += ids
+        return raw if out is None else out
 
-    def catch_up(self) -> bool:
-        """Give the source and the choice the text that has gone out. Returns whether there was any."""
+    def catch_up(self) -> None:
+        """Give the source and the choice the text that has gone out."""
         if not self._count:
-            return False
+            return
         flow = self.flow
-        text = self._text
-        flow.source.skip(text)
-        delta = Delta(content=text, ids=self._ids) if flow.field is Answer else Delta(reasoning=text, ids=self._ids)
-        flow.choice.catch_up(delta, self._count)
+        delta = flow.source.skip(self._model.with_text(self._text, self._ids), self._count, self._last)
+        count = self._count
         self._text = ""
         self._ids = []
         self._count = 0
         self.was_used = True
+        flow.choice.catch_up(delta, count)
+
+    def take_waiting(self) -> bytes:
+        """The event that waits, which the choice has not been given."""
+        waiting = self._waiting
+        self._waiting = None
+        return waiting.raw if waiting else b""
+
+    def _others_fit(self, raw: bytes, values: Values) -> bool:
+        if len(raw) > MAX_VALUES:
+            return False
+        for at, check in self._checks:
+            check(values[at])
+        for at in self._copies:
+            if values[at] != values[self._text_at]:
+                return False
+        if self._vocabulary is None and self._ids_at >= 0:
+            _decode_ids(values[self._ids_at])
+        if self._number_at >= 0:
+            if values[self._number_at] != b"%d" % self._number:
+                return False
+            self._number += 1  # the general path sets it anew, if it has to take the event after all
         return True
 
-    def _set_ends(self, head: bytes, tail: bytes) -> None:
-        self._head = head
-        self._tail = tail
-        self._size = len(head) + len(tail)
+    def _make_room(self) -> bool:
+        """Returns whether the template still holds."""
+        if not self._count or self._waiting or self._number_at >= 0:
+            return False
+        self.catch_up()
+        choice = self.flow.choice
+        has_demand = choice.filters is not None and choice.filters.demand is not None
+        if has_demand or choice.reader.flowing(self._model) is not self.flow.kind:
+            self._size = _FITS_NOTHING  # until the general path has taken an event
+            return False
+        return True
 
-
-class Twice(Template):
-    """The same text in two fields, as in `reasoning` and `reasoning_content`."""
-
-    __slots__ = ()
-
-    def splice(self, raw: bytes) -> bytes | None:
-        front, _, back = raw.partition(self._parts[1])
-        if front.removeprefix(self._head) + self._tail != back:
+    def _write_carefully(self, raw: bytes, values: Values, text: str) -> bytes | None:
+        holding = self._holding
+        weighed = holding.weigh(text)
+        if weighed is None:
             return None
-        once = front + self._tail
-        out = Template.splice(self, once)
-        return raw if out is once else out
-
-
-class WithIds(Template):
-    """Text, then token ids. Where the two agree, the ids are whole characters and hold no marker."""
-
-    __slots__ = ("_bytes_of", "_middle")
-
-    def __init__(self, parts: list[bytes], flow: Flow, render: Render) -> None:
-        super().__init__(parts, flow, render)
-        tokens = flow.choice.reader.tokens
-        self._bytes_of = tokens.vocabulary.bytes_of if tokens else {}
-        self._middle = parts[1]
-
-    def splice(self, raw: bytes) -> bytes | None:
-        slots = raw.removeprefix(self._head).removesuffix(self._tail)
-        if len(raw) - len(slots) != self._size or not self._render:
-            return None
-        first, _, second = slots.rpartition(self._middle)
-        try:
-            text = decode_text(first)
-            ids = _decode_ids(second)
-        except UNREADABLE:
-            return None
-        spelled = self._bytes_of[ids[0]] if len(ids) == 1 else b"".join(map(self._bytes_of.__getitem__, ids))
-        if not text or spelled != text.encode():
-            return None
-        batch = self._text + text
-        if len(batch) > BATCH // 2:  # ids take room too
-            return self.splice(raw) if self.catch_up() and not self.has_met_a_demand else None
-        if self._filters and not self._filters.passes(self.flow.kind(text)):
-            return None
-        self._text = batch
-        self._count += 1
-        self._ids += ids
-        return self._render(text)
-
-
-class Numbered(Template):
-    """Text, and a sequence number that must be the next."""
-
-    __slots__ = ("_is_text_first", "_number")
-
-    def __init__(self, parts: list[bytes], flow: Flow, render: Render, *, is_text_first: bool) -> None:
-        super().__init__(parts, flow, render)
-        self._is_text_first = is_text_first
-        self._number = 0
-
-    def follow(self, raw: bytes) -> None:
-        if number := NUMBER.search(raw):
-            self._number = int(number[1]) + 1
-
-    def splice(self, raw: bytes) -> bytes | None:
-        head, middle, tail = self._parts
-        if self._is_text_first:
-            self._tail = b"%b%d%b" % (middle, self._number, tail)
+        ready, rest = weighed
+        if self._waiting or (rest.endswith("<") and self._may_wait):
+            out = self._write_whole(raw, text, rest)
+        elif ready == text:
+            out = self._write(raw, values, text)
         else:
-            self._head = b"%b%d%b" % (head, self._number, middle)
-        self._size = len(self._head) + len(self._tail)
-        out = Template.splice(self, raw)
+            out = self._write_changed(values, text, ready)
         if out is not None:
-            self._number += 1
+            holding.hold(rest)
+            self._is_holding = bool(rest)
         return out
+
+    @property
+    def _may_wait(self) -> bool:
+        return self._shortcut.keeps_bytes and self._holding.keeps_events_waiting
+
+    def _write_whole(self, raw: bytes, text: str, rest: str) -> bytes | None:
+        """The event before this one has waited, or this one has to."""
+        if self._holding.has_filters:
+            return None
+        earlier = self._waiting
+        self._waiting = _Waiting(raw, text) if rest else None
+        out = b""
+        if earlier:
+            out = self._write(earlier.raw, (), earlier.text)
+            self._text += earlier.text
+            self._count += 1
+            self._last = earlier.raw
+        return out if rest else out + self._write(raw, (), text)
+
+    def _write(self, raw: bytes, values: Values, text: str) -> bytes:
+        if self._form:
+            return self._form % self._pick(values)
+        out = self._render(text) if self._render else None
+        return raw if out is None else out
+
+    def _write_changed(self, values: Values, text: str, ready: str) -> bytes | None:
+        """The client gets `ready` in place of the event's own text."""
+        shortcut = self._shortcut
+        may_pass_before_the_rest = shortcut.keeps_bytes and ready.startswith(text)
+        if shortcut.has_extras or may_pass_before_the_rest:
+            return None
+        if pattern := self._pattern:
+            changed = [*values]
+            changed[self._text_at] = dumps(ready)
+            return pattern.form % pattern.pick(changed) if ready else b""
+        if shortcut.keeps_bytes or self._render is None:
+            return None
+        return self._render(ready) if ready else b""

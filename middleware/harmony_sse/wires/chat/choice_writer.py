@@ -14,6 +14,7 @@ from ...base.sse import event_of
 from ...engines import Engine
 from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
+from ...pipeline.parts import Shortcut
 from ...repairs import Repair
 from .chunk import Chunk
 from .envelope import Envelope, ReasoningField
@@ -41,10 +42,6 @@ class ChoiceWriter:
         self._has_sent_role = False
         self._is_closed = False
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._waiting and not self.finish
-
     def write(self, chunk: Chunk, events: list[Event], is_undecided: Callable[[], bool]) -> bytes:
         self._check_shape(chunk)
         if self._is_unchanged(chunk, events):
@@ -58,7 +55,19 @@ class ChoiceWriter:
             self.finish = chunk
             return b"" if chunk.is_intact else self._drain()
         self._waiting.append(chunk)
-        return self._drain(may_wait=is_undecided() and len(self._waiting) <= _MAX_WAITING)
+        return self._drain(
+            may_wait=self._waiting[0].is_intact and len(self._waiting) <= _MAX_WAITING and is_undecided()
+        )
+
+    def shortcut(self, chunk: Chunk, events: list[Event]) -> Shortcut | None:
+        """How more chunks like the one that was just written would be. It is empty where they would give nothing."""
+        was_the_first = chunk.is_intact and bool(chunk.message.get("role"))
+        is_idle = not (self._waiting or self.finish or self._unsent)
+        if was_the_first or not is_idle or not self._has_sent_role:
+            return None
+        has_extras = chunk.has_extras
+        rewritten = self._render_with(Unsent(events), chunk) if events or has_extras else b""
+        return Shortcut(self._is_unchanged(chunk, events), rewritten, has_extras)
 
     def flush(self, events: list[Event]) -> bytes:
         self._unsent.add(events)

@@ -61,7 +61,7 @@ class Chunk(Output, gc=False):
         """Whether it carries something besides text that a client could miss."""
         if _has_other_values(self.fields, _PLAIN_CHOICE) or _has_other_values(self.payload, _PLAIN_PAYLOAD):
             return True
-        return bool(self.unrouted)
+        return bool(self.message) and bool(self.unrouted)
 
     def must_be_rewritten(self) -> None:
         self.is_intact = False
@@ -114,7 +114,6 @@ def read_choice(
         entries = _function_calls(message)
         calls = [_read_call(entry, position, whole) for position, entry in enumerate(entries)]
         is_intact = is_intact and all(map(_is_well_formed, entries))
-        may_repeat = False
 
     reason = fields.get("finish_reason")
     finish = str(reason) if reason else None
@@ -126,7 +125,10 @@ def read_choice(
 
 
 def _has_other_values(fields: Json, usual: frozenset[str]) -> bool:
-    return any(value is not None for key, value in fields.items() if key not in usual)
+    for key in fields.keys() - usual:  # noqa: SIM110 (each held event comes here, and a generator costs twice as much)
+        if fields[key] is not None:
+            return True
+    return False
 
 
 def _reasoning_in(message: Json) -> tuple[str, str | None]:

@@ -8,6 +8,7 @@ from ...base.codec import Json, as_object
 from ...engines import Tap
 
 _NVEXT_IDS = "completion_token_ids"
+KEYS = ("token_ids", _NVEXT_IDS)
 
 
 def asking_for_ids(request: Json, tap: Tap) -> Json | None:

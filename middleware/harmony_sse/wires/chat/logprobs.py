@@ -15,29 +15,35 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from ...base.codec import Json, as_object, as_objects, as_text
+from ...harmony.delta import Delta
 from ...harmony.markers import CALL, ID_OF, RETURN
 from ...harmony.tokens import Numbering
 from ...pipeline import facts
-from ...pipeline.facts import Fact
+from ...pipeline.facts import Fact, Output
 from ...pipeline.parts import Setup
+from ...pipeline.slots import Finder, Kind
 from ...request.upstream_request import UpstreamRequest
 from .chunk import Chunk
-from .source import ChatSource
+from .source import TEXT_SLOTS, ChatSource
 
 _BROKEN = "\ufffd"
 _NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 _STOP_TOKEN = {"stop": RETURN, "tool_calls": CALL}
 _MAX_WAITING = 64  # tokens
+_SLOTS = Finder(TEXT_SLOTS | {"token": Kind.TEXT, "logprob": Kind.OTHER, "bytes": Kind.OTHER})
 
 
 class LogprobsSource(ChatSource):
     may_cut_a_failed_turn = True
+    numbers_tokens = True
+    odd_texts = (_BROKEN, "<|")
 
     def __init__(self, setup: Setup, request: UpstreamRequest) -> None:
         super().__init__(setup, request)
         self._numbering = Numbering()
         self.vocabulary = self._numbering.vocabulary
         self._waiting: list[str] = []  # tokens that end in part of a character
+        self._padding = self._numbering.ids_of([""])  # counts a token whose text stands with another's
         self._count = 0
         self._has_a_hole = False  # in the latest chunk
         self._has_finished = False
@@ -48,6 +54,17 @@ class LogprobsSource(ChatSource):
         if self._count == self._request.budget and not self._has_finished:
             found.append(facts.Finish(0, "length"))
         return found
+
+    def finder_for(self, output: Output) -> Finder | None:
+        """Only for one token that is just the delta's text, so that the two stand in slots that must be equal."""
+        delta = output.delta
+        is_one_token = len(delta.ids) == 1 and self._numbering.vocabulary.decode(delta.ids) == _utf8(delta.text)
+        is_usual = is_one_token and self._hides_ids and not self._waiting
+        return _SLOTS if is_usual and super().finder_for(output) else None
+
+    def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
+        self._count += count
+        return delta.with_text(delta.text, self._numbering.ids_of([delta.text]) + self._padding * (count - 1))
 
     def _take_ids(self, payload: Json, entry: Json) -> Sequence[int]:
         logprobs = entry.pop("logprobs", None) if self._hides_ids else entry.get("logprobs")
@@ -80,6 +97,10 @@ class LogprobsSource(ChatSource):
         mended = _mended(tokens, sent)
         self._has_a_hole = mended is None
         return mended or tokens
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")
 
 
 def _text_in(entry: Json) -> str:

@@ -5,19 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import engines
-from ...base.codec import Json, as_object, as_objects, as_text
-from ...base.sse import event_of
+from ...base.codec import Json, as_object, as_objects, as_text, load_object
+from ...base.sse import data_of, event_of
+from ...harmony.delta import Delta
 from ...harmony.fields import Content
 from ...harmony.markers import TERMINATOR_IDS
 from ...pipeline import facts
 from ...pipeline.facts import Fact, Output
 from ...pipeline.parts import Setup, Source
+from ...pipeline.slots import Finder, Kind
 from ...repairs import Repair
 from ...request.upstream_request import UpstreamRequest
 from ..openai_usage import CHAT_USAGE
 from . import ids
 from .chunk import Chunk, EmptyChunk, read_choice
 from .completions import respell_as_chat
+from .history import REASONING_KEYS
+
+TEXT_SLOTS = dict.fromkeys(("content", *REASONING_KEYS, "text", "arguments"), Kind.TEXT)
+_ALWAYS = TEXT_SLOTS | {"usage": Kind.OBJECT, "obfuscation": Kind.OTHER}
+_IDS = dict.fromkeys(ids.KEYS, Kind.IDS)
+_SLOTS = Finder(_ALWAYS | _IDS | {"logprobs": Kind.OBJECT})
+# Where reasoning is excluded, no copy of the output may pass unread.
+_SLOTS_WITH_HIDDEN_IDS = Finder(_ALWAYS | _IDS)
+_SLOTS_WITHOUT_COPIES = Finder(_ALWAYS)
 
 
 class ChatSource(Source):
@@ -58,14 +69,19 @@ class ChatSource(Source):
     def feed_broken(self, raw: bytes) -> Sequence[Fact]:
         return [facts.Gap()]
 
-    def probe(self, raw: bytes, payload: Json) -> Output | None:
-        entries = as_objects(payload.get("choices"))
-        if len(entries) != 1 or payload.get("usage") or entries[0].get("logprobs"):
+    def finder_for(self, output: Output) -> Finder | None:
+        chunk = Chunk.of(output)
+        is_rewritten_usage = bool(chunk.payload.get("usage")) and self._request.step is not None
+        if chunk.unrouted or chunk.has_parts or is_rewritten_usage:
             return None
-        self._read_envelope(payload, whole=False)
-        chunk = self._read(raw, payload, entries[0])
-        holder, key = ids.place_of_ids(payload, entries[0])
-        return None if holder.get(key) or chunk.unrouted or chunk.has_parts else chunk
+        if not self._setup.options.excludes_reasoning:
+            return _SLOTS
+        return _SLOTS_WITH_HIDDEN_IDS if self._hides_ids else _SLOTS_WITHOUT_COPIES
+
+    def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
+        if self._setup.usage.latest and (usage := as_object(as_object(load_object(data_of(last) or b"")).get("usage"))):
+            self._setup.usage.note(CHAT_USAGE.read(usage))
+        return delta
 
     def _read_envelope(self, payload: Json, *, whole: bool) -> list[Fact]:
         request = self._request

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
-import msgspec
-
-from ...base.codec import Json, dumps
+from ...base.codec import Json
 from ...base.errors import Failure
 from ...base.sse import DONE, KEEP_ALIVE, event_of
 from ...harmony.ending import Ending
-from ...harmony.events import Answer, Event, Reasoning
+from ...harmony.events import Event
 from ...pipeline.facts import Done, Output, SideEvent, Unread
 from ...pipeline.keepalive import KeepAlive
-from ...pipeline.parts import Render, Setup, Sink, as_it_came
+from ...pipeline.parts import Setup, Shortcut, Sink
 from ...pipeline.usage import Counts
 from ..openai_usage import CHAT_USAGE
 from .choice_writer import ChoiceWriter
 from .chunk import Chunk, EmptyChunk
 from .envelope import Envelope, ReasoningField
 
-_encode = msgspec.json.Encoder().encode  # the fast path's text holds no lone surrogate
 _MAX_TAIL_EVENTS = 32
 _MAX_TAIL_EVENT_BYTES = 4096
 
@@ -112,14 +110,14 @@ class StreamSink(Sink):
         empty_deltas = (choice.empty_delta() for choice in self._choices.values())
         return next(filter(None, empty_deltas), KEEP_ALIVE)
 
-    def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
-        if not self._choices[probe.choice].is_idle:
-            return None
-        out = self.feed([event], probe, is_undecided=lambda: False)
-        if out is probe.raw:
-            return as_it_came
-        parts = out.split(dumps(event.text))
-        return lambda text: _encode(text).join(parts)
+    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
+        choice = self._choices[origin.choice]
+        shortcut = choice.shortcut(Chunk.of(origin), events)
+        is_silent = shortcut is not None and not (shortcut.keeps_bytes or shortcut.rewritten)
+        return Shortcut(render=partial(self._while_held, choice)) if is_silent else shortcut
+
+    def _while_held(self, choice: ChoiceWriter, text: str) -> bytes:
+        return choice.keep_alive() if self._keepalive.is_due(b"") else b""
 
     def _choice(self, index: int, payload: Json) -> ChoiceWriter:
         self._envelope.learn(payload)

@@ -14,7 +14,7 @@ from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning, Text, ToolCall
 from ...pipeline.facts import Output, SideEvent, Unread
 from ...pipeline.keepalive import KeepAlive
-from ...pipeline.parts import Render, Setup, Sink
+from ...pipeline.parts import Setup, Shortcut, Sink
 from ...pipeline.usage import Counts
 from .errors import error_body
 
@@ -81,8 +81,15 @@ class MessagesSink(Sink):
     def keep_alive(self) -> bytes:
         return self._write([]) + _PING
 
-    def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
-        return partial(self._text, type(event)) if self._streaming else None
+    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
+        if not self._streaming:
+            return None
+        if not events:
+            return Shortcut(render=self._while_held)
+        return Shortcut(render=partial(self._text, Answer if isinstance(events[0], Answer) else Reasoning))
+
+    def _while_held(self, text: str) -> bytes:
+        return _PING if self._keepalive.is_due(b"") else b""
 
     def _message(self) -> Json:
         """As it is before any output."""

@@ -13,7 +13,7 @@ from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
 from ...pipeline.facts import Output, SideEvent, Unread
 from ...pipeline.keepalive import KeepAlive
-from ...pipeline.parts import MakeSink, Render, Setup, Sink
+from ...pipeline.parts import MakeSink, Setup, Shortcut, Sink
 from ...pipeline.usage import Counts
 from ..openai_usage import RESPONSES_USAGE
 from .references import Kept
@@ -91,8 +91,15 @@ class BridgeSink(Sink):
     def abort(self, failure: Failure) -> bytes:
         return self._writer.abort(failure) if self._streaming else dumps(failure.body())
 
-    def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
-        return partial(self._writer.spliced, type(event)) if self._streaming else None
+    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
+        if not self._streaming:
+            return None
+        if not events:
+            return Shortcut(render=self._while_held)
+        return Shortcut(render=partial(self._writer.spliced, Answer if isinstance(events[0], Answer) else Reasoning))
+
+    def _while_held(self, text: str) -> bytes:
+        return KEEP_ALIVE if self._keepalive.is_due(b"") else b""
 
     def _write(self, events: list[Event]) -> bytes:
         out = self._writer.start(self._response) + self._writer.write(events)

@@ -12,7 +12,7 @@ from ...harmony.ending import Ending
 from ...harmony.events import Answer, Event, Reasoning
 from ...pipeline.facts import Done, Output, SideEvent
 from ...pipeline.keepalive import KeepAlive
-from ...pipeline.parts import MakeSink, Render, Setup, Sink
+from ...pipeline.parts import MakeSink, Setup, Shortcut, Sink
 from ...pipeline.usage import Counts
 from ...repairs import Repair
 from ..openai_usage import RESPONSES_USAGE
@@ -105,13 +105,15 @@ class InPlaceSink(Sink):
     def abort(self, failure: Failure) -> bytes:
         return self._writer.abort(failure) if self._streaming else dumps(failure.body())
 
-    def fast_path(self, probe: Output, event: Reasoning | Answer) -> Render | None:
-        if self._style is None or not self._outbox.is_empty:
+    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
+        if self._style is None or not self._outbox.is_empty or not events:
             return None
         item, is_rewritten, went_as_it_came = self._style
         if is_rewritten:
-            return partial(self._writer.spliced, type(event))
-        return partial(self._writer.passed, item.out) if went_as_it_came else None
+            return Shortcut(
+                render=partial(self._writer.spliced, Answer if isinstance(events[0], Answer) else Reasoning)
+            )
+        return Shortcut(keeps_bytes=True, render=partial(self._writer.passed, item.out)) if went_as_it_came else None
 
     def _last_events(self, ending: Ending, usage: Counts | None) -> bytes:
         writer = self._writer

@@ -14,8 +14,8 @@ from ...harmony.fields import Content
 from ...harmony.tools import is_complete
 from ...pipeline import facts
 from ...pipeline.facts import Fact, Output
-from ...pipeline.fast_path import PROBE_NUMBER
 from ...pipeline.parts import Setup, Source
+from ...pipeline.slots import Finder, Kind
 from ...request.upstream_request import UpstreamRequest
 from ..openai_usage import RESPONSES_USAGE
 from .events import Final, ItemEvent, Opening, OtherEvent, Stage, UpstreamItem
@@ -23,6 +23,7 @@ from .items import ADDED, ARGUMENTS_DELTA, DELTA_OF, DONE, KIND_OF, TEXT_DELTAS,
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
+_SLOTS = Finder({"delta": Kind.TEXT, "sequence_number": Kind.SEQUENCE, "obfuscation": Kind.OTHER})
 _NOTHING = Delta()
 _FAILED = Failure("the upstream's response failed", "upstream_error")
 
@@ -78,15 +79,13 @@ class ResponsesSource(Source):
         self._open = []
         return [fact for item in items for fact in self._break_off(item)]
 
-    def probe(self, raw: bytes, payload: Json) -> Output | None:
-        item = self._latest
-        if item is None or payload.get("logprobs") or payload.get("sequence_number", PROBE_NUMBER) != PROBE_NUMBER:
-            return None
-        return self._event(item, Stage.TEXT, raw, payload, _delta_of(item, as_text(payload.get("delta"))))
+    def finder_for(self, output: Output) -> Finder | None:
+        return _SLOTS
 
-    def skip(self, text: str) -> None:
+    def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
         if self._latest:
-            self._latest.add_text(text)
+            self._latest.add_text(delta.text)
+        return delta
 
     def _owner(self, event: Json) -> UpstreamItem | None:
         """The open item that an event is about: by its id, else by its type, else the latest."""

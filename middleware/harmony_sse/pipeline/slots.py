@@ -1,0 +1,114 @@
+"""The places in an event's bytes that differ from one event to the next, and the bytes around them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from operator import itemgetter
+from typing import NamedTuple
+
+from ..base.codec import dumps
+
+Values = Sequence[bytes]  # of an event's slots, at the even places
+
+_read_value = json.JSONDecoder().raw_decode
+
+
+class Kind(Enum):
+    """What a slot holds. The value is how that begins."""
+
+    TEXT = '"'  # the event's text, or a copy of it
+    IDS = r"\["
+    SEQUENCE = r"\d"  # a number that must be the next
+    OBJECT = r"\{"  # it is copied or left out, and never read
+    OTHER = "."  # the same, for any value
+
+
+class Slot(NamedTuple):
+    key: str
+    kind: Kind
+    start: int
+    end: int
+
+
+class Finder:
+    """Finds slots by their keys. A key's quotes cannot stand unescaped inside a string, so no text can fake one."""
+
+    def __init__(self, kinds: Mapping[str, Kind]) -> None:
+        self._kinds = kinds
+        keys = "|".join(rf'{key}"\s*:\s*(?={kind.value})' for key, kind in kinds.items())
+        self._search = re.compile(f'"(?:{keys})').search
+
+    def slots_in(self, event: bytes, text: str) -> list[Slot]:
+        """Raises ValueError where the bytes are no JSON."""
+        spelled = event.decode("latin-1")  # so that a place in it is a place in the bytes
+        slots = []
+        end = 0
+        while found := self._search(spelled, end):
+            key = found[0].split('"')[1]
+            kind = self._kinds[key]
+            start = found.end()
+            _, end = _read_value(spelled, start)
+            if kind is not Kind.TEXT or _spells(event[start:end], text):
+                slots.append(Slot(key, kind, start, end))
+        return slots
+
+
+class Layout:
+    """An event with its slots cut out."""
+
+    __slots__ = ("gaps", "head", "size", "slots", "tail")
+
+    def __init__(self, event: bytes, slots: list[Slot]) -> None:
+        self.slots = slots
+        self.head, *self.gaps, self.tail = _around(slots, event)
+        self.size = len(self.head) + len(self.tail)
+
+    def cut(self, rest: bytes) -> Values:
+        """From what stands between head and tail to the values. A wrong cut gives one that is no JSON value."""
+        values: list[bytes] = []
+        for gap in self.gaps:
+            value, found, rest = rest.partition(gap)
+            values += (value, found)
+        values.append(rest)
+        return values
+
+    def fits(self, event: bytes) -> bool:
+        return event.startswith(self.head) and event.endswith(self.tail)
+
+    def places_of(self, kind: Kind) -> list[int]:
+        return [2 * at for at, slot in enumerate(self.slots) if slot.kind is kind]
+
+    def place_like(self, other: Slot) -> int:
+        """Of the slot that has the same value as one of another event."""
+        if other.kind is Kind.TEXT:
+            return self.places_of(Kind.TEXT)[0]
+        return 2 * [slot.key for slot in self.slots].index(other.key)
+
+
+class Pattern(NamedTuple):
+    """The client's event, to be filled with values of the upstream's: `form % pick(values)`."""
+
+    form: bytes
+    pick: Callable[[Values], object]
+
+    @classmethod
+    def of(cls, event: bytes, slots: list[Slot], upstreams: Layout) -> Pattern:
+        form = b"%b".join(part.replace(b"%", b"%%") for part in _around(slots, event))
+        places = [upstreams.place_like(slot) for slot in slots]
+        return cls(form, itemgetter(*places) if places else lambda values: ())
+
+
+def _spells(value: bytes, text: str) -> bool:
+    return bool(text) and (value == dumps(text) or json.loads(value) == text)
+
+
+def _around(slots: list[Slot], event: bytes) -> list[bytes]:
+    parts = []
+    at = 0
+    for slot in slots:
+        parts.append(event[at : slot.start])
+        at = slot.end
+    return [*parts, event[at:]]
