@@ -1,5 +1,7 @@
 """`harmony-sse serve`, as a process in front of an upstream on a socket."""
 
+import contextlib
+import http.client
 import json
 import socket
 import time
@@ -79,9 +81,8 @@ def test_no_request_reaches_another_server(front, target):
         answer = raw(
             front, f"GET {target.format(port)} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n\r\n".encode()
         )
-        assert answer.startswith(b"HTTP/1.1 400") or json.loads(answer.partition(b"\r\n\r\n")[2])[
-            "path"
-        ] == target.format(port)
+        if not answer.startswith(b"HTTP/1.1 400"):
+            assert json.loads(answer.partition(b"\r\n\r\n")[2])["path"] in (target.format(port), "/x")
         with pytest.raises(BlockingIOError):
             other.accept()
 
@@ -91,12 +92,31 @@ def test_an_offer_to_upgrade_does_not_lose_the_body(front):
     assert b'"size":2' in raw(front, head + b"{}")
 
 
+def test_nor_in_pieces_on_a_connection_that_has_been_used(front):
+    offer = b"POST /x HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nupGrade: h2c\r\nContent-Length: 12\r\n\r\n"
+    offer += b"Upgrade: a\r\n"
+    with socket.create_connection(("127.0.0.1", front.port), timeout=10) as connection:
+        for size in (200, 7, 1):
+            for at in range(0, len(offer), size):
+                connection.sendall(offer[at : at + size])
+                time.sleep(0.001)
+            reply = http.client.HTTPResponse(connection)
+            reply.begin()
+            assert json.load(reply)["size"] == 12
+
+
+def test_a_head_that_never_ends_is_refused(front):
+    with contextlib.suppress(ConnectionError):  # the proxy hangs up on the rest
+        assert raw(front, b"GET / HTTP/1.1\r\nA: " + b"a" * (2 << 20)).startswith(b"HTTP/1.1 400")
+    assert httpx.get(f"{front.url}/x").is_success
+
+
 def test_an_upstream_that_dies_gives_its_text_and_then_an_error(front):
     result = turn(front, "die")
     assert (result["content"], result["finish_reason"]) == ("0123456789", "error")
 
 
-def test_no_connection_to_the_upstream_is_used_twice(front):
+def test_a_request_that_could_not_be_sent_again_gets_a_new_connection(front):
     with httpx.Client() as client:
         assert len({client.get(f"{front.url}/x").json()["port"] for _ in range(5)}) == 5
 

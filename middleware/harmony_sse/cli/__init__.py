@@ -7,6 +7,7 @@ import sys
 _EXTRA_OF = {
     "aiohttp": "server",
     "click": "server",
+    "httptools": "server",
     "prometheus_client": "server",
     "rich": "server",
     "sse_starlette": "server",

@@ -18,8 +18,8 @@ import uvicorn
 from ..engines import ENGINES, GENERIC, Engine
 from ..exchange.library import Loader
 from ..models import models_in
-from ..proxy.failures import MAX_HEADER_BYTES
 from ..proxy.options import ProxyOptions
+from ..proxy.protocol import Protocol
 from ..request.options import Options
 from ..request.upstream_request import COMPLETIONS
 from ..request.ways import Ways
@@ -57,8 +57,8 @@ def run(options: ProxyOptions, settings: Settings) -> None:
             port=options.port,
             workers=options.workers,
             lifespan="on",
-            http="h11",  # httptools drops the body of a request that offers `Upgrade: h2c`
-            h11_max_incomplete_event_size=8 * MAX_HEADER_BYTES,  # so that it is the relay that refuses them, by name
+            http=Protocol,
+            ws="none",
             proxy_headers=False,  # the client's address is passed on, and no claim about it
             log_config=logs,
             access_log=False,  # a query string can hold a key

@@ -8,18 +8,17 @@ from collections.abc import AsyncIterator
 
 import aiohttp
 from starlette.types import Receive, Scope, Send
-from yarl import URL
 
 from ..base.errors import Failure, Refusal
 from ..exchange.client import Client
 from ..exchange.host import Forwarder
-from ..exchange.messages import Headers, header, is_event_stream
+from ..exchange.messages import header, is_event_stream
 from ..wires import chat, wire_for
 from ..wires.wire import Wire
 from . import failures
+from .connections import Connections, Request
 from .forwarding import Destination, request_headers, response_headers
 
-_READ_AHEAD = 4  # chunks of at most 128 KiB; past them, a slow client slows its upstream
 _BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
 
 
@@ -38,30 +37,28 @@ class Relay(Forwarder):
         self._transparent = transparent
         self._destination = Destination(upstream)
         self._key = key
-        self._tls = tls
-        self._timeout = aiohttp.ClientTimeout(
-            total=None, connect=connect_timeout or None, sock_read=read_timeout or None
-        )
-        self._session: aiohttp.ClientSession | None = None
-        self._open: set[asyncio.Task[Failure | None]] = set()
+        self._connections = Connections(connect_timeout, read_timeout, tls)
+        self._open: set[_Call] = set()
         self._closing = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
-        wire = wire_for(scope["path"]) or chat.WIRE
+        wire = wire_for(scope["path"])
         if failure := self._objection_to(scope):
-            await Client(send, wire.error_body).refuse(failure)
+            await Client(send, (wire or chat.WIRE).error_body).refuse(failure)
             return
-        call = _Call(receive, send, wire, self._transparent)
-        url = self._destination.url_for(scope)
-        pump = asyncio.create_task(call.pump(self._connect(), scope["method"], url, request_headers(scope, self._key)))
-        self._open.add(pump)
+        call = _Call(receive, send, wire or chat.WIRE, self._transparent)
+        sent = request_headers(scope, self._key)
+        headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in sent]
+        is_for_a_model = wire is not None and not self._transparent  # at worst, a second one generates again
+        request = Request(scope["method"], self._destination.url_for(scope), headers, None, is_for_a_model)
+        self._open.add(call)
         try:
-            await call.deliver(pump)
+            await call.run(self._connections, request)
         finally:
-            self._open.discard(pump)
+            self._open.discard(call)
 
     def _objection_to(self, scope: Scope) -> Failure | None:
         if self._closing:
@@ -73,99 +70,101 @@ class Relay(Forwarder):
     def cut_all(self) -> None:
         """End what is still open with an error."""
         self._closing = True
-        for pump in self._open:
-            pump.cancel()
+        for call in self._open:
+            call.stop()
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-
-    def _connect(self) -> aiohttp.ClientSession:
-        # Each argument overrides a default that is wrong for a proxy.
-        self._session = self._session or aiohttp.ClientSession(
-            # uvicorn after a 500, and llama.cpp after a stream, hang up unannounced. A request sent on such a
-            # connection is lost, and could not safely be sent again. So each gets a new one.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=self._tls or True),
-            timeout=self._timeout,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            max_line_size=failures.MAX_HEADER_BYTES,
-            max_field_size=failures.MAX_HEADER_BYTES,
-            read_bufsize=1 << 16,
-        )
-        return self._session
+        await self._connections.close()
 
 
 class _Call:
-    """When an upstream dies, aiohttp raises ahead of bytes that it has buffered. So a task of its own reads ahead."""
+    """One request. Its response is relayed in the caller's own task, which waits for a slow client."""
 
     def __init__(self, receive: Receive, send: Send, wire: Wire, transparent: bool) -> None:
         self._wire = wire
         self._transparent = transparent
         self._receive = receive
         self._client = Client(send, wire.error_body)
-        self._queue: asyncio.Queue[bytes | tuple[int, Headers] | None] = asyncio.Queue()
-        self._room = asyncio.Semaphore(_READ_AHEAD)
         self._uploaded = asyncio.Event()
+        self._opening: asyncio.Task[None] | None = None
+        self._response: aiohttp.ClientResponse | None = None
+        self._is_stopped = False
+        self._tail = b"\n\n"  # the last bytes that went out; an empty body ends between events
 
-    async def pump(self, session: aiohttp.ClientSession, method: str, url: URL, sent: Headers) -> Failure | None:
-        headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in sent]
-        has_answered = False
+    async def run(self, connections: Connections, request: Request) -> None:
+        self._opening = asyncio.create_task(self._open(connections, request))
+        watcher = asyncio.create_task(self._watch())
         try:
-            body = await self._body()
-            async with session.request(method, url, headers=headers, data=body, allow_redirects=False) as response:
-                has_answered = True
-                self._queue.put_nowait((response.status, response_headers(response.raw_headers)))
-                while data := await response.content.readany():
-                    self._queue.put_nowait(data)
-                    await self._room.acquire()
+            await asyncio.wait([self._opening])
+            failure = await self._relay(self._opening)
+            if not self._client.gone:
+                await self._end(failure)
+        finally:
+            watcher.cancel()
+            self.stop()
+
+    def stop(self) -> None:
+        """It cancels no send, as that may be carrying the end of a turn to a slow client."""
+        self._is_stopped = True
+        if self._response:
+            self._response.close()  # a connection whose response was read whole has been handed back already
+        elif self._opening:
+            self._opening.cancel()
+
+    async def _open(self, connections: Connections, request: Request) -> None:
+        body = await self._body()
+        may_be_repeated = request.may_be_repeated and isinstance(body, bytes)
+        self._response = await connections.send(request._replace(body=body, may_be_repeated=may_be_repeated))
+
+    async def _relay(self, opening: asyncio.Task[None]) -> Failure | None:
+        if opening.cancelled():
+            return failures.SHUTTING_DOWN
+        try:
+            opening.result()
+            if self._response:
+                await self._pass_on(self._response)
         except TimeoutError:
             return failures.SLOW
         except (aiohttp.ClientError, OSError) as error:
-            return failures.CUT if has_answered else failures.before_response(error)
+            if self._is_stopped:
+                return failures.SHUTTING_DOWN
+            return failures.CUT if self._response else failures.before_response(error)
         return None
 
-    async def deliver(self, pump: asyncio.Task[Failure | None]) -> None:
+    async def _pass_on(self, response: aiohttp.ClientResponse) -> None:
         client = self._client
+        headers = response_headers(response.raw_headers)
+        client.use_headers(headers)
+        await client.forward({"type": "http.response.start", "status": response.status, "headers": headers})
         send = client.send
-        tail = b"\n\n"  # an empty body ends between events
-        pump.add_done_callback(lambda _: self._queue.put_nowait(None))
-        watcher = asyncio.create_task(self._watch(pump))
+        content = response.content
         try:
-            while (item := await self._queue.get()) is not None and not client.gone:
-                if isinstance(item, bytes):
-                    self._room.release()
-                    tail = item
-                    await send({"type": "http.response.body", "body": item, "more_body": True})
-                else:
-                    status, headers = item
-                    client.use_headers(headers)
-                    await client.forward({"type": "http.response.start", "status": status, "headers": headers})
-            if not client.gone:
-                failure = failures.SHUTTING_DOWN if pump.cancelled() else pump.result()
-                await self._end(failure, tail)
-        finally:
-            watcher.cancel()
-            pump.cancel()
+            while (data := await content.readany()) and not client.gone:
+                self._tail = data
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+        except aiohttp.ClientError:
+            if not client.gone and (rest := _unread(content)):
+                self._tail = rest
+                await send({"type": "http.response.body", "body": rest, "more_body": True})
+            raise
 
-    async def _end(self, failure: Failure | None, tail: bytes) -> None:
+    async def _end(self, failure: Failure | None) -> None:
         client = self._client
         should_report = failure is failures.SHUTTING_DOWN or not self._transparent
         if failure is None:
             await client.write(b"", last=True)
         elif not client.started:
             await client.refuse(failure)
-        elif should_report and self._can_append_event(tail):
+        elif should_report and self._can_append_event():
             await client.write(self._wire.error_ending(failure), last=True)
         else:
             raise Refusal(failure)  # a broken connection is the only honest ending left
 
-    def _can_append_event(self, tail: bytes) -> bool:
+    def _can_append_event(self) -> bool:
         headers = self._client.headers
         if header(headers, b"content-length") or header(headers, b"content-encoding"):
             return False
-        return is_event_stream(headers) and tail.endswith(_BLANK_LINES)
+        return is_event_stream(headers) and self._tail.endswith(_BLANK_LINES)
 
     async def _body(self) -> bytes | AsyncIterator[bytes] | None:
         first = await self._next_part()
@@ -188,9 +187,15 @@ class _Call:
             raise ConnectionAbortedError  # half a request must not pass for a whole one
         return bytes(message.get("body", b""))
 
-    async def _watch(self, pump: asyncio.Task[Failure | None]) -> None:
+    async def _watch(self) -> None:
         await self._uploaded.wait()
         if not self._client.gone:
             await self._receive()
         self._client.leave()
-        pump.cancel()
+        self.stop()
+
+
+def _unread(content: aiohttp.StreamReader) -> bytes:
+    """When an upstream dies, aiohttp raises ahead of the bytes that it has buffered."""
+    content.set_exception(None)  # type: ignore[arg-type]
+    return content.read_nowait()
