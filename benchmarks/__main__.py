@@ -3,9 +3,11 @@
 import os
 import platform
 
-from benchmarks import cost, overhead, plots, sockets
+from benchmarks import conversation, cost, overhead, plots, proxy, sockets
 
 print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
 plots.cost(cost.run())
 overhead.run()
 plots.latency(sockets.run())
+proxy.run()
+conversation.run()

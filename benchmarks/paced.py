@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-import os
 import time
 from urllib.parse import parse_qsl
 
 from starlette.responses import PlainTextResponse
 
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.proxy.relay import Relay
 from tests.support.harness import DONE, chunk
 
 logging.getLogger("harmony_sse").setLevel(logging.ERROR)
@@ -39,6 +37,8 @@ def with_and_without(app):
     async def choose(scope, receive, send):
         if scope["path"] == "/ready":
             await PlainTextResponse("ready")(scope, receive, send)
+        elif scope["method"] == "GET":
+            await PlainTextResponse("", 404)(scope, receive, send)
         else:
             await (wrapped if scope["path"].startswith("/ours") else app)(scope, receive, send)
 
@@ -46,7 +46,3 @@ def with_and_without(app):
 
 
 server = with_and_without(engine)
-
-
-def relay():
-    return with_and_without(Relay(os.environ["UPSTREAM"], 10, 0))

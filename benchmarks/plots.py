@@ -16,8 +16,8 @@ def _save(figure, axes, name):
 
 
 def cost(results):
-    ours = {f"harmony-sse, {form}": results[f"{form}, vLLM"]["harmony-sse"] for form in ("parsed", "raw", "tapped")}
-    bars = ours | {name: figures for name, figures in results["raw, vLLM"].items() if name != "harmony-sse"}
+    ours = {f"harmony-sse, {form}": results[f"prose, {form}"]["harmony-sse"] for form in ("parsed", "raw", "tapped")}
+    bars = ours | {name: figures for name, figures in results["prose, raw"].items() if name != "harmony-sse"}
     bars = dict(sorted(bars.items(), key=lambda bar: -bar[1]["ratio"]["median"]))
     figure, axes = plt.subplots(figsize=(7.5, 3))
     drawn = axes.barh(

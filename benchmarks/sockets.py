@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import json
-import os
 import random
 import re
 import resource
@@ -11,10 +10,10 @@ import statistics
 import time
 
 from tests.support.inprocess import REQUEST
-from tests.support.servers import on_uvicorn, proxy
+from tests.support.servers import on_uvicorn
 
 STAMP = re.compile(rb'@(\d+):(\d+)"')
-FLAGS = ("--lifespan", "off", "--http", "h11", "--backlog", "4096")
+ENGINE = ("benchmarks.paced:server", "--lifespan", "off", "--backlog", "4096")
 RAMP, STEADY, ROUNDS = 1.0, 1.5, 5
 
 
@@ -99,25 +98,14 @@ def latency(server):
     return results
 
 
-def proxy_cost(server):
-    os.environ["UPSTREAM"], rate = server.url, 7000
-    with on_uvicorn("benchmarks.paced:relay", "--factory", *FLAGS, ready="/ready") as front:
-        rounds = [[load(front, path, 50, rate)[1] for path in ("/bare", "/ours")] for _ in range(ROUNDS)]
-    bare, ours = (rate / statistics.median(busy) for busy in zip(*rounds, strict=True))
-    ratios = [without / with_ours for without, with_ours in rounds]
-    print(f"The proxy, events per second of its CPU: {bare:.0f} with no middleware, {ours:.0f} with it")
-    print(f"  ratio {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
-    with proxy(server.url, "--engine", "vllm", "--no-tap") as front:
-        load(front, "/v1", 1000, 2000)
-        print(f"  `serve`, 1,000 streams, none lost or mixed: {front.status('VmHWM') / 1024:.0f} MB at most")
+def allow_many_sockets():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def run():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with on_uvicorn("benchmarks.paced:server", *FLAGS, ready="/ready") as server:
-        results = latency(server)
-        proxy_cost(server)
-    return results
+    allow_many_sockets()
+    with on_uvicorn(*ENGINE, ready="/ready") as server:
+        return latency(server)
 
 
 if __name__ == "__main__":
