@@ -44,9 +44,9 @@ def relayed(answers, use, **options):
     return asyncio.run(main())
 
 
-def asking(times):
+def asking(times, path=CHAT):
     async def ask(relay):
-        return [(await fetch(relay, local_scope("POST", CHAT, []), b"{}", 1000))[0] for _ in range(times)]
+        return [(await fetch(relay, local_scope("POST", path, []), b"{}", 1000))[0] for _ in range(times)]
 
     return ask
 
@@ -65,6 +65,14 @@ def test_but_only_once_and_never_after_a_new_one():
 
 def test_nor_where_the_upstream_has_had_time_to_work_on_it():
     assert relayed([OK, 1.2, OK], asking(2)) == ([200, 502], [1, 1])
+
+
+def test_nor_where_it_had_begun_to_answer():
+    assert relayed([OK, b"HTTP/1.1 200 OK\r\ncontent-ty", OK], asking(2)) == ([200, 502], [1, 1])
+
+
+def test_a_request_that_the_upstream_may_store_gets_a_new_connection():
+    assert relayed([OK] * 2, asking(2, "/v1/responses")) == ([200] * 2, [1, 2])
 
 
 def test_observe_mode_never_sends_a_request_twice():

@@ -105,6 +105,10 @@ def test_nor_in_pieces_on_a_connection_that_has_been_used(front):
             assert json.load(reply)["size"] == 12
 
 
+def test_what_is_no_http_is_refused_at_once(front):
+    assert raw(front, b"\x16\x03\x01\x02\x00\x01").startswith(b"HTTP/1.1 400")  # the start of a TLS handshake
+
+
 def test_a_head_that_never_ends_is_refused(front):
     with contextlib.suppress(ConnectionError):  # the proxy hangs up on the rest
         assert raw(front, b"GET / HTTP/1.1\r\nA: " + b"a" * (2 << 20)).startswith(b"HTTP/1.1 400")

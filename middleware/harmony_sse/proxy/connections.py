@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import AsyncIterator
+from functools import cached_property
 from time import monotonic
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -29,54 +30,54 @@ class Request(NamedTuple):
     may_be_repeated: bool
 
 
+class _Trace:
+    """What has become of one request."""
+
+    was_reused = False
+
+    def note_reuse(self) -> None:
+        self.was_reused = True
+
+
 class Connections:
     def __init__(self, connect_timeout: float, read_timeout: float, tls: ssl.SSLContext | None) -> None:
-        self._tls = tls
+        self._tls: ssl.SSLContext | bool = tls or True
         self._timeout = aiohttp.ClientTimeout(
             total=None, connect=connect_timeout or None, sock_read=read_timeout or None
         )
-        self._sessions: dict[bool, aiohttp.ClientSession] = {}  # by whether they keep connections
+        self._sessions: list[aiohttp.ClientSession] = []
 
     async def send(self, request: Request) -> aiohttp.ClientResponse:
-        if not request.may_be_repeated:
-            return await self._send(request, None)
-        began = monotonic()
-        reuses: list[None] = []
-        try:
-            return await self._send(request, reuses)
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError):
-            if not reuses or monotonic() - began > _STALE_SECONDS:
-                raise
-        return await self._send(request, None)
+        trace = _Trace()
+        if request.may_be_repeated:
+            began = monotonic()
+            try:
+                return await _send(self._keeping, request, trace)
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError) as error:
+                was_stale = trace.was_reused and monotonic() - began <= _STALE_SECONDS
+                if not was_stale or _had_begun_to_answer(error):
+                    raise
+        return await _send(self._closing, request, trace)
 
     async def close(self) -> None:
-        for session in self._sessions.values():
+        for session in self._sessions:
             await session.close()
 
-    async def _send(self, request: Request, reuses: list[None] | None) -> aiohttp.ClientResponse:
-        """With `reuses` it may take a used connection, and notes that there."""
-        keeps = reuses is not None
-        if keeps not in self._sessions:
-            self._sessions[keeps] = self._session(keeps=keeps)
-        return await self._sessions[keeps].request(
-            request.method,
-            request.url,
-            headers=request.headers,
-            data=request.body,
-            allow_redirects=False,
-            trace_request_ctx={"reuses": reuses},
-        )
+    # A session can be made only inside the event loop.
 
-    def _session(self, *, keeps: bool) -> aiohttp.ClientSession:
-        trace = aiohttp.TraceConfig()
-        trace.on_connection_reuseconn.append(_note_reuse)
-        tls = self._tls or True
-        if keeps:
-            connector = aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=_IDLE_SECONDS)
-        else:
-            connector = aiohttp.TCPConnector(limit=0, ssl=tls, force_close=True)
+    @cached_property
+    def _keeping(self) -> aiohttp.ClientSession:
+        traces = aiohttp.TraceConfig()
+        traces.on_connection_reuseconn.append(_note_reuse)
+        return self._session(aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=_IDLE_SECONDS), [traces])
+
+    @cached_property
+    def _closing(self) -> aiohttp.ClientSession:
+        return self._session(aiohttp.TCPConnector(limit=0, ssl=self._tls, force_close=True), [])
+
+    def _session(self, connector: aiohttp.TCPConnector, traces: list[aiohttp.TraceConfig]) -> aiohttp.ClientSession:
         # Each argument overrides a default that is wrong for a proxy.
-        return aiohttp.ClientSession(
+        session = aiohttp.ClientSession(
             connector=connector,
             timeout=self._timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -85,9 +86,27 @@ class Connections:
             max_line_size=failures.MAX_HEADER_BYTES,
             max_field_size=failures.MAX_HEADER_BYTES,
             read_bufsize=1 << 16,
-            trace_configs=[trace] if keeps else None,
+            trace_configs=traces,
         )
+        self._sessions.append(session)
+        return session
+
+
+async def _send(session: aiohttp.ClientSession, request: Request, trace: _Trace) -> aiohttp.ClientResponse:
+    return await session.request(
+        request.method,
+        request.url,
+        headers=request.headers,
+        data=request.body,
+        allow_redirects=False,
+        trace_request_ctx={"trace": trace},
+    )
 
 
 async def _note_reuse(session: aiohttp.ClientSession, context: SimpleNamespace, _: object) -> None:
-    context.trace_request_ctx["reuses"].append(None)
+    context.trace_request_ctx["trace"].note_reuse()
+
+
+def _had_begun_to_answer(error: Exception) -> bool:
+    """Then the error holds the part of the head that came, in place of a text."""
+    return isinstance(error, aiohttp.ServerDisconnectedError) and not isinstance(error.message, str)

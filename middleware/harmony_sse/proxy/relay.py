@@ -52,8 +52,9 @@ class Relay(Forwarder):
         call = _Call(receive, send, wire or chat.WIRE, self._transparent)
         sent = request_headers(scope, self._key)
         headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in sent]
-        is_for_a_model = wire is not None and not self._transparent  # at worst, a second one generates again
-        request = Request(scope["method"], self._destination.url_for(scope), headers, None, is_for_a_model)
+        # Such a request leaves nothing behind in the upstream, so at worst a second one generates again.
+        may_be_repeated = scope["path"].endswith("/completions") and not self._transparent
+        request = Request(scope["method"], self._destination.url_for(scope), headers, None, may_be_repeated)
         self._open.add(call)
         try:
             await call.run(self._connections, request)
@@ -78,7 +79,10 @@ class Relay(Forwarder):
 
 
 class _Call:
-    """One request. Its response is relayed in the caller's own task, which waits for a slow client."""
+    """One request. A task of its own waits for the response's head, so that it can be cancelled.
+
+    The body is relayed in the caller's task, which waits for a slow client. To stop that, the response is closed.
+    """
 
     def __init__(self, receive: Receive, send: Send, wire: Wire, transparent: bool) -> None:
         self._wire = wire
@@ -117,6 +121,7 @@ class _Call:
         self._response = await connections.send(request._replace(body=body, may_be_repeated=may_be_repeated))
 
     async def _relay(self, opening: asyncio.Task[None]) -> Failure | None:
+        """What went wrong, if anything. A call is stopped only for a shut-down, or for a client that has left."""
         if opening.cancelled():
             return failures.SHUTTING_DOWN
         try:
@@ -189,10 +194,8 @@ class _Call:
 
     async def _watch(self) -> None:
         await self._uploaded.wait()
-        if not self._client.gone:
-            await self._receive()
-        self._client.leave()
-        self.stop()
+        if self._client.gone or await self._client.disconnects(self._receive):
+            self.stop()
 
 
 def _unread(content: aiohttp.StreamReader) -> bytes:
