@@ -19,6 +19,7 @@ from tests.support.harness import (
     THINK,
     call_delta,
     chunk,
+    event,
     plain_tokens,
     run,
     stream,
@@ -28,6 +29,7 @@ from tests.support.harness import (
 )
 from tests.support.messages import TIDES as TOOL
 from tests.support.responses import TIDES, message_item, reasoning_item, response_stream
+from tests.support.tapped import in_step, said
 
 AWKWARD = [
     "<",
@@ -98,12 +100,12 @@ def both_paths(script, **options):
 
 
 def events_in(packet):
-    return [event + b"\n\n" for event in packet.split(b"\n\n")[:-1]]
+    return [part + b"\n\n" for part in packet.split(b"\n\n")[:-1]]
 
 
-def value_of(event):
-    name, _, data = event.partition(b"data: ")
-    return event if event == DONE else (name, json.loads(data))
+def value_of(sent):
+    name, _, data = sent.partition(b"data: ")
+    return sent if sent == DONE else (name, json.loads(data))
 
 
 def check_both_paths(script, **options):
@@ -169,6 +171,35 @@ def test_ollama(client, thought, answer):
 def test_responses(thought, answer, leak, number_first):
     items = reasoning_item(*PLAIN, *thought), message_item(leak, *PLAIN, *answer, FINAL, "a")
     check_both_paths(response_stream(*items, number_first=number_first), path=RESPONSES)
+
+
+ANGLES = st.lists(st.sampled_from([" x <", "<", "td><", "/td", "", "|", "\n", "y" * 250]), max_size=8)
+
+
+@given(ANGLES, st.sampled_from(["parsed", "raw", "Responses"]), st.sampled_from(["stop", None]))
+def test_text_that_keeps_ending_like_a_marker(texts, form, finish):
+    if form == "Responses":
+        check_both_paths(response_stream(reasoning_item("a"), message_item(*PLAIN, *texts)), path=RESPONSES)
+    else:
+        opening = THINK + FINAL if form == "raw" else {"reasoning": "a"}
+        check_both_paths(stream(opening, *PLAIN, *texts, finish=finish))
+
+
+def test_logprobs_from_completions_are_respelled_in_every_chunk():
+    def piece(text):
+        scores = {"tokens": [text], "token_logprobs": [-1.0]}
+        return event({"id": "cmpl-1", "choices": [{"index": 0, "text": text, "logprobs": scores}]})
+
+    script = [*map(piece, ["<|channel|>final<|message|>", *PLAIN * 5]), DONE]
+    result = run(script, request={"logprobs": True}, source="completions")
+    scores = [sent["choices"][0]["logprobs"]["content"][0]["token"] for sent in result.events[1:-1]]
+    assert scores == PLAIN * 5
+
+
+def test_a_cap_holds_where_a_character_takes_several_tokens():
+    script = in_step(THINK[:-13], *said("reasoning", *"🦩" * 600), finish="length")
+    fast, general, taken = both_paths(script, owner="vllm", max_reasoning_tokens=600, retries=0)
+    assert (fast.brief[0], taken > 0) == (general.brief[0], True)
 
 
 def test_reasoning_in_two_fields_takes_the_fast_path():

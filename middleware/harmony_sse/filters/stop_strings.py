@@ -51,20 +51,19 @@ class StopStrings(Filter):
         return out
 
     def passes(self, event: Reasoning | Answer) -> bool:
-        if isinstance(event, Reasoning):
-            return True
-        text = event.text
-        if self._held:
-            return False
-        if self._first_characters.isdisjoint(text):
-            return True
-        return self._earliest_match(text) is None and self._start_of_partial_match(text) == len(text)
+        return isinstance(event, Reasoning) or (not self._held and self._first_characters.isdisjoint(event.text))
 
-    def holds_back(self, event: Reasoning | Answer) -> int:
+    def holds_back(self, event: Reasoning | Answer) -> int | None:
+        if self._held:
+            return None
         text = event.text
-        if self._held or self._earliest_match(text):
-            return 0
-        return len(text) - self._start_of_partial_match(text)
+        start = len(text)
+        for string in self._strings:
+            if string in text:
+                return None
+            if string[0] in text:
+                start = min(start, _start_of_partial_match(text, string))
+        return len(text) - start
 
     def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         """What is held stays so while a resume may yet complete it."""

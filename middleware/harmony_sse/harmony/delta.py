@@ -41,7 +41,9 @@ class Delta(Struct, frozen=True, gc=False):
         if not self.calls:
             return not (self.content and self.reasoning)
         call = self.calls[0]
-        return len(self.calls) == 1 and not (self.content or self.reasoning or call.name or call.whole)
+        begins_a_call = bool(call.name) or call.whole
+        has_prose = bool(self.content or self.reasoning)
+        return len(self.calls) == 1 and not begins_a_call and not has_prose
 
     def with_text(self, text: str, ids: Sequence[int]) -> Delta:
         """A plain delta like this one. One that has only ids gets no text."""

@@ -5,6 +5,7 @@ It learns from what the general path has just made of a real event, so that path
 
 from __future__ import annotations
 
+from ..base.codec import loads
 from ..harmony.events import Answer, Event, Flowing, HeldArguments, Reasoning
 from .choice import Choice
 from .facts import Output
@@ -93,8 +94,18 @@ def _learn(output: Output, events: list[Event], flow: Flow, sink: Sink) -> Templ
         return None
     layout = Layout(output.raw, slots)
     rewritten = shortcut.rewritten
-    pattern = Pattern.of(rewritten, finder.slots_in(rewritten, text), layout) if rewritten else None
+    copied = finder.slots_in(rewritten, text)
+    if not _are_copies(copied, rewritten, slots, output.raw):
+        return None
+    pattern = Pattern.of(rewritten, copied, layout) if rewritten else None
     return Template(layout, output.delta, flow, shortcut, pattern)
+
+
+def _are_copies(copied: list[Slot], rewritten: bytes, slots: list[Slot], raw: bytes) -> bool:
+    """Whether the general path has left those values as they were. It respells the logprobs of /v1/completions."""
+    originals = {slot.key: raw[slot.start : slot.end] for slot in slots}
+    others = (slot for slot in copied if slot.kind is not Kind.TEXT)
+    return all(loads(rewritten[slot.start : slot.end]) == loads(originals.get(slot.key, b"")) for slot in others)
 
 
 def _are_enough(slots: list[Slot], output: Output, flow: Flow) -> bool:

@@ -47,9 +47,11 @@ class _Chain(Filter):
     def part_for(self, kind: Text) -> Filter | None:
         return _as_one([rule for rule in self._filters if kind in rule.acts_on])
 
-    def holds_back(self, event: Reasoning | Answer) -> int:
+    def holds_back(self, event: Reasoning | Answer) -> int | None:
         holders = [rule for rule in self._filters if not rule.passes(event)]
-        return holders[0].holds_back(event) if len(holders) == 1 else 0
+        if len(holders) > 1:
+            return None
+        return holders[0].holds_back(event) if holders else 0
 
     def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         events: list[Event] = []

@@ -49,12 +49,10 @@ class Holding:
         if self._kind is None:
             return text, whole[end:]  # none of it goes out, so the event is written as any other
         if self._filters and end:
-            event = self._kind(whole[:end])
-            if not self._filters.passes(event):
-                held = self._filters.holds_back(event)
-                if not held:
-                    return None
-                end -= held
+            held = self._filters.holds_back(self._kind(whole[:end]))
+            if held is None:
+                return None
+            end -= held
         return whole[:end], whole[end:]
 
     def hold(self, text: str) -> None:

@@ -113,9 +113,9 @@ class Filter(ABC):
         """What the fast path has to ask about such text, if anything."""
         return self if kind in self.acts_on else None
 
-    def holds_back(self, event: Reasoning | Answer) -> int:
-        """For text that does not pass: the characters at its end that `feed` would hold. 0 if it would do more."""
-        return 0
+    def holds_back(self, event: Reasoning | Answer) -> int | None:
+        """The characters at the end that `feed` would hold, as it gives the rest. None if it would do anything else."""
+        return 0 if self.passes(event) else None
 
     def drop_demand(self) -> None:
         self.demand = None

@@ -127,7 +127,7 @@ class Reply:
                 spliced = self._splice(raw) if self._splice else None
                 if spliced is None:
                     if self._splice:
-                        self._leave_fast_path()
+                        out.append(self._leave_fast_path())
                     spliced = self._apply(generation.facts_in(raw))
                 out.append(spliced)
             if generation.framer.buffer:
@@ -149,7 +149,7 @@ class Reply:
         """The upstream has sent its last byte, or has failed."""
         last_event = self._generation.last_event()
         out = self.feed(last_event) if last_event else b""
-        self._leave_fast_path()
+        out += self._leave_fast_path()
         if failure:
             self._generation.end(facts.ResponseEnd(failure))
         return out
@@ -166,8 +166,8 @@ class Reply:
         """Judge the generation."""
         out = b""
         try:
-            self._leave_fast_path()
-            out = self._apply(self._generation.source.finish())
+            out = self._leave_fast_path()
+            out += self._apply(self._generation.source.finish())
             endings = [self._judge(choice) for choice in list(self._choices.values()) or [self._choice(0)]]
         except Refusal as refusal:
             return out, Ending(failure=refusal.failure)
@@ -344,7 +344,7 @@ class Reply:
         is_cut_short = self.is_unwanted or Repair.SALVAGED in self.setup.repairs
         return usage.total(self.generated) if usage.latest or usage.earlier or is_cut_short else None
 
-    def _leave_fast_path(self) -> None:
+    def _leave_fast_path(self) -> bytes:
         self._splice = None
-        if waiting := self._fast_path.leave():
-            self._apply(self._generation.facts_in(waiting))  # it gives nothing, as the sink lets it wait too
+        waiting = self._fast_path.leave()
+        return self._apply(self._generation.facts_in(waiting)) if waiting else b""

@@ -27,7 +27,7 @@ from .slots import Kind, Layout, Pattern, Values
 # The client's bytes for one event, or None where the general path has to take it.
 Splice = Callable[[bytes], bytes | None]
 
-BATCH = 512  # characters; a longer text takes the general path
+BATCH = 512  # characters, and tokens; a longer text takes the general path
 MAX_VALUES = 16 << 10  # bytes, in an event whose slots are not all text and ids
 
 
@@ -132,16 +132,17 @@ class Template:
                 text = (vocabulary.bytes_of[ids[0]] if len(ids) == 1 else vocabulary.decode(ids)).decode()
                 if self._text_at >= 0 and _decode_text(values[self._text_at]) != text:
                     return None
-            if self._has_others and not self._others_fit(raw, values):
+            if self._has_others and not self._read_others(raw, values):
                 return None
         except _UNREADABLE:
             return None
         batch = self._text + text
-        if len(batch) > BATCH:
+        if len(batch) > BATCH or len(self._ids) >= BATCH:
             return self.splice(raw) if self._make_room() else None
 
         may_hold = self._is_holding or (vocabulary is None and "<" in text)
-        if may_hold or not text or (self._is_plain and not self._is_plain(text)):
+        is_odd = not text or (self._is_plain is not None and not self._is_plain(text))
+        if may_hold or is_odd:
             out = self._write_carefully(raw, values, text)
             if out is None or self._waiting:
                 return out
@@ -176,7 +177,8 @@ class Template:
         self._waiting = None
         return waiting.raw if waiting else b""
 
-    def _others_fit(self, raw: bytes, values: Values) -> bool:
+    def _read_others(self, raw: bytes, values: Values) -> bool:
+        """Returns whether the slots besides the text and its ids are as they must be."""
         if len(raw) > MAX_VALUES:
             return False
         for at, check in self._checks:
@@ -227,7 +229,8 @@ class Template:
 
     def _write_whole(self, raw: bytes, text: str, rest: str) -> bytes | None:
         """The event before this one has waited, or this one has to."""
-        if self._holding.has_filters:
+        would_wait_again = self._waiting is not None and bool(rest)  # the reader would hold a `<` that has gone out
+        if self._holding.has_filters or would_wait_again:
             return None
         earlier = self._waiting
         self._waiting = _Waiting(raw, text) if rest else None
