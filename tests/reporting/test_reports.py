@@ -25,7 +25,7 @@ from tests.support.harness import (
     stream,
     tools,
 )
-from tests.support.tapped import FAIL, TURN, completion, tapped
+from tests.support.tapped import FAIL, TURN, completion, in_step, said, tapped
 
 TOOLS = {"tools": tools("tides")}
 HI, LOST = stream("Hi"), stream({"reasoning": "a"})
@@ -190,3 +190,8 @@ def test_the_current_span_gets_the_outcome_and_a_child_for_each_recovery():
         "harmony_sse.repairs": ("retried",),
         "harmony_sse.cause": "parse_error",
     }
+
+
+def test_raw_harmony_from_the_chat_route_is_a_repair_also_where_its_ids_are_read():
+    result = run(in_step(*said("content", "<|channel|>", "final", "<|message|>", "Hi")), owner="vllm")
+    assert (result.brief[1], result.repairs, result.reports[0].outcome) == ("Hi", {"leaked_harmony"}, "repaired")

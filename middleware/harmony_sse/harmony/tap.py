@@ -23,14 +23,15 @@ from .turn import Turn
 
 class Tap:
     __slots__ = (
-        "_answer_size", "_calls", "_has_text", "_latest_call", "_probation", "_turn", "_unproven", "_vocabulary",
-        "tokens",
+        "_answer_size", "_calls", "_expects_raw", "_has_text", "_latest_call", "_probation", "_turn", "_unproven",
+        "_vocabulary", "tokens",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, vocabulary: Vocabulary, *, raw: bool, tokens: TokenReader | None = None) -> None:
         """`tokens` has read the turn so far, where this generation continues it."""
         self.tokens = tokens  # set once the ids have shown a header
         self._turn = turn
+        self._expects_raw = raw
         self._vocabulary = vocabulary
         self._probation = Probation(vocabulary, raw=raw)
         self._unproven: list[int] = []
@@ -77,7 +78,10 @@ class Tap:
             return
         turn = self._turn
         self.tokens.finish(natural=natural)
-        if self._probation.spelling is Spelling.RAW or turn.is_stopped:
+        is_raw = self._probation.spelling is Spelling.RAW
+        if is_raw and not self._expects_raw:
+            turn.repairs.add(Repair.LEAKED_HARMONY)
+        if is_raw or turn.is_stopped:
             return
         engine_made = (self._answer_size, [call.name for call in self._calls])
         if engine_made != (turn.answer_size, turn.names):
