@@ -43,7 +43,8 @@ class Learner:
         target = self._job.target
         if request.context and request.route == COMPLETIONS and status == 200:
             self._lessons.learn_context(target, request.context)
-        if request.route == COMPLETIONS and status in NO_SUCH_ROUTE and request.step and not request.continues_ids:
+        is_resume_without_ids = request.step == "resume" and not request.continues_ids
+        if is_resume_without_ids and status in NO_SUCH_ROUTE:
             self._reporter.warn_once(_IN_A_GATEWAY)
         # A failure of our own choice counts only once the chat route has shown that the engine is up.
         if request.route == COMPLETIONS and not request.is_our_choice:
@@ -80,9 +81,11 @@ class Learner:
             self._reporter.note_protection(name, "tap", is_on=request.tap is not None and not lacks_ids)
         if ways.is_fit_for_completions:
             self._reporter.note_protection(name, "resume", is_on=request.may_resume)
-        if lacks_ids and request.route != COMPLETIONS:
+        if request.route == COMPLETIONS:
+            return
+        if lacks_ids:
             self._reporter.count_unprotected("no_token_ids")
-        elif request.tap is None and request.route != COMPLETIONS and ways.settings.tap and ways.engine.tap:
+        elif request.tap is None and ways.settings.tap and ways.engine.tap:
             lacks_library = ways.is_fit_for_tap and ways.engine.completions and not ways.has_library
             self._reporter.count_unprotected("no_vocabulary" if lacks_library else "no_tap")
 

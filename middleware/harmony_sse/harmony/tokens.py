@@ -145,7 +145,9 @@ class TokenReader:
         at = len(self._ids)
         in_header = False
         is_mid_character = False
-        while at and (size > 0 or in_header or is_mid_character):
+        while size > 0 or in_header or is_mid_character:
+            if not at:
+                break
             at -= 1
             token = self._ids[at]
             if token == ID_OF[MESSAGE] or token == ID_OF[END]:

@@ -66,7 +66,8 @@ def _is_one_fenced_answer(block: Block, first: Block) -> bool:
     has_outer_fence = text.startswith("```") and text.endswith("\n```")
     has_one_answer = text.count("<|channel|>final") <= 1
     opens_code = any(_FENCE.fullmatch(line) for _, line in first.numbered())
-    return has_outer_fence and has_one_answer and opens_code and _is_open_output(first)
+    is_cut_by_its_own_code = opens_code and _is_open_output(first)
+    return has_outer_fence and has_one_answer and is_cut_by_its_own_code
 
 
 def _is_open_output(part: Block) -> bool:

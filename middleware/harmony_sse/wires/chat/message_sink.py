@@ -50,7 +50,8 @@ class _Choice:
     @property
     def is_unchanged(self) -> bool:
         last = self.last
-        if last is None or not last.is_intact or self.lacks_a_key or self._match:
+        needs_other_keys = self.lacks_a_key or bool(self._match)
+        if last is None or not last.is_intact or needs_other_keys:
             return False
         return (self._chunks, last.finish) == (1, self._reason) and Unsent(self._events).is_all_of(last.delta)
 
