@@ -1,4 +1,4 @@
-"""Runs every snippet in the docs, but for those of recipes.md, which `make test-clients` runs."""
+"""Runs every snippet in the docs, or checks that it is one that a slower target runs."""
 
 import contextlib
 import hashlib
@@ -14,6 +14,7 @@ import pytest
 
 from harmony_sse import Settings
 from harmony_sse.reporting.causes import CAUSES
+from tests.support.rigs import MOUNTED, PARSERS
 from tests.support.servers import ROOT, Process, free_port
 from tests.support.vocabulary import FOLDER
 
@@ -28,7 +29,6 @@ PRINTS = {
     "replay": '"name": "tides"',
     "doctor": "All is well",
     "demo": "with harmony-sse",
-    "test": "pytest",
 }
 
 
@@ -37,13 +37,13 @@ def blocks(language):
 
 
 def test_no_snippet_is_of_a_kind_that_is_not_run():
-    assert {kind for _, kind, _ in BLOCKS} == {
-        "python",
-        "sh",
-        "text",
-        "mermaid",
-        "promql",
-    }  # `make test-engines` asks Prometheus
+    """`make test-engines` asks Prometheus."""
+    assert {kind for _, kind, _ in BLOCKS} == {"python", "sh", "text", "mermaid", "promql", "toml"}
+
+
+def test_the_readme_sets_codex_up_as_the_recipe_that_is_run():
+    (config,) = (text for _, kind, text in BLOCKS if kind == "toml")
+    assert f"```toml\n{config}```" in (ROOT / "docs/recipes.md").read_text()
 
 
 @pytest.mark.parametrize("code", blocks("python"))
@@ -57,20 +57,23 @@ def test_python(code):
 
 @pytest.mark.parametrize("script", blocks("sh"))
 def test_shell(script):
-    for port in ("8000", "8080", "9000"):
+    for port in ("8000", "8080", "9000", "11434"):
         script = script.replace(port, str(free_port()))
     env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with contextlib.ExitStack() as stack:
         for line in (line.partition("  #")[0].strip().removeprefix(".venv/bin/") for line in script.splitlines()):
-            if line.endswith("&"):
-                server = Process("sh", "-c", f"exec {line[:-1]}", env=env)
+            if line.startswith("pip install"):
+                continue  # `make test-install` runs it
+            if line.startswith("vllm serve"):
+                assert line.split()[3:] == [*PARSERS, *MOUNTED]  # as `make test-engines` starts it
+                continue
+            if line.endswith("&") or line.startswith("harmony-sse serve"):
+                server = Process("sh", "-c", f"exec {line.removesuffix('&')}", env=env)
                 server.url = "http://127.0.0.1:" + re.search(r" --port (\d+)", line)[1]
                 stack.enter_context(server)
                 continue
-            # This run is `make test` already, and the environment is filled.
-            line = line.replace("make test", "make -n test").replace(
-                "make demo", "$(make -n demo | tail -1 | sed s,.venv/bin/,,)"
-            )
+            # The environment is filled already.
+            line = line.replace("make demo", "$(make -n demo | tail -1 | sed s,.venv/bin/,,)")
             done = subprocess.run(
                 line, shell=True, cwd=ROOT, env=os.environ | env | {"MAKEFLAGS": "s"}, capture_output=True, text=True
             )

@@ -32,7 +32,7 @@ def fresh(folder, python, *requirements):
 def lowest():
     extras = PROJECT["optional-dependencies"]
     declared = [*PROJECT["dependencies"], *extras["server"], *extras["grpc"], *extras["harmony"]]
-    return [line.replace(">=", "==") for line in declared if ">=" in line]
+    return [line.partition(";")[0].replace(">=", "==") for line in declared if ">=" in line]
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +74,12 @@ def check(bin, extras, folder):
 )
 def test_a_clean_install(sources, tmp_path, python, source, extras):
     check(fresh(tmp_path, python, f"harmony-sse[{extras}] @ {sources[source]}"), extras, tmp_path)
+
+
+@pytest.mark.parametrize("wanted", re.findall(r'(?m)^pip install "?(.*?)"?$', (ROOT / "README.md").read_text()))
+def test_the_readmes_commands(tmp_path, wanted):
+    sh("git", "clone", "-q", ROOT, ".", cwd=tmp_path)
+    check(fresh(tmp_path, sys.executable, wanted), wanted, tmp_path)
 
 
 def test_the_lowest_versions_that_are_declared(sources, tmp_path):
