@@ -19,7 +19,7 @@ class Loops(Filter):
     def __init__(self, least_chars: int) -> None:
         self._least_chars = least_chars
         self._window = max(least_chars, _LEAST_REPEATS * MAX_PASSAGE) + 3 * _BATCH
-        self._tail = ""
+        self._tail = b""  # as a string, one emoji would make it four times as large
         self._batch = ""
 
     @classmethod
@@ -38,12 +38,12 @@ class Loops(Filter):
 
     def go_on(self) -> None:
         super().go_on()
-        self._tail = ""
+        self._tail = b""
         self._batch = ""
 
     def _look(self) -> None:
-        text = self._tail + self._batch
-        self._tail = text[-self._window :]
+        text = self._tail.decode(errors="surrogatepass") + self._batch
+        self._tail = text[-self._window :].encode(errors="surrogatepass")
         self._batch = ""
         self.demand = None
         if period := _period(text, self._least_chars):

@@ -137,7 +137,7 @@ class Template:
         except _UNREADABLE:
             return None
         batch = self._text + text
-        if len(batch) > BATCH or len(self._ids) >= BATCH:
+        if len(batch) > BATCH or (vocabulary is not None and len(self._ids) >= BATCH):
             return self.splice(raw) if self._make_room() else None
 
         may_hold = self._is_holding or (vocabulary is None and "<" in text)
