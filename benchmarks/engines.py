@@ -120,7 +120,7 @@ def peers():
     stream = streams.chat("vLLM", "parsed")
     turn = {
         "ids": stream.ids,
-        "answer": stream.answer,
+        "answer": stream.turn.answer,
         "payloads": [packet[6:].decode() for packet in stream.packets[:-1]],
     }
     script, quiet = (
@@ -152,7 +152,7 @@ def peers():
             for _ in range(4):
                 for found, front, repeats in zip(costs.values(), (ours, theirs), (10, 1), strict=True):
                     cpu = front.cpu_seconds
-                    assert all(ask(front.url, "Go.")[2] == stream.answer for _ in range(repeats))
+                    assert all(ask(front.url, "Go.")[2] == stream.turn.answer for _ in range(repeats))
                     found.append((front.cpu_seconds - cpu) / repeats / len(stream.packets) * 1e6)
     for name, found in costs.items():
         print(f"{name}, whole process, events sent unpaced: {statistics.median(found[1:]):.0f} us an event")
