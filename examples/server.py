@@ -43,7 +43,11 @@ async def chat(request):
     return JSONResponse(reply("chat.completion", message={"role": "assistant", "content": wrote}, finish_reason="stop"))
 
 
-routes = [Route("/v1/chat/completions", chat, methods=["POST"])]
+async def models(request):
+    return JSONResponse({"object": "list", "data": [{"id": "gpt-oss", "object": "model"}]})
+
+
+routes = [Route("/v1/chat/completions", chat, methods=["POST"]), Route("/v1/models", models)]
 bare = Starlette(routes=routes)  # the same server with no repairs, to put the proxy in front of
 
 app = Starlette(routes=routes)
