@@ -196,6 +196,13 @@ def test_text_before_a_first_boundary_is_reasoning_unless_it_has_gone_out():
     assert parse(["We ", f"look.{rest}"]) == ("", "We look.", TIDES, "tool_calls")
 
 
+@pytest.mark.parametrize("terminator", ["<|end|>", "<|return|>", "<|call|>", "<|endoftext|>"])
+def test_a_second_terminator_before_a_first_boundary_is_no_part_of_the_answer(terminator):
+    rest = f"look.{terminator}<|end|>{CALL}{{}}<|call|>"
+    for pieces in ([rest], list(rest)):
+        assert parse(["We ", *pieces]) == ("", "We look.", TIDES, "tool_calls")
+
+
 def test_words_between_a_recipient_and_its_arguments_are_reasoning():
     header = f"{THINK}{A}<|channel|>commentary to=functions.tides"
     check(f"{header} so here {{}}<|call|>", ("Think.\nso here", "", TIDES, "tool_calls"))

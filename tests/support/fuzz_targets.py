@@ -11,6 +11,7 @@ from harmony_sse.base.sse import Framer, data_of, is_done
 from harmony_sse.engines import ENGINES
 from harmony_sse.filters import FILTERS
 from harmony_sse.harmony.ending import OnEmpty
+from harmony_sse.harmony.header import opens_with_header
 from harmony_sse.harmony.markers import MARKERS
 from harmony_sse.models import Model
 from harmony_sse.pipeline.parts import Parts, Setup
@@ -104,12 +105,15 @@ def sse(data):
 
 
 def parser(data):
-    """Any cut gives the same turn."""
+    """Any cut gives the same turn, but for text with no opening header, whose start may have gone out as the answer."""
     text = "".join(chr(byte) if byte < 128 else WORDS[byte % len(WORDS)] for byte in data)
     size, finish = len(data) % 7 + 1, ("stop", "length", None)[len(data) % 3]
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
+    is_raw = len(data) % 2
+    may_be_headless = not is_raw and "<|end|><|start|>assistant" in text and not opens_with_header(text)
     try:
-        assert corpus.read(pieces, finish, raw=len(data) % 2) == corpus.read([text], finish, raw=len(data) % 2)
+        cut, whole = (corpus.read(each, finish, raw=is_raw) for each in (pieces, [text]))
+        assert cut == whole or may_be_headless
     except Refusal as refusal:
         assert "max_calls" in str(refusal)
 

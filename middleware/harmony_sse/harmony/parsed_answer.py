@@ -107,7 +107,8 @@ class HeadlessAnswer:
             self._answer.feed(opening + rest)
             return
         if self._turn.answer_size:
-            self._turn.say(Answer, opening)  # its start has gone out as the answer, and cannot be taken back
+            # Its start has gone out as the answer, and cannot be taken back.
+            self._turn.say(Answer, _without_terminator(opening))
             opening = ""
         self._turn.repairs.add(Repair.LEAKED_HARMONY)
         self.router = Router(self._turn)
@@ -174,6 +175,11 @@ class _BoundarySearch:
         self._rest.append(text)
         self._front = (self._front + text[:PATIENCE])[:PATIENCE]
         self.size += len(text)
+
+
+def _without_terminator(text: str) -> str:
+    at = _TERMINATOR_AT_END.start(text)
+    return text[:at] if text[at:] in TERMINATORS else text
 
 
 def _has_header(rest: str) -> bool:
