@@ -185,7 +185,8 @@ class TestDynamo:
         assert live.ask(dynamo_proxy.url, request)["finish_reason"] == "tool_calls"
 
     @pytest.fixture(scope="class")
-    def dynamo_proxy(self, rig):
+    @classmethod
+    def dynamo_proxy(cls, rig):
         with proxy(rig.url) as front:
             yield front
 
