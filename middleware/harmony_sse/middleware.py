@@ -49,7 +49,7 @@ class HarmonyMiddleware:
         if scope["type"] == "lifespan":
             await receive()
             await send({"type": "lifespan.startup.failed", "message": f"harmony-sse: {problem}"})
-        raise problem
+        raise problem.with_traceback(None)  # or it would grow with each request
 
 
 def _built_by_starlette() -> bool:

@@ -1,6 +1,8 @@
 """The relay, in front of an upstream that speaks HTTP by hand, so that it can hang up when real ones do."""
 
 import asyncio
+import gc
+import weakref
 
 from harmony_sse.exchange.messages import fetch, local_scope
 from harmony_sse.proxy.relay import Relay
@@ -8,6 +10,7 @@ from tests.support.harness import CHAT
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+ENDLESS = STREAM + b"5\r\n: a\n\n\r\n"
 HANG_UP = b""
 
 
@@ -29,6 +32,8 @@ def relayed(answers, use, **options):
                 await asyncio.sleep(answer)
                 break
             writer.write(answer)
+            if answer == ENDLESS:
+                await reader.read()
             if answer != OK:
                 break
         writer.close()
@@ -95,3 +100,25 @@ def test_a_slow_client_gets_all_that_came_before_the_upstream_died():
 
     body, _ = relayed([STREAM + b"9\r\ndata: 1\n\n\r\n" * 50], read_slowly)
     assert (body.count(b"data: 1\n\n"), b"closed the connection" in body) == (50, True)
+
+
+def test_nothing_is_kept_of_a_request_whose_client_has_left():
+    async def leave(relay):
+        inbox, has_text = [{"type": "http.request", "body": b"{}"}], asyncio.Event()
+
+        async def receive():
+            if inbox:
+                return inbox.pop()
+            await has_text.wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message):
+            if message.get("body"):
+                has_text.set()
+
+        await relay(local_scope("POST", CHAT, []), receive, send)
+        return weakref.ref(send)
+
+    send, _ = relayed([ENDLESS], leave)
+    gc.collect()
+    assert send() is None

@@ -28,6 +28,7 @@ from tests.support.tapped import FAIL, completion, tapped
 
 KINDS = {"parsed": 25, "raw": 20, "tapped": 15, "call": 10, "whole": 10, "bridged": 10}
 KINDS |= {"resumed": 2.5, "error": 2.5, "dies": 2.5, "leaves": 2.5}
+MAX_GROWTH = 8  # MB, after the first tenth of the requests
 
 
 def script(request):
@@ -76,14 +77,15 @@ async def one(session, number):
 
 
 async def soak(front, total):
-    numbers, kinds = iter(range(total)), Counter()
+    numbers, kinds, sizes = iter(range(total)), Counter(), []
 
     async def worker(session):
         for number in numbers:
             kinds.update([await one(session, number)])
             if (number + 1) % (total // 10) == 0:
                 files = len(os.listdir(f"/proc/{front.child.pid}/fd"))
-                print(f"{number + 1:8} requests: {front.status('VmRSS') / 1024:.1f} MB, {files} open files", flush=True)
+                sizes.append(front.status("VmRSS") / 1024)
+                print(f"{number + 1:8} requests: {sizes[-1]:.1f} MB, {files} open files", flush=True)
 
     async with (
         aiohttp.ClientSession(front.url, connector=aiohttp.TCPConnector(limit=0)) as session,
@@ -92,6 +94,7 @@ async def soak(front, total):
         await asyncio.gather(*(worker(session) for _ in range(200)))
     await asyncio.sleep(5)
     print(dict(kinds), f"\nafterwards: {len(os.listdir(f'/proc/{front.child.pid}/fd'))} open files")
+    assert sizes[-1] - sizes[0] < MAX_GROWTH, "memory grows with the number of requests"
 
 
 if __name__ == "__main__":

@@ -131,6 +131,8 @@ class _Call:
         except TimeoutError:
             return failures.SLOW
         except (aiohttp.ClientError, OSError) as error:
+            # aiohttp raises one shared object for every closed response, whose traceback would keep each request.
+            error.__traceback__ = None
             if self._is_stopped:
                 return failures.SHUTTING_DOWN
             return failures.CUT if self._response else failures.before_response(error)
