@@ -2,7 +2,9 @@
 
 import json
 import sys
+from datetime import date
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -11,10 +13,11 @@ from harmony_sse import HarmonyMiddleware
 from harmony_sse.request.prompt import render_prompt
 from harmony_sse.wires.chat.request import ChatRequest
 from tests.support import corpus, histories
-from tests.support.harness import Body, Upstream, encoding, post, request_with, run, stream
+from tests.support.harness import Body, Upstream, post, request_with, run, stream
 
 VLLM = Body({"data": [{"id": "house", "root": "openai/gpt-oss-20b", "owned_by": "vllm"}]})
-# Recorded from vLLM 0.27.1, on this day.
+# From vLLM 0.27.1. A prompt names the day on which it is made.
+RECORDED_ON = date(2026, 12, 25)
 PROMPTS = json.loads(Path(__file__).parents[1].joinpath("data/vllm-prompts.json").read_text())
 
 
@@ -95,11 +98,10 @@ def test_without_the_library_there_is_one_warning_and_a_retry(monkeypatch, tmp_p
 
 
 @pytest.mark.parametrize("name", histories.REQUESTS)
-def test_prompts_equal_the_ids_that_vllm_reported(name):
-    ours = render_prompt(ChatRequest().read(histories.REQUESTS[name]), corpus.library(), 4096)
-    date = slice(20, 32)  # the only tokens that differ from day to day
-    assert "Current date" in encoding().decode(PROMPTS[name][date])
-    assert ours[: date.start] + ours[date.stop :] == PROMPTS[name][: date.start] + PROMPTS[name][date.stop :]
+def test_prompts_equal_the_ids_that_vllm_reported(monkeypatch, name):
+    clock = SimpleNamespace(date=SimpleNamespace(today=lambda: RECORDED_ON))
+    monkeypatch.setattr("harmony_sse.request.prompt.datetime", clock)
+    assert render_prompt(ChatRequest().read(histories.REQUESTS[name]), corpus.library(), 4096) == PROMPTS[name]
 
 
 def test_the_look_up_is_not_compressed_and_hears_a_disconnect_when_it_is_done():
