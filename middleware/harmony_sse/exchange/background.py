@@ -45,11 +45,24 @@ class Background:
         with self._scope:
             await work()
 
-    async def stop(self) -> None:
+    def cancel(self) -> None:
         if self._task is None:
             self._scope.cancel()
-        elif self._task.cancel():
-            await asyncio.wait([self._task])
+        else:
+            self._task.cancel()
+
+    async def wait(self) -> None:
+        """Call after `cancel`."""
+        task = self._task
+        if task is None or task.done():
+            return
+        await asyncio.sleep(0)  # one turn of the loop is nearly always enough, and `asyncio.wait` takes three
+        if not task.done():
+            await asyncio.wait([task])
+
+    async def stop(self) -> None:
+        self.cancel()
+        await self.wait()
 
 
 async def in_thread(work: Callable[..., T], *arguments: Any, may_abandon: bool = False) -> T:

@@ -91,8 +91,9 @@ class Exchange:
 
     async def run(self, receive: Receive) -> None:
         watcher = Background(partial(self._watch, receive))
+        clock = self._shared.ticker.clock()
         if self._job.reply.streaming:
-            self._shared.ticker.add(self._tick)
+            clock.add(self._tick)
         self._account.note_stream(is_open=self._job.reply.streaming and not self._job.sniffer)
         try:
             await self._try(self._job.first)
@@ -101,10 +102,9 @@ class Exchange:
             # A cycle would keep the request until a full collection.
             self._attempt = None
             self._handover = None
-            try:
-                await self._shared.ticker.discard(self._tick)
-            finally:  # a request that is being cancelled may not get past that
-                await watcher.stop()
+            watcher.cancel()  # first, as a request that is being cancelled may not get past an `await`
+            await clock.discard(self._tick)
+            await watcher.wait()
         if self._callback:
             await self._callback
         if self._unhandled:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 import anyio
 import anyio.lowlevel
@@ -19,36 +17,43 @@ _SHORTEST_TICK = 0.01  # seconds
 Listener = Callable[[float], None]  # it gets the length of the tick, and must not raise
 
 
-class _Clock(NamedTuple):
-    listeners: set[Listener]
-    task: Background
+class Clock:
+    """Of one event loop. It runs only while it has listeners."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._listeners: set[Listener] = set()
+        self._task: Background | None = None
+
+    def add(self, listener: Listener) -> None:
+        self._listeners.add(listener)
+        if self._task is None and self._seconds:
+            self._task = Background(self._run, contextvars.Context())  # it may outlive this request
+
+    async def discard(self, listener: Listener) -> None:
+        self._listeners.discard(listener)
+        task = self._task
+        if task and not self._listeners:
+            self._task = None
+            await task.stop()
+
+    async def _run(self) -> None:
+        while True:
+            await anyio.sleep(self._seconds)
+            for listener in list(self._listeners):
+                listener(self._seconds)
 
 
 class Ticker:
     def __init__(self, settings: Settings) -> None:
         limits = [limit for limit in (settings.keepalive, settings.stall_timeout) if limit]
         self._seconds = max(min(limits) / _TICKS_A_LIMIT, _SHORTEST_TICK) if limits else 0.0
-        self._clock = anyio.lowlevel.RunVar[_Clock | None]("harmony_sse ticker", None)  # one for each event loop
+        self._clocks = anyio.lowlevel.RunVar[Clock | None]("harmony_sse ticker", None)
 
-    def add(self, listener: Listener) -> None:
-        if clock := self._clock.get():
-            clock.listeners.add(listener)
-        elif self._seconds:
-            listeners = {listener}
-            task = Background(partial(self._run, listeners), contextvars.Context())  # it may outlive this request
-            self._clock.set(_Clock(listeners, task))
-
-    async def discard(self, listener: Listener) -> None:
-        clock = self._clock.get()
+    def clock(self) -> Clock:
+        """The one of the running event loop."""
+        clock = self._clocks.get()
         if clock is None:
-            return
-        clock.listeners.discard(listener)
-        if not clock.listeners:
-            self._clock.set(None)
-            await clock.task.stop()
-
-    async def _run(self, listeners: set[Listener]) -> None:
-        while True:
-            await anyio.sleep(self._seconds)
-            for listener in list(listeners):
-                listener(self._seconds)
+            clock = Clock(self._seconds)
+            self._clocks.set(clock)
+        return clock
