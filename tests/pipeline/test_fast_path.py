@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harmony_sse.harmony.markers import CHANNELS
 from harmony_sse.pipeline.fast_path import FastPath
 from tests.support import ollama, streams
 from tests.support.harness import (
@@ -15,10 +16,13 @@ from tests.support.harness import (
     DONE,
     ENVELOPE,
     FINAL,
+    HEADER_ERROR,
     RESPONSES,
     THINK,
+    HarmonyError,
     call_delta,
     chunk,
+    encoding,
     event,
     plain_tokens,
     run,
@@ -171,6 +175,53 @@ def test_ollama(client, thought, answer):
 def test_responses(thought, answer, leak, number_first):
     items = reasoning_item(*PLAIN, *thought), message_item(leak, *PLAIN, *answer, FINAL, "a")
     check_both_paths(response_stream(*items, number_first=number_first), path=RESPONSES)
+
+
+NEXT = "<|end|><|start|>assistant"
+HEADERS = [
+    *(f"{front}<|channel|>{channel}<|message|>" for front in ("", NEXT) for channel in CHANNELS),
+    f"{NEXT}<|channel|>commentary to=functions.tides <|constrain|>json<|message|>",
+    f"{NEXT} to=functions.tides<|channel|>commentary json<|message|>",
+    f"{NEXT}<|channel|>commentary to=functions.tides",
+    f"{NEXT}<|channel|>final we should say more than a header holds<|message|>",
+    f"{NEXT}<|channel|>" + "word " * 60,
+    f"{NEXT}<|channel|><|message|>final",
+    "<|end|><|start|>user<|message|>", "<|end|><|channel|>final<|message|>", "<|end|><|start|>", "<|channel|>",
+    "<|end|>", "<|call|>", "<|return|>",
+]  # fmt: skip
+BODIES = ["", "a b c d", " ", '{"a": 1}', '{"a": "', "a `", "`b", "a <", "🌊"]
+
+
+def one_token_an_event(text, form):
+    """The engine that is tapped has made nothing of any of it."""
+    for id in tokens(text):
+        piece = encoding().decode([id], errors="replace")
+        yield chunk({"content": piece}) if form == "raw" else chunk({}, token_ids=[id])
+
+
+@pytest.mark.parametrize("form", ["raw", "tapped"])
+@given(
+    st.sampled_from([client for client in CLIENTS if client != "excluded"]),
+    st.lists(st.tuples(st.sampled_from(HEADERS), st.sampled_from(BODIES)).map("".join), max_size=4).map("".join),
+    st.sampled_from([[chunk({}, "stop"), DONE], [chunk({}, "length"), DONE], [HarmonyError(HEADER_ERROR)], []]),
+)
+def test_headers_that_come_one_token_an_event(form, client, rest, end):
+    script = [chunk({"role": "assistant"}), *one_token_an_event(THINK[:-7] + rest, form), *end]
+    check_both_paths(script, owner="vllm" if form == "tapped" else None, retries=0, **CLIENTS[client])
+
+
+@pytest.mark.parametrize("form", ["raw", "tapped"])
+def test_all_of_a_usual_header_but_its_first_token_takes_the_fast_path(form):
+    played = streams.chat("vLLM", form, streams.Turn("Think", "Hi"))
+    fast, general, taken = both_paths(played.packets, owner=played.cards)
+    assert (fast.body, taken) == (general.body, len(tokens("analysis<|message|>" + FINAL)))
+
+
+def test_a_slow_header_keeps_the_client_alive():
+    script = [chunk({"role": "assistant"}), *one_token_an_event(THINK + CALL + "{}<|call|>", "raw"), DONE]
+    with mock.patch("harmony_sse.pipeline.keepalive.monotonic", itertools.count().__next__):
+        deltas = [sent["choices"][0]["delta"] for sent in run(script, request=TOOLS, keepalive=2).events[:-1]]
+    assert deltas.count({}) >= len(tokens(CALL)) // 2
 
 
 ANGLES = st.lists(st.sampled_from([" x <", "<", "td><", "/td", "", "|", "\n", "y" * 250]), max_size=8)

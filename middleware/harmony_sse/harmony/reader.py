@@ -8,7 +8,7 @@ from .delta import Delta
 from .engine_text import EngineText
 from .events import Flowing, HeldArguments, Reasoning
 from .fields import Content
-from .markers import CALL, CHANNEL, ID_OF, MESSAGE
+from .markers import CALL, CHANNEL, END, ID_OF, MARKER_OF, MESSAGE
 from .router import Router
 from .tap import Tap
 from .tokens import TokenReader, Vocabulary
@@ -72,6 +72,18 @@ class TurnReader:
         kind = self._tap.flowing
         has_prose = bool(delta.content or delta.reasoning)
         return kind if has_prose or kind is HeldArguments else None
+
+    def marker_before_header(self, delta: Delta) -> str | None:
+        """The marker that the delta was, if a header's other tokens are all that should follow it."""
+        if self._tap is None:
+            marker = "" if delta.ids or not delta.is_plain else delta.text
+        else:
+            is_one_id = len(delta.ids) == 1 and not delta.has_text
+            marker = MARKER_OF.get(delta.ids[0], "") if is_one_id else ""
+        if marker not in (END, CHANNEL):
+            return None
+        routers = self._routers()
+        return marker if len(routers) == 1 and routers[0].has_only(marker) else None
 
     def begin_in_answer(self, header: Sequence[int]) -> None:
         """The prompt of this raw generation ends in a `final` header, whose ids these are."""

@@ -58,6 +58,8 @@ class Choice:
     def read(self, output: Output) -> list[Event]:
         if isinstance(output, MessageStart):
             self._start_message(output)
+        elif isinstance(output, Skipped):
+            self.reader.read(output.delta, output.count)
         else:
             self.reader.read(output.delta)
         if output.ends_message:

@@ -44,7 +44,7 @@ class Output(Origin, gc=False):
 
 
 class Skipped(Output, gc=False):
-    """Events that the fast path has sent already."""
+    """Events that the fast path has taken, as one."""
 
     count: int
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 from ..base.codec import loads
 from ..harmony.events import Answer, Event, Flowing, HeldArguments, Reasoning
 from .choice import Choice
-from .facts import Output
+from .facts import Output, Skipped
+from .header_template import HeaderTemplate
 from .parts import Sink, Source
 from .slots import Kind, Layout, Pattern, Slot
 from .templates import MAX_VALUES, Flow, Splice, Template
@@ -20,17 +21,24 @@ _MAX_PAUSE = 1000  # events
 class FastPath:
     """Keeps the template for a stream's present envelope, and learns a new one when that changes."""
 
-    __slots__ = ("_is_allowed", "_kind", "_pause", "_skip", "_template")
+    __slots__ = ("_header", "_is_allowed", "_kind", "_pause", "_skip", "_template")
 
     def __init__(self, max_event_bytes: int) -> None:
         self._is_allowed = max_event_bytes >= MAX_VALUES  # a batch of text, however it is escaped, takes less
         self._template: Template | None = None
+        self._header: HeaderTemplate | None = None
         self._skip = 0  # events to let by before learning again
         self._pause = 0
         self._kind: Flowing | None = None  # of the events that those two are about
 
+    def take_header(self) -> Skipped | None:
+        """Call before the general path touches the choice. It has to take these tokens of a header first."""
+        header = self._header
+        self._header = None
+        return header.gathered() if header else None
+
     def leave(self) -> bytes:
-        """Call before the general path touches the choice. Returns an event that it has to take first, if any."""
+        """Call next. Returns an event that the general path has to take first, if any."""
         template = self._template
         if template is None:
             return b""
@@ -39,8 +47,13 @@ class FastPath:
 
     def enter(self, output: Output, events: list[Event], source: Source, choice: Choice, sink: Sink) -> Splice | None:
         """The splice for the events after `output`, of which the general path has just made `events`."""
+        if not self._is_allowed:
+            return None
+        if not events and (marker := choice.reader.marker_before_header(output.delta)):
+            self._header = _learn_header(output, marker, source, choice, sink)
+            return self._header.splice if self._header else None
         kind = choice.reader.flowing(output.delta)
-        if kind is None or not self._is_allowed or events != _plain_events(kind, output.delta.text):
+        if kind is None or events != _plain_events(kind, output.delta.text):
             return None
         if kind is not self._kind:
             self._start_afresh(kind)
@@ -99,6 +112,22 @@ def _learn(output: Output, events: list[Event], flow: Flow, sink: Sink) -> Templ
         return None
     pattern = Pattern.of(rewritten, copied, layout) if rewritten else None
     return Template(layout, output.delta, flow, shortcut, pattern)
+
+
+def _learn_header(output: Output, marker: str, source: Source, choice: Choice, sink: Sink) -> HeaderTemplate | None:
+    finder = source.finder_for(output) if len(output.raw) <= _MAX_ENVELOPE else None
+    shortcut = sink.fast_path(output, []) if finder else None
+    if finder is None or shortcut is None or shortcut.render is None:
+        return None
+    try:
+        slots = finder.slots_in(output.raw, output.delta.text)
+    except ValueError:
+        return None
+    tokens = choice.reader.tokens
+    if [slot.kind for slot in slots] != [Kind.IDS if tokens else Kind.TEXT]:
+        return None
+    vocabulary = tokens.vocabulary if tokens else None
+    return HeaderTemplate(Layout(output.raw, slots), output, marker, vocabulary, shortcut.render)
 
 
 def _are_copies(copied: list[Slot], rewritten: bytes, slots: list[Slot], raw: bytes) -> bool:

@@ -181,7 +181,7 @@ class Sink(ABC):
         return None
 
     def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
-        """For what it was just fed: one text, or none where arguments are held. None if there is no short way."""
+        """For what it was just fed: one text, or none for a header or held arguments. None if it has no short way."""
         return None
 
 

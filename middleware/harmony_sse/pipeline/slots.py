@@ -9,9 +9,15 @@ from enum import Enum
 from operator import itemgetter
 from typing import NamedTuple
 
+import msgspec
+
 from ..base.codec import dumps
 
 Values = Sequence[bytes]  # of an event's slots, at the even places
+
+read_text = msgspec.json.Decoder(str).decode
+read_ids = msgspec.json.Decoder(list[int]).decode
+UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)  # what they raise for a value of another kind
 
 _read_value = json.JSONDecoder().raw_decode
 
@@ -65,6 +71,11 @@ class Layout:
         self.slots = slots
         self.head, *self.gaps, self.tail = _around(slots, event)
         self.size = len(self.head) + len(self.tail)
+
+    def inside(self, event: bytes) -> bytes | None:
+        """What stands between head and tail. None where the event lacks either."""
+        rest = event.removeprefix(self.head).removesuffix(self.tail)
+        return rest if len(event) - len(rest) == self.size else None
 
     def cut(self, rest: bytes) -> Values:
         """From what stands between head and tail to the values. A wrong cut gives one that is no JSON value."""

@@ -22,7 +22,7 @@ from ..harmony.tokens import Vocabulary
 from .choice import Choice
 from .holding import Holding
 from .parts import Shortcut, Source
-from .slots import Kind, Layout, Pattern, Values
+from .slots import UNREADABLE, Kind, Layout, Pattern, Values, read_ids, read_text
 
 # The client's bytes for one event, or None where the general path has to take it.
 Splice = Callable[[bytes], bytes | None]
@@ -35,11 +35,8 @@ class _AnyObject(msgspec.Struct):
     """Its members are checked and skipped."""
 
 
-_decode_text = msgspec.json.Decoder(str).decode
-_decode_ids = msgspec.json.Decoder(list[int]).decode
 _CHECK_OF = {Kind.OBJECT: msgspec.json.Decoder(_AnyObject).decode, Kind.OTHER: msgspec.json.Decoder(msgspec.Raw).decode}
 _FITS_NOTHING = -1
-_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 class Flow(NamedTuple):
@@ -125,16 +122,16 @@ class Template:
         vocabulary = self._vocabulary
         try:
             if vocabulary is None:
-                text = _decode_text(values[self._text_at])
+                text = read_text(values[self._text_at])
             else:
                 # Where the ids spell whole characters, they hold no marker.
-                ids = _decode_ids(values[self._ids_at])
+                ids = read_ids(values[self._ids_at])
                 text = (vocabulary.bytes_of[ids[0]] if len(ids) == 1 else vocabulary.decode(ids)).decode()
-                if self._text_at >= 0 and _decode_text(values[self._text_at]) != text:
+                if self._text_at >= 0 and read_text(values[self._text_at]) != text:
                     return None
             if self._has_others and not self._read_others(raw, values):
                 return None
-        except _UNREADABLE:
+        except UNREADABLE:
             return None
         batch = self._text + text
         if len(batch) > BATCH or (vocabulary is not None and len(self._ids) >= BATCH):
@@ -187,7 +184,7 @@ class Template:
             if values[at] != values[self._text_at]:
                 return False
         if self._vocabulary is None and self._ids_at >= 0:
-            _decode_ids(values[self._ids_at])
+            read_ids(values[self._ids_at])
         if self._number_at >= 0:
             if values[self._number_at] != b"%d" % self._number:
                 return False
