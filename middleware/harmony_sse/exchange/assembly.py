@@ -18,6 +18,7 @@ from ..harmony.ending import OnEmpty
 from ..memory.memory import Memory, owner_of
 from ..memory.visit import Visit
 from ..models import Model
+from ..pipeline.envelopes import Envelopes
 from ..pipeline.parts import Parts, Setup
 from ..pipeline.reply import Reply
 from ..pipeline.usage import Usage
@@ -73,6 +74,7 @@ class Assembly:
         self._lessons = lessons
         self._reporter = reporter
         self._discovery = Discovery(app, settings, reporter)
+        self._envelopes = Envelopes()
         has_memory = settings.memory != "off" and settings.mode == "repair"
         self._memory = Memory(settings, reporter) if has_memory else None
 
@@ -143,7 +145,7 @@ class Assembly:
 
         sink = translation.sink if translation else upstream.sink_for(course.request)
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]
-        parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged=translation is not None)
+        parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, translation is not None, self._envelopes)
         repairs = set(translation.repairs if translation else ())
         options = options._replace(reasoning_cap=plan.ways.reasoning_cap)
         reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes))

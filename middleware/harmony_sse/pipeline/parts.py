@@ -20,6 +20,7 @@ from ..request.options import Options
 from ..request.recall import Notes
 from ..request.upstream_request import UpstreamRequest
 from ..settings import Settings
+from .envelopes import Envelopes, Stamp
 from .facts import Fact, Origin, Output, SideEvent
 from .slots import Finder
 from .usage import Counts, Usage
@@ -80,6 +81,10 @@ class Source(ABC):
 
     def finder_for(self, output: Output) -> Finder | None:
         """For the slots of an event that it has just read. None where more like it cannot do without `feed`."""
+        return None
+
+    def stamp_of(self, output: Output) -> Stamp | None:
+        """What sets this response's events apart from another's. None if their shape is not to be kept for that."""
         return None
 
     def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
@@ -199,3 +204,4 @@ class Parts(NamedTuple):
     sink: MakeSink
     on_empty: OnEmpty
     is_bridged: bool  # the client's wire format is not the upstream's
+    envelopes: Envelopes  # shared by all requests

@@ -33,7 +33,7 @@ class Reply:
         self._prompt: Sequence[int] | None = None  # the ids that come before the turn's
         self._made_sink: Sink | None = None
         self._side_filters = filters_for(parts.filters, setup)
-        self._fast_path = FastPath(setup.settings.max_event_bytes)
+        self._fast_path = FastPath(setup.settings.max_event_bytes, parts.envelopes)
         self._splice: Splice | None = None
         self._has_ended = False  # for the client
         self._generation: Generation
@@ -112,7 +112,7 @@ class Reply:
         setup.usage.note_prompt(request.prompt_size)
         setup.repairs.update(request.repairs)
         self._generation = Generation(request, source, setup.settings.max_event_bytes, may_cancel)
-        self._fast_path = FastPath(setup.settings.max_event_bytes)
+        self._fast_path = FastPath(setup.settings.max_event_bytes, self.parts.envelopes)
         self._prompt = request.prompt
         self._finishing = None
         return out

@@ -32,6 +32,16 @@ class Kind(Enum):
     OTHER = "."  # the same, for any value
 
 
+class _AnyObject(msgspec.Struct):
+    """Its members are checked and skipped."""
+
+
+_CHECK_OF: dict[Kind, Callable[[bytes], object]] = {
+    Kind.OBJECT: msgspec.json.Decoder(_AnyObject).decode,
+    Kind.OTHER: msgspec.json.Decoder(msgspec.Raw).decode,
+}
+
+
 class Slot(NamedTuple):
     key: str
     kind: Kind
@@ -62,15 +72,43 @@ class Finder:
         return slots
 
 
+class Places(NamedTuple):
+    """Where each kind of slot stands among an event's values. -1 where there is none."""
+
+    slots: int  # how many there are
+    text: int
+    copies: list[int]  # of the text
+    ids: int
+    number: int
+    checks: list[tuple[int, Callable[[bytes], object]]]  # for the others; each raises one of UNREADABLE
+
+    @classmethod
+    def of(cls, slots: list[Slot]) -> Places:
+        kinds = {2 * at: slot.kind for at, slot in enumerate(slots)}
+        text, *copies = [at for at, kind in kinds.items() if kind is Kind.TEXT] or [-1]
+        (ids,) = [at for at, kind in kinds.items() if kind is Kind.IDS] or [-1]
+        (number,) = [at for at, kind in kinds.items() if kind is Kind.SEQUENCE] or [-1]
+        checks = [(at, _CHECK_OF[kind]) for at, kind in kinds.items() if kind in _CHECK_OF]
+        return cls(len(slots), text, copies, ids, number, checks)
+
+
 class Layout:
     """An event with its slots cut out."""
 
-    __slots__ = ("gaps", "head", "size", "slots", "tail")
+    __slots__ = ("gaps", "head", "places", "size", "tail")
 
-    def __init__(self, event: bytes, slots: list[Slot]) -> None:
-        self.slots = slots
-        self.head, *self.gaps, self.tail = _around(slots, event)
+    def __init__(self, parts: list[bytes], places: Places) -> None:
+        self.places = places
+        self.head, *self.gaps, self.tail = parts
         self.size = len(self.head) + len(self.tail)
+
+    @classmethod
+    def of(cls, event: bytes, slots: list[Slot]) -> Layout:
+        return cls(_around(slots, event), Places.of(slots))
+
+    @property
+    def parts(self) -> list[bytes]:
+        return [self.head, *self.gaps, self.tail]
 
     def inside(self, event: bytes) -> bytes | None:
         """What stands between head and tail. None where the event lacks either."""
@@ -89,15 +127,6 @@ class Layout:
     def fits(self, event: bytes) -> bool:
         return event.startswith(self.head) and event.endswith(self.tail)
 
-    def places_of(self, kind: Kind) -> list[int]:
-        return [2 * at for at, slot in enumerate(self.slots) if slot.kind is kind]
-
-    def place_like(self, other: Slot) -> int:
-        """Of the slot that has the same value as one of another event."""
-        if other.kind is Kind.TEXT:
-            return self.places_of(Kind.TEXT)[0]
-        return 2 * [slot.key for slot in self.slots].index(other.key)
-
 
 class Pattern(NamedTuple):
     """The client's event, to be filled with values of the upstream's: `form % pick(values)`."""
@@ -106,10 +135,24 @@ class Pattern(NamedTuple):
     pick: Callable[[Values], object]
 
     @classmethod
-    def of(cls, event: bytes, slots: list[Slot], upstreams: Layout) -> Pattern:
+    def of(cls, event: bytes, slots: list[Slot], upstreams: list[Slot]) -> Pattern:
         form = b"%b".join(part.replace(b"%", b"%%") for part in _around(slots, event))
-        places = [upstreams.place_like(slot) for slot in slots]
+        places = [_place_like(slot, upstreams) for slot in slots]
         return cls(form, itemgetter(*places) if places else lambda values: ())
+
+
+class Shape(NamedTuple):
+    """Of the upstream's event, and of the client's where that is written anew."""
+
+    layout: Layout
+    pattern: Pattern | None
+
+
+def _place_like(slot: Slot, others: list[Slot]) -> int:
+    """Of the slot in another event that has the same value."""
+    if slot.kind is Kind.TEXT:
+        return 2 * [other.kind for other in others].index(Kind.TEXT)
+    return 2 * [other.key for other in others].index(slot.key)
 
 
 def _spells(value: bytes, text: str) -> bool:

@@ -13,8 +13,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import msgspec
-
 from ..base.codec import dumps
 from ..harmony.delta import Delta
 from ..harmony.events import Flowing
@@ -22,20 +20,13 @@ from ..harmony.tokens import Vocabulary
 from .choice import Choice
 from .holding import Holding
 from .parts import Shortcut, Source
-from .slots import UNREADABLE, Kind, Layout, Pattern, Values, read_ids, read_text
+from .slots import UNREADABLE, Shape, Values, read_ids, read_text
 
 # The client's bytes for one event, or None where the general path has to take it.
 Splice = Callable[[bytes], bytes | None]
 
 BATCH = 512  # characters, and tokens; a longer text takes the general path
 MAX_VALUES = 16 << 10  # bytes, in an event whose slots are not all text and ids
-
-
-class _AnyObject(msgspec.Struct):
-    """Its members are checked and skipped."""
-
-
-_CHECK_OF = {Kind.OBJECT: msgspec.json.Decoder(_AnyObject).decode, Kind.OTHER: msgspec.json.Decoder(msgspec.Raw).decode}
 _FITS_NOTHING = -1
 
 
@@ -45,7 +36,7 @@ class Flow(NamedTuple):
     source: Source
     choice: Choice
     reader: object  # the choice gets a new one for each generation, or message
-    kind: Flowing  # what the turn makes of it
+    kind: Flowing | None  # what the turn makes of it; None for a header
     style: object  # the sink's
 
 
@@ -61,8 +52,9 @@ class Template:
         "_shortcut", "_size", "_tail", "_text", "_text_at", "_vocabulary", "_waiting", "flow", "layout", "was_used",
     )  # fmt: skip
 
-    def __init__(self, layout: Layout, model: Delta, flow: Flow, shortcut: Shortcut, pattern: Pattern | None) -> None:
-        """`model` is the delta of the event that `layout` was made of, and `pattern` is for `shortcut.rewritten`."""
+    def __init__(self, shape: Shape, model: Delta, flow: Flow, shortcut: Shortcut) -> None:
+        """`shape` is that of the event whose delta is `model`, and of `shortcut.rewritten`."""
+        layout, pattern = shape
         self.layout = layout
         self.flow = flow
         self.was_used = False
@@ -74,13 +66,10 @@ class Template:
         self._size = layout.size
         self._gap = layout.gaps[0] if len(layout.gaps) == 1 else b""
         self._cut = layout.cut if layout.gaps else None
-        self._text_at, *self._copies = layout.places_of(Kind.TEXT) or [-1]
-        (self._ids_at,) = layout.places_of(Kind.IDS) or [-1]
-        (self._number_at,) = layout.places_of(Kind.SEQUENCE) or [-1]
-        self._checks = [(at, check) for kind, check in _CHECK_OF.items() for at in layout.places_of(kind)]
+        slots, self._text_at, self._copies, self._ids_at, self._number_at, self._checks = layout.places
         tokens = flow.choice.reader.tokens
         self._vocabulary: Vocabulary | None = tokens.vocabulary if tokens and self._ids_at >= 0 else None
-        self._has_others = len(layout.slots) > (self._text_at >= 0) + (self._vocabulary is not None)
+        self._has_others = slots > (self._text_at >= 0) + (self._vocabulary is not None)
 
         # How it is written.
         self._shortcut = shortcut

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import engines
-from ...base.codec import Json, as_object, as_objects, as_text, load_object
+from ...base.codec import Json, as_count, as_object, as_objects, as_text, load_object
 from ...base.sse import data_of, event_of
 from ...harmony.delta import Delta
 from ...harmony.fields import Content
 from ...harmony.markers import TERMINATOR_IDS
 from ...pipeline import facts
+from ...pipeline.envelopes import Stamp
 from ...pipeline.facts import Fact, Output
 from ...pipeline.parts import Setup, Source
 from ...pipeline.slots import Finder, Kind
@@ -77,6 +78,11 @@ class ChatSource(Source):
         if not self._setup.options.excludes_reasoning:
             return _SLOTS
         return _SLOTS_WITH_HIDDEN_IDS if self._hides_ids else _SLOTS_WITHOUT_COPIES
+
+    def stamp_of(self, output: Output) -> Stamp | None:
+        payload = Chunk.of(output).payload
+        id = as_text(payload.get("id")).removeprefix("chat")  # which a completion's id has been given here
+        return Stamp.of(id, as_count(payload.get("created")) or 0)
 
     def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
         if self._setup.usage.latest and (usage := as_object(as_object(load_object(data_of(last) or b"")).get("usage"))):
