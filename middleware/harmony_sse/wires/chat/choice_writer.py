@@ -54,6 +54,8 @@ class ChoiceWriter:
         elif chunk.finish:
             self.finish = chunk
             return b"" if chunk.is_intact else self._drain()
+        if not self._waiting and not chunk.is_intact:
+            return self._rewrite(chunk)
         self._waiting.append(chunk)
         return self._drain(
             may_wait=self._waiting[0].is_intact and len(self._waiting) <= _MAX_WAITING and is_undecided()
@@ -145,11 +147,15 @@ class ChoiceWriter:
             return out
         self._waiting = []
         last = waiting.pop() if waiting else None
-        out += b"".join(self._render_with(Unsent(), chunk) for chunk in waiting if chunk.has_extras)
-        has_extras = last is not None and last.has_extras
-        if self._unsent or has_extras or not self._has_sent_role:
-            out += self._render(last)
-        return out
+        for chunk in waiting:
+            if chunk.has_extras:
+                out += self._render_with(Unsent(), chunk)
+        return out + self._rewrite(last)
+
+    def _rewrite(self, chunk: Chunk | None) -> bytes:
+        """Nothing, where the client would miss nothing."""
+        is_needed = self._unsent or not self._has_sent_role or (chunk is not None and chunk.has_extras)
+        return self._render(chunk) if is_needed else b""
 
     def _render(self, chunk: Chunk | None, ending: Json | None = None) -> bytes:
         unsent = self._unsent

@@ -12,7 +12,8 @@ from ...pipeline.facts import Output, SideEvent
 from . import exclusion
 from .history import REASONING_KEYS
 
-_ROUTED = frozenset(("role", "content", "tool_calls", *REASONING_KEYS))
+_TEXT_KEYS = frozenset(("role", "content", *REASONING_KEYS))
+_ROUTED = _TEXT_KEYS | {"tool_calls"}
 _CALL_KEYS = ("index", "id", "type", "function")
 _OTHER_ANSWERS = ("refusal", "function_call", "audio", "tool_calls")
 _PLAIN_PAYLOAD = frozenset(("id", "object", "created", "model", "choices", "system_fingerprint", "service_tier"))
@@ -46,11 +47,13 @@ class Chunk(Output, gc=False):
 
     @property
     def has_other_answer(self) -> bool:
-        return not self.delta.calls and any(map(self.message.get, _OTHER_ANSWERS))
+        return bool(self.message) and not self.delta.calls and any(map(self.message.get, _OTHER_ANSWERS))
 
     @property
     def unrouted(self) -> Json:
         """The fields of the message that pass as they are."""
+        if _TEXT_KEYS.issuperset(self.message):
+            return {}
         fields = {key: value for key, value in self.message.items() if key not in _ROUTED and value is not None}
         if self.message.get("tool_calls") and not self.delta.calls:
             fields["tool_calls"] = self.message["tool_calls"]

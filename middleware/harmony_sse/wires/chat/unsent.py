@@ -16,13 +16,14 @@ class Unsent:
         self.reasoning = ""
         self.content = ""
         self.calls: list[ToolCall | MoreArguments] = []
-        if events:
-            self.add(events)
+        self.add(events)
 
     def __bool__(self) -> bool:
         return bool(self.reasoning or self.content or self.calls)
 
     def add(self, events: Sequence[Event]) -> None:
+        if not events:
+            return
         reasoning = [self.reasoning]
         content = [self.content]
         for event in events:
