@@ -71,14 +71,17 @@ class Probation:
         """Whether the delta is one step of plain text with just its own ids. If so, it needs no other check."""
         text = delta.content or delta.reasoning
         field = EngineField.CONTENT if delta.content else EngineField.REASONING
-        if field is not self.field or self.deltas or delta.calls:
+        if not text or self.deltas or delta.calls or (delta.content and delta.reasoning):
             return False
-        if not text or (delta.content and delta.reasoning):
+        if field is not self.field and not self._begins_a_body(delta):
             return False
         if self._unmatched.is_mid_character or self._vocabulary.decode(delta.ids) != text.encode(errors="replace"):
             return False
         self._unmatched.clear()
+        self.field = field
         self.is_in_step = True
+        if self.spelling is Spelling.UNKNOWN and delta.reasoning:
+            self.spelling = Spelling.PARSED
         return True
 
     def check(self, delta: Delta) -> bool:
@@ -86,14 +89,8 @@ class Probation:
         self.deltas.append(delta)
         self._ids += delta.ids
         self._unmatched.add(delta.ids)
-        if self.spelling is Spelling.UNKNOWN and delta.has_text:
-            self.spelling = self._spelling_of(delta)
-        matches = self._matches(delta)
-        if matches is None:
+        if delta.has_text and not self._accept_text(delta):
             return False
-        if matches:
-            self._unmatched.drop_through(max(matches))
-            self.is_in_step = True
         if self._unmatched.has_marker or _ends_in_marker(delta.ids):
             self.is_in_step = False
         return True
@@ -109,10 +106,25 @@ class Probation:
         self._unmatched.forget_bare_message()
         return released
 
+    def _begins_a_body(self, delta: Delta) -> bool:
+        """Whether it follows a header. Where the engine's first text is content, only `check` can tell its spelling."""
+        is_spelling_clear = bool(delta.reasoning) or self.spelling is not Spelling.UNKNOWN
+        return self._unmatched.ends_in_header and is_spelling_clear and bool(squeeze(delta.text))
+
+    def _accept_text(self, delta: Delta) -> bool:
+        """Returns whether the ids hold all of it."""
+        if self.spelling is Spelling.UNKNOWN:
+            self.spelling = self._spelling_of(delta)
+        matches = self._matches(delta)
+        if matches:
+            self._unmatched.drop_through(max(matches))
+            self.is_in_step = True
+        return matches is not None
+
     def _spelling_of(self, first: Delta) -> Spelling:
-        content = squeeze(MARKER.sub("", first.content))
         if not first.content:
             return Spelling.PARSED
+        content = squeeze(MARKER.sub("", first.content))
         text_of_ids = "".join(self._unmatched.texts())
         if not text_of_ids.startswith(content):
             return Spelling.PARSED

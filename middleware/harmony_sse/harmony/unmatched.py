@@ -65,8 +65,13 @@ class UnmatchedText:
     @property
     def is_in_plain_answer(self) -> bool:
         """Whether the text follows a well-formed `final` header, which no engine's parser would drop."""
-        header = self._closed[-len(_PLAIN_FINAL) :]
-        return bool(self._open) and tuple(stretch.text for stretch in header) == _PLAIN_FINAL
+        if not self._open:
+            return False
+        return tuple(stretch.text for stretch in self._closed[-len(_PLAIN_FINAL) :]) == _PLAIN_FINAL
+
+    @property
+    def ends_in_header(self) -> bool:
+        return not self._open and self._closed[-1:] == [(MESSAGE, _Kind.MARKER)]
 
     @property
     def ends_in_call_marker(self) -> bool:
