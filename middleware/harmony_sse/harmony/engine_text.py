@@ -30,7 +30,10 @@ class EngineText:
     @property
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
-        return not self._is_gathering and any(field.is_undecided for field in self._fields())
+        if self._is_gathering:
+            return False
+        in_reasoning = self._reasoning is not None and self._reasoning.is_undecided
+        return in_reasoning or (self._content is not None and self._content.is_undecided)
 
     @property
     def is_in_reasoning(self) -> bool:
@@ -39,7 +42,7 @@ class EngineText:
 
     @property
     def routers(self) -> list[Router]:
-        return [field.router for field in self._fields() if field.router]
+        return [router for field in (self._reasoning, self._content) if field and (router := field.router)]
 
     def flowing(self, delta: Delta) -> Flowing | None:
         """What more plain deltas like this one would become, if that is certain."""

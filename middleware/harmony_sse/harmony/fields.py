@@ -70,7 +70,7 @@ class Field:
         """Whether text is held that will most likely go out unchanged."""
         if self._reader is None:
             return bool(self._opening)
-        if self._reader.flowing or self._reader.router:
+        if self._reader.router or self._reader.flowing:
             return False
         return not isinstance(self._reader, Tagged)
 

@@ -104,7 +104,8 @@ class OpenHeader:
         return text.removeprefix(word)
 
     def _holds_any(self, chars: str) -> bool:
-        return any(char in text for _, text in self._segments for char in chars)
+        words = "".join([text for _, text in self._segments])
+        return any(map(words.__contains__, chars))
 
 
 def _style_of(header: Header) -> Style:

@@ -100,7 +100,7 @@ class Router:
             return False
         if self._header:
             return marker == CHANNEL and self._header.is_only(marker)
-        return marker == END and isinstance(self._body, _Between) and self._body.is_empty
+        return marker == END and self._has_no_body
 
     def quotes(self) -> Quotes | None:
         """The quotes of the body that a marker would interrupt."""
@@ -177,13 +177,18 @@ class Router:
 
     # Between messages
 
+    @property
+    def _has_no_body(self) -> bool:
+        return self._body.is_empty and isinstance(self._body, _Between)
+
     def _go_between(self) -> None:
         self._enter(_Between(self.turn, may_answer=self._may_answer))
 
     def _begin_header(self, marker: str, front: str = "") -> None:
         """`front`: words of this header that stood at the end of the last body."""
-        front = self._take_header_front(marker) + front
-        self._close_body(Closer.HEADER)
+        if not self._has_no_body:
+            front = self._take_header_front(marker) + front
+            self._close_body(Closer.HEADER)
         self._settle(Sequel.MESSAGE)
         if self.turn.ended:
             self.turn.skip(len(marker))
@@ -207,7 +212,7 @@ class Router:
     def _take_bare_header(self) -> None:
         """A call whose header has lost every marker is still known by its recipient."""
         body = self._body
-        if isinstance(body, _Between) and _BARE_CALL_HEADER.match(body.held):
+        if isinstance(body, _Between) and not body.is_empty and _BARE_CALL_HEADER.match(body.held):
             text = body.take()
             self._begin_header(START)
             self.text(text)
@@ -369,7 +374,8 @@ class Router:
         self._take_bare_header()
         if self._header:
             self._open_body(self._header, closed=False, cut=True)
-        self._close_body(closer)
+        if not self._has_no_body:
+            self._close_body(closer)
         self._is_first = False
 
     def _close_body(self, closer: Closer) -> None:

@@ -199,7 +199,7 @@ class TokenReader:
             self._boundary = position
 
     def _text(self, ids: Sequence[int], *, last: bool) -> None:
-        data = self._partial + self.vocabulary.decode(ids)
+        data = self._partial + self.vocabulary.decode(ids) if ids else self._partial
         if data:
             text, used = utf_8_decode(data, "replace", last)
             self._partial = data[used:]
