@@ -4,6 +4,8 @@ import json
 import logging
 from functools import partial
 
+from msgspec.structs import replace
+
 from harmony_sse import Settings
 from harmony_sse.base.codec import dumps, load_object
 from harmony_sse.base.errors import Refusal
@@ -97,7 +99,7 @@ def sse(data):
         parts = Parts(
             wire.api, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, False, Envelopes()
         )
-        options = OPTIONS._replace(excludes_reasoning=len(data) % 5 == 0)
+        options = replace(OPTIONS, excludes_reasoning=len(data) % 5 == 0)
         reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage()))
         reply.begin(UpstreamRequest(wire.native.request.route))
         reply.feed(data)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
 from starlette.types import ASGIApp, Scope
 
 from ..base.codec import Json, as_object, as_text
@@ -147,7 +147,7 @@ class Assembly:
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]
         parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, translation is not None, self._envelopes)
         repairs = set(translation.repairs if translation else ())
-        options = options._replace(reasoning_cap=plan.ways.reasoning_cap)
+        options = replace(options, reasoning_cap=plan.ways.reasoning_cap)
         reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes))
         sniffer = None
         if not options.is_claimed_by_name:
@@ -186,7 +186,8 @@ class Assembly:
             streams=streams_calls and not recovers_bad_calls, recovers_bad_calls=recovers_bad_calls
         )
         names_an_adapter = bool(header(case.scope["headers"], ADAPTER_HEADER))
-        options = options._replace(
+        options = replace(
+            options,
             is_claimed_by_name=case.is_claimed,
             tools=tools,
             reasoning_field=self._reasoning_field(case.scope, is_claimed=case.is_claimed),

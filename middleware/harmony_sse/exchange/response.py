@@ -6,9 +6,9 @@ leaves no trace in it.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from enum import Enum, auto
 
+from msgspec.structs import replace
 from starlette.types import Message
 
 from ..base.errors import TIMED_OUT, Failure, LimitExceeded, Refusal

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from ..harmony.ending import Ending
 from ..harmony.events import Answer, Event, Reasoning

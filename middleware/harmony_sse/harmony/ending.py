@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from enum import Enum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..base.codec import as_text, raw_members
 from ..base.errors import CUT_CONNECTION, STALLED, Failure, ParseError
@@ -34,8 +36,7 @@ class OnEmpty(Enum):
     NEVER_COMPLETE = auto()  # `length` where the budget is spent, and otherwise an error
 
 
-@dataclass(frozen=True, slots=True)
-class StopSigns:
+class StopSigns(Struct, frozen=True):
     """What is known about why a generation stopped."""
 
     reason: str | None = None
@@ -73,8 +74,7 @@ def worse_reason(first: str | None, second: str) -> str:
     return first
 
 
-@dataclass(frozen=True, slots=True)
-class Ending:
+class Ending(Struct, frozen=True):
     reason: str = "stop"
     failure: Failure | None = None
     recoverable: bool = False  # with no failure: the turn is empty

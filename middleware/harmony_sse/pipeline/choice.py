@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ..harmony.delta import Delta
 from ..harmony.ending import Ending, StopSigns, conclude, give_up, worse_reason

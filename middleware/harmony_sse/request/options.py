@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from ..harmony.tools import Tools
 
 
-class Options(NamedTuple):
+class Options(Struct, frozen=True):
     model: str = ""
     is_claimed_by_name: bool = True  # if not, only its response can make it ours
     stream: bool = False

@@ -9,8 +9,10 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ..base.codec import Json, dumps, loads
 from ..engines import Tap
@@ -45,8 +47,7 @@ _CHANGES_OF_SPELLING = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     body: bytes  # only the request's bytes are kept while the response streams
     format: RequestFormat
     options: Options
@@ -83,7 +84,7 @@ class Plan:
         if may_have_generated or not (is_refused or refused.is_our_choice):
             return None
         request = UpstreamRequest(self.format.route, self.body, allowed=refused.allowed)
-        return self._for_own_route(self._conversation(), request._replace(completions_status=complaint.status))
+        return self._for_own_route(self._conversation(), replace(request, completions_status=complaint.status))
 
     def with_smaller_budget(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
         """The same request to /v1/completions once more, where the refusal names a limit."""
@@ -95,7 +96,7 @@ class Plan:
             return None
         fields, _ = self._changed(self._conversation(), refused.allowed)
         try:
-            return self._for_completions(fields, refused._replace(context=context), prompt)
+            return self._for_completions(fields, replace(refused, context=context), prompt)
         except Unrenderable:
             return None
 
@@ -117,7 +118,7 @@ class Plan:
         request = UpstreamRequest(self.format.route, self.body, step=step, allowed=first.allowed, context=first.context)
         if step == "retry":
             if first.is_our_choice and not progress.spent:
-                request = request._replace(completions_status=200)
+                request = replace(request, completions_status=200)
             return self._for_own_route(self._conversation(), request, 0 if progress.is_our_doing else progress.spent)
         try:
             return self._resume(request, progress)
@@ -131,7 +132,7 @@ class Plan:
         conversation = self._conversation()
         tried = (*refused.refused, refused.made)
         for stand_in in complaint.stand_ins(refused.made, refused.tap, conversation.request):
-            request = refused._replace(allowed=stand_in.changes, refused=tried, lesson=stand_in.lesson)
+            request = replace(refused, allowed=stand_in.changes, refused=tried, lesson=stand_in.lesson)
             prepared = self._for_own_route(conversation, request)
             if prepared.request.made not in tried:
                 return prepared
@@ -170,20 +171,20 @@ class Plan:
         if budget and spent:
             budget -= spent
             fields = self.format.with_budget(fields, budget)
-        return self._prepared(fields, request._replace(made=made, budget=budget), conversation.request)
+        return self._prepared(fields, replace(request, made=made, budget=budget), conversation.request)
 
     def _from_completions(self, conversation: Conversation, request: UpstreamRequest) -> Prepared:
         fields, made = self._changed(conversation, request.allowed)
         prompt = self._render(fields)
-        request = request._replace(made=made, prompt_size=len(prompt), is_our_choice=self.settings.source == "auto")
+        request = replace(request, made=made, prompt_size=len(prompt), is_our_choice=self.settings.source == "auto")
         return self._for_completions(fields, request, prompt)
 
     def _resume(self, request: UpstreamRequest, progress: Progress) -> Prepared:
         fields, _ = self._changed(self._conversation(), request.allowed)
         prompt = progress.prompt or self._render(fields)
-        request = request._replace(prompt_size=len(prompt))
+        request = replace(request, prompt_size=len(prompt))
         if progress.ids is not None:
-            request = request._replace(continues_ids=True, turn=array("I", progress.ids), spent=progress.spent)
+            request = replace(request, continues_ids=True, turn=array("I", progress.ids), spent=progress.spent)
             return self._for_completions(fields, request, prompt)
         if progress.text is None or self.library is None:
             raise Unrenderable("turn")
@@ -191,7 +192,7 @@ class Plan:
         turn = render_turn(progress.text, vocabulary, room=self.model.context - len(prompt))
         header = vocabulary.header("final") if progress.must_answer_next else []
         spent = max(progress.spent, progress.spent_earlier + len(turn))
-        request = request._replace(answer_header=header, failed_tokens=len(turn), turn=header, spent=spent)
+        request = replace(request, answer_header=header, failed_tokens=len(turn), turn=header, spent=spent)
         return self._for_completions(fields, request, [*prompt, *turn])
 
     def _for_completions(self, fields: Json, request: UpstreamRequest, prompt: Sequence[int]) -> Prepared:
@@ -202,7 +203,7 @@ class Plan:
         completion = self.format.as_completion(fields, self.model.engine, ids, budget, request.spent)
         if completion is None or budget < 1:
             raise Unrenderable("context")
-        return self._prepared(completion, request._replace(route=COMPLETIONS, budget=budget, prompt=array("I", prompt)))
+        return self._prepared(completion, replace(request, route=COMPLETIONS, budget=budget, prompt=array("I", prompt)))
 
     def _prepared(self, fields: Json, request: UpstreamRequest, original: Json | None = None) -> Prepared:
         """Adds the tap, where there can be one. A request that is still the `original` keeps its bytes."""
@@ -212,14 +213,14 @@ class Plan:
             fields = tapped
             made |= {Change.TAP}
         if tap is Tap.LOGPROBS:
-            request = request._replace(may_resume=False)  # no prompt can be made of those tokens
+            request = replace(request, may_resume=False)  # no prompt can be made of those tokens
         # Of logprobs, only a stream has those of a turn that then fails.
         needs_a_stream = Change.STREAM in request.allowed and (tap is Tap.LOGPROBS or self.ways.may_end_early)
         if needs_a_stream and (streamed := self.format.with_change(fields, Change.STREAM, made, self.model.engine)):
             fields = streamed
             made |= {Change.STREAM}
         vocabulary = self.library.vocabulary if tap and self.library else None
-        request = request._replace(tap=tap, vocabulary=vocabulary, made=made)
+        request = replace(request, tap=tap, vocabulary=vocabulary, made=made)
         return Prepared(request, self.body if fields is original else dumps(fields))
 
     def _render(self, fields: Json) -> list[int]:

@@ -6,6 +6,8 @@ from array import array
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from ..engines import Tap
 from ..harmony.tokens import Vocabulary
 from ..repairs import Repair
@@ -23,7 +25,7 @@ _REPAIR_OF = {
 }
 
 
-class UpstreamRequest(NamedTuple):
+class UpstreamRequest(Struct, frozen=True):
     """All that is needed of one request in order to read its response."""
 
     route: str

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..engines import Engine, Preference, Tap
 from ..settings import Settings
@@ -19,12 +20,11 @@ def for_engine(options: Options, engine: Engine, settings: Settings) -> Options:
     tools = options.tools._replace(streams=False)
     as_shown = tools.as_identifiers() if engine.respells_tools else tools
     if as_shown is None:
-        return options._replace(may_be_tapped=False)
-    return options._replace(tools=as_shown)
+        return replace(options, may_be_tapped=False)
+    return replace(options, tools=as_shown)
 
 
-@dataclass(frozen=True, slots=True)
-class Ways:
+class Ways(Struct, frozen=True):
     options: Options
     settings: Settings
     engine: Engine

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from ..base.codec import Json
 from ..base.errors import Failure
 from ..base.sse import event_of
@@ -77,7 +79,7 @@ class Translation(NamedTuple):
         """The chat request's options, with those that chat cannot spell."""
         tools = options.tools._replace(needs_objects=self.needs_object_arguments, bare_text=self.bare_text_tools)
         cap = options.reasoning_cap if self.reasoning_cap is None else self.reasoning_cap
-        return options._replace(tools=tools, reasoning_cap=cap)
+        return replace(options, tools=tools, reasoning_cap=cap)
 
     @property
     def leaves_out_features(self) -> bool:

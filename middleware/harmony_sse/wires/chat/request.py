@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ...base.codec import Json, as_object, as_objects, as_requested_count
 from ...engines import Engine, Tap
 from ...harmony.markers import TERMINATOR_IDS
@@ -25,7 +27,8 @@ class ChatRequest(openai_fields.OpenAIRequest):
         needs_the_chat_route = forces_call or options.tools.json_answer or _begins_elsewhere(request)
         functions = (as_object(tool.get("function")) for tool in as_objects(request.get("tools")))
         stop_strings = finishing.stop_strings_in(request) if not _leaves_stops_to_engine(request, options) else ()
-        return options._replace(
+        return replace(
+            options,
             stop_strings=stop_strings,
             echoes_prompt=bool(request.get("echo")),
             includes_stop_string=finishing.includes_stop_string(request),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...base.codec import Json, as_object, as_text
 from ...engines import Engine
 from ...request.conversation import Conversation, Message, PastCall
@@ -21,7 +23,8 @@ class ResponsesRequest(openai_fields.OpenAIRequest):
     def options(self, request: Json) -> Options:
         options = openai_fields.options_of(request)
         shapes = Shapes(request)
-        return options._replace(
+        return replace(
+            options,
             tools=options.tools._replace(names=options.tools.names | shapes.names, bare_text=shapes.custom_names),
             may_be_retried=not request.get("background"),  # that is answered at once, and its turn is never seen here
         )
