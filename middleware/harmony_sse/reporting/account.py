@@ -23,6 +23,7 @@ _REPAIR_OF: dict[Step, Repair] = {
     "resume": Repair.RESUMED,
     "retry": Repair.RETRIED,
 }
+_PLACE_OF = {repair: at for at, repair in enumerate(Repair)}  # in a report
 
 
 class Caller(NamedTuple):
@@ -115,7 +116,7 @@ class Account:
             id=reply.id,
             api=reply.parts.api,
             outcome=outcome,
-            repairs=tuple(repair for repair in Repair if repair in repairs) if repairs else (),
+            repairs=tuple(sorted(repairs, key=_PLACE_OF.__getitem__)),
             recoveries=(*free, *taken),
             extra_tokens=extra_tokens,
             observed=setup.settings.mode == "observe",

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 from itertools import product
-from typing import Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from ..repairs import Outcome, Repair, Report, Result, Step
 from .causes import CAUSES
+
+if TYPE_CHECKING:
+    from prometheus_client import Counter
 
 Unprotected = Literal["not_claimed", "not_json", "too_large", "own_route", "no_vocabulary", "no_tap", "no_token_ids"]
 
@@ -51,10 +54,10 @@ class Metrics:
 
     def count(self, report: Report, model: str, times: Times) -> None:
         """`model` is the report's, made safe."""
-        self._responses.labels(report.api, "observe" if report.observed else "repair", report.outcome).inc()
-        self._turns.labels(self._label(model, report), report.cause or _NO_CAUSE).inc()
+        _series(self._responses, report.api, "observe" if report.observed else "repair", report.outcome).inc()
+        _series(self._turns, self._label(model, report), report.cause or _NO_CAUSE).inc()
         for repair in report.repairs:
-            self._repairs.labels(repair.value).inc()
+            _series(self._repairs, repair.value).inc()
         for step, result in report.recoveries:
             self._recoveries.labels(step, result).inc()
         if report.extra_tokens:
@@ -98,6 +101,12 @@ class Metrics:
         self._models.add(model)
         for cause in (_NO_CAUSE, *CAUSES):
             self._turns.labels(model, cause)
+
+
+@functools.cache
+def _series(counter: Counter, *labels: str) -> Counter:
+    """`labels` takes a lock and checks its arguments each time."""
+    return counter.labels(*labels)
 
 
 @functools.cache
