@@ -80,6 +80,8 @@ def as_count(value: object) -> int | None:
 
 def as_requested_count(value: object) -> int | None:
     """Engines take 20.0 and "20" for 20."""
+    if value is None:
+        return None
     if isinstance(value, str):
         try:
             value = float(value)

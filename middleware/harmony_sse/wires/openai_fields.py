@@ -35,7 +35,7 @@ class OpenAIRequest(RequestFormat):
 
 
 def options_of(request: Json) -> Options:
-    budgets = (as_requested_count(request.get(key)) for key in BUDGET_FIELDS)
+    budgets = map(as_requested_count, map(request.get, BUDGET_FIELDS))
     run_on_fields = (request.get("ignore_eos"), request.get("min_tokens"))
     return Options(
         model=as_text(request.get("model")),

@@ -128,8 +128,8 @@ def read_choice(
 
 
 def _has_other_values(fields: Json, usual: frozenset[str]) -> bool:
-    for key in fields.keys() - usual:  # noqa: SIM110 (each held event comes here, and a generator costs twice as much)
-        if fields[key] is not None:
+    for key, value in fields.items():  # noqa: SIM110 (each held event comes here, and a generator costs twice as much)
+        if value is not None and key not in usual:
             return True
     return False
 
