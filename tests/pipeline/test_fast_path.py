@@ -217,6 +217,22 @@ def test_all_of_a_usual_header_but_its_first_token_takes_the_fast_path(form):
     assert (fast.body, taken) == (general.body, len(tokens("analysis<|message|>" + FINAL)))
 
 
+OPENINGS = st.lists(st.sampled_from(["a", "l", "final", "\n", " ", "\ufffd", " b"]), min_size=1, max_size=5)
+
+
+@given(OPENINGS, OPENINGS, st.sampled_from(["<|channel|>final<|message|>", "<|message|>", ""]), st.booleans())
+def test_a_body_that_opens_with_white_space_or_part_of_its_header(thought, answer, header, has_a_stop_token):
+    """The engine's white space proves nothing of its ids, and an `a` could be the one in `assistant`."""
+    steps = [*said("reasoning", *thought), "<|end|>", "<|start|>", "assistant", header, *said("content", *answer)]
+    script = in_step("<|channel|>", "analysis", "<|message|>", *steps, *["<|return|>"] * has_a_stop_token)
+    check_both_paths(script, owner="vllm", retries=0)
+
+
+def test_a_first_word_after_white_space_goes_out_once():
+    script = in_step(THINK[:-13], *said("reasoning", "a"), "<|end|>", FINAL, *said("content", "\n", "a"), "<|return|>")
+    assert run(script, owner="vllm").brief[:2] == ("a", "\na")
+
+
 def test_a_slow_header_keeps_the_client_alive():
     script = [chunk({"role": "assistant"}), *one_token_an_event(THINK + CALL + "{}<|call|>", "raw"), DONE]
     with mock.patch("harmony_sse.pipeline.keepalive.monotonic", itertools.count().__next__):

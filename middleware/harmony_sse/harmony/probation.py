@@ -70,7 +70,7 @@ class Probation:
     def agrees(self, delta: Delta) -> bool:
         """Whether the delta is one step of plain text with just its own ids. If so, it needs no other check."""
         text = delta.content or delta.reasoning
-        field = EngineField.CONTENT if delta.content else EngineField.REASONING
+        field = field_of(delta)
         if not text or self.deltas or delta.calls or (delta.content and delta.reasoning):
             return False
         if field is not self.field and not self._begins_a_body(delta):
@@ -209,6 +209,11 @@ class Probation:
             return False
         written = [_value_of(stretch) for stretch in self._unmatched.texts() if is_complete(stretch)]
         return not written or _value_of(text) in written
+
+
+def field_of(delta: Delta) -> EngineField:
+    """For a delta that has one text, and no call."""
+    return EngineField.CONTENT if delta.content else EngineField.REASONING
 
 
 def _ends_in_marker(ids: Sequence[int]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .delta import Delta
 from .engine_text import EngineText
-from .events import Flowing, HeldArguments, Reasoning
+from .events import Flowing, Reasoning
 from .fields import Content
 from .markers import CALL, CHANNEL, END, ID_OF, MARKER_OF, MESSAGE
 from .router import Router
@@ -67,11 +67,7 @@ class TurnReader:
         """What more deltas like this one would become, if they had plain text."""
         if not delta.is_plain:
             return None
-        if self._tap is None:
-            return self._text.flowing(delta)
-        kind = self._tap.flowing
-        has_prose = bool(delta.content or delta.reasoning)
-        return kind if has_prose or kind is HeldArguments else None
+        return self._tap.flowing(delta) if self._tap else self._text.flowing(delta)
 
     def marker_before_header(self, delta: Delta) -> str | None:
         """The marker that the delta was, if a header's other tokens are all that should follow it."""

@@ -13,9 +13,9 @@ from ..repairs import Repair
 from .call import Call
 from .delta import CallDelta, Delta
 from .engine_text import EngineText
-from .events import Answer, Flowing, Reasoning, Text
+from .events import Answer, Flowing, HeldArguments, Reasoning, Text
 from .markers import END, HEADER_IDS, MARKER_OF, PATIENCE
-from .probation import EngineField, Probation, Spelling
+from .probation import EngineField, Probation, Spelling, field_of
 from .router import Router
 from .tokens import TokenReader, Vocabulary
 from .turn import Turn
@@ -42,17 +42,20 @@ class Tap:
         self._latest_call: CallDelta | None = None
 
     @property
-    def flowing(self) -> Flowing | None:
-        """Where more plain text with its own ids would go at once, if anywhere."""
-        if not self.tokens or self.tokens.is_mid_character or self._probation.deltas:
-            return None
-        return self.tokens.router.flowing
-
-    @property
     def is_sole_source_of_answer(self) -> bool:
         """Whether an answer is going out that the engine's own deltas do not have."""
         is_in_answer = self.tokens is not None and self.tokens.router.flowing is Answer
         return is_in_answer and not self._probation.is_in_step
+
+    def flowing(self, delta: Delta) -> Flowing | None:
+        """Where more deltas like this plain one would go at once, if they had their own ids."""
+        if not self.tokens or self.tokens.is_mid_character or self._probation.deltas:
+            return None
+        kind = self.tokens.router.flowing
+        if not delta.content and not delta.reasoning:
+            return kind if kind is HeldArguments else None
+        # White space alone does not show that the engine has begun a field, so the next text may yet have to wait.
+        return kind if field_of(delta) is self._probation.field else None
 
     def read(self, delta: Delta, text: EngineText) -> bool:
         """Returns whether the ids are still trusted. If not, `text` has been given all that it needs to go on."""
