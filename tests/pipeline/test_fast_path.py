@@ -4,10 +4,12 @@ import itertools
 import json
 from unittest import mock
 
+import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harmony_sse import HarmonyMiddleware
 from harmony_sse.harmony.markers import CHANNELS
 from harmony_sse.pipeline.fast_path import FastPath
 from tests.support import ollama, streams
@@ -20,11 +22,14 @@ from tests.support.harness import (
     RESPONSES,
     THINK,
     HarmonyError,
+    Proxied,
     call_delta,
     chunk,
     encoding,
     event,
     plain_tokens,
+    post,
+    request_with,
     run,
     stream,
     tokens,
@@ -33,7 +38,7 @@ from tests.support.harness import (
 )
 from tests.support.messages import TIDES as TOOL
 from tests.support.responses import TIDES, message_item, reasoning_item, response_stream
-from tests.support.tapped import in_step, said
+from tests.support.tapped import completion, in_step, said
 
 AWKWARD = [
     "<",
@@ -231,6 +236,37 @@ def test_a_body_that_opens_with_white_space_or_part_of_its_header(thought, answe
 def test_a_first_word_after_white_space_goes_out_once():
     script = in_step(THINK[:-13], *said("reasoning", "a"), "<|end|>", FINAL, *said("content", "\n", "a"), "<|return|>")
     assert run(script, owner="vllm").brief[:2] == ("a", "\na")
+
+
+@pytest.mark.parametrize("wrote", ["a b c d e f", "Hi<|end|><|start|>assistant<|channel|>final"])
+def test_the_tokens_of_a_recovery_count_where_the_client_leaves(wrote):
+    reports, has_written = [], []
+
+    async def hang():
+        has_written.append(True)
+        await anyio.sleep(5)
+
+    def resumed(request):
+        return [*completion(wrote, with_ids=False)(request)[:-3], hang]
+
+    async def leaving(scope, receive, send):
+        inbox = [await receive()]
+
+        async def receive_until_written():
+            while not inbox and not has_written:
+                await anyio.sleep(0.001)
+            return inbox.pop() if inbox else {"type": "http.disconnect"}
+
+        upstream = Proxied([stream({"reasoning": "Think."}), resumed], "vllm")
+        await HarmonyMiddleware(upstream, on_report=reports.append, tap=False)(scope, receive_until_written, send)
+
+    anyio.run(post, leaving, request_with())
+    has_written.clear()
+    with mock.patch.object(FastPath, "enter", lambda *_: None):
+        anyio.run(post, leaving, request_with())
+    fast, general = reports
+    assert (fast.outcome, fast.extra_tokens) == ("disconnected", general.extra_tokens)
+    assert general.extra_tokens >= len(tokens(wrote))
 
 
 def test_a_slow_header_keeps_the_client_alive():

@@ -183,6 +183,7 @@ class Exchange:
             else:
                 await self._after_opening(attempt)
         if self._client.gone:
+            self._job.reply.catch_up()
             self._report(Verdict("disconnected"))
         await self._end_stream()
 

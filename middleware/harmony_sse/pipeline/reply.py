@@ -156,11 +156,15 @@ class Reply:
 
     def fail(self, failure: Failure) -> None:
         """For a failure of our own, such as a limit."""
-        with suppress(Refusal):  # this failure came first
-            self._leave_fast_path()
+        self.catch_up()
         lacks_only_its_usage = failure.code == STALLED and self.has_finish_reasons
         self._generation.cancel(None if lacks_only_its_usage else failure)
         self._generation.framer.finish()
+
+    def catch_up(self) -> None:
+        """Count what the fast path has taken, where nothing more of this generation will go out."""
+        with suppress(Refusal):  # what has ended it came first
+            self._leave_fast_path()
 
     def conclude(self) -> tuple[bytes, Ending]:
         """Judge the generation."""
