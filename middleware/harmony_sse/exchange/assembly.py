@@ -145,7 +145,8 @@ class Assembly:
 
         sink = translation.sink if translation else upstream.sink_for(course.request)
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]
-        parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, translation is not None, self._envelopes)
+        is_bridged = translation is not None
+        parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged, self._envelopes)
         repairs = set(translation.repairs if translation else ())
         options = replace(options, reasoning_cap=plan.ways.reasoning_cap)
         reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes))

@@ -42,7 +42,7 @@ class EngineText:
 
     @property
     def routers(self) -> list[Router]:
-        return [router for field in (self._reasoning, self._content) if field and (router := field.router)]
+        return [field.router for field in self._fields() if field.router]
 
     def flowing(self, delta: Delta) -> Flowing | None:
         """What more plain deltas like this one would become, if that is certain."""

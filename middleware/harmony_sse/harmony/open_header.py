@@ -17,7 +17,10 @@ _STILL_OPEN = re.compile(rf"(?:{re.escape(END + START)}|{re.escape(CHANNEL)})(?:
 
 
 def says_nothing(text: str) -> bool:
-    """Whether the text is a usual header, or plain words of one that is still open. No event can come of either."""
+    """Whether the text is a usual header, or plain words of one that is still open. No event can come of either.
+
+    It decides only what may wait. The router still reads the text, and a test holds the two together.
+    """
     return text in _USUAL or (len(text) < PATIENCE and _STILL_OPEN.fullmatch(text) is not None)
 
 

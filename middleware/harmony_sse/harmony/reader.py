@@ -71,12 +71,8 @@ class TurnReader:
 
     def marker_before_header(self, delta: Delta) -> str | None:
         """The marker that the delta was, if a header's other tokens are all that should follow it."""
-        if self._tap is None:
-            marker = "" if delta.ids or not delta.is_plain else delta.text
-        else:
-            is_one_id = len(delta.ids) == 1 and not delta.has_text
-            marker = MARKER_OF.get(delta.ids[0], "") if is_one_id else ""
-        if marker not in (END, CHANNEL):
+        marker = self._only_token_in(delta)
+        if marker is None or marker not in (END, CHANNEL):
             return None
         routers = self._routers()
         return marker if len(routers) == 1 and routers[0].has_only(marker) else None
@@ -159,6 +155,13 @@ class TurnReader:
             self._text.read(delta)
         elif not self._tap.read(delta, self._text):
             self._tap = None
+
+    def _only_token_in(self, delta: Delta) -> str | None:
+        """Its text, where there is no tap. Else the marker whose id is all that it has."""
+        if self._tap is None:
+            return delta.text if delta.is_plain and not delta.ids else None
+        is_one_id = len(delta.ids) == 1 and not delta.has_text
+        return MARKER_OF.get(delta.ids[0]) if is_one_id else None
 
     def _routers(self) -> list[Router]:
         tokens = self.tokens

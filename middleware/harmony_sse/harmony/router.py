@@ -100,7 +100,7 @@ class Router:
             return False
         if self._header:
             return marker == CHANNEL and self._header.is_only(marker)
-        return marker == END and self._has_no_body
+        return marker == END and self._is_cleanly_between
 
     def quotes(self) -> Quotes | None:
         """The quotes of the body that a marker would interrupt."""
@@ -178,7 +178,8 @@ class Router:
     # Between messages
 
     @property
-    def _has_no_body(self) -> bool:
+    def _is_cleanly_between(self) -> bool:
+        """Whether no text has come since the last message."""
         return self._body.is_empty and isinstance(self._body, _Between)
 
     def _go_between(self) -> None:
@@ -186,7 +187,7 @@ class Router:
 
     def _begin_header(self, marker: str, front: str = "") -> None:
         """`front`: words of this header that stood at the end of the last body."""
-        if not self._has_no_body:
+        if not self._is_cleanly_between:
             front = self._take_header_front(marker) + front
             self._close_body(Closer.HEADER)
         self._settle(Sequel.MESSAGE)
@@ -374,7 +375,7 @@ class Router:
         self._take_bare_header()
         if self._header:
             self._open_body(self._header, closed=False, cut=True)
-        if not self._has_no_body:
+        if not self._is_cleanly_between:
             self._close_body(closer)
         self._is_first = False
 

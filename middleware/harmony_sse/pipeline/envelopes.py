@@ -9,8 +9,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ..harmony.events import Flowing
 from .facts import Output
-from .slots import UNREADABLE, Layout, Pattern, Shape, read_ids, read_text
+from .slots import UNREADABLE, Finder, Layout, Pattern, Shape, read_ids, read_text
 
 _DISTINCT_ID = re.compile(r"(?=\D*\d)[\w-]{8,128}", re.ASCII)
 _DISTINCT_TIME = 10**9
@@ -28,23 +29,31 @@ class Stamp(NamedTuple):
         return cls(id.encode(), b"%d" % time) if _DISTINCT_ID.fullmatch(id) and time >= _DISTINCT_TIME else None
 
 
-Key = tuple[object, ...]  # a kind of event
+class Key(NamedTuple):
+    """Which events share a shape. Each field has only a few values, which caps the shapes that are kept."""
+
+    finder: Finder
+    flowing: Flowing | None
+    is_tapped: bool
+    has_text: bool
+    is_rewritten: bool
+
 
 _BLANK = Stamp(b"\0", b"\1")  # no JSON has these bytes
 
 
 class Envelopes:
-    """Keeps the latest shape for each kind of event. Its keys come from a few closed sets, which caps it."""
+    """Keeps the latest shape for each key."""
 
     def __init__(self) -> None:
         self._shapes: dict[Key, Shape] = {}
 
-    def keep(self, kind: Key, stamp: Stamp, shape: Shape) -> None:
-        self._shapes[kind] = _restamped(shape, stamp, _BLANK)
+    def keep(self, key: Key, stamp: Stamp, shape: Shape) -> None:
+        self._shapes[key] = _restamped(shape, stamp, _BLANK)
 
-    def recall(self, kind: Key, stamp: Stamp, output: Output, rewritten: bytes) -> Shape | None:
+    def recall(self, key: Key, stamp: Stamp, output: Output, rewritten: bytes) -> Shape | None:
         """The shape of this event, and of what the sink has made of it, if that is known."""
-        known = self._shapes.get(kind)
+        known = self._shapes.get(key)
         if known is None:
             return None
         shape = _restamped(known, _BLANK, stamp)

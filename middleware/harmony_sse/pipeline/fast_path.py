@@ -28,17 +28,14 @@ class FastPath:
         self._pause = 0
         self._kind: Flowing | None = None  # of the events that those two are about
 
-    def take_header(self) -> Skipped | None:
-        """Call before the general path touches the choice. It has to take these tokens of a header first."""
-        header = self._header
-        self._header = None
-        return header.gathered() if header else None
-
-    def leave(self) -> bytes:
-        """Call next. Returns an event that the general path has to take first, if any."""
+    def leave(self) -> Skipped | bytes | None:
+        """Call before the general path touches the choice. Returns a header or an event that it must take first."""
+        if header := self._header:
+            self._header = None
+            return header.gathered()
         template = self._template
         if template is None:
-            return b""
+            return None
         template.catch_up()
         return template.take_waiting()
 

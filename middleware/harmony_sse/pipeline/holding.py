@@ -6,12 +6,14 @@ from ..harmony.events import Answer, Flowing, Reasoning, Text
 from .choice import Choice
 from .parts import Source
 
+_TEXT_OF: dict[Flowing | None, Text] = {Answer: Answer, Reasoning: Reasoning}
+
 
 class Holding:
     __slots__ = ("_filters", "_held", "_kind", "_reads_markers", "_refused", "keeps_events_waiting")
 
     def __init__(self, kind: Flowing | None, choice: Choice, source: Source) -> None:
-        self._kind: Text | None = Answer if kind is Answer else Reasoning if kind is Reasoning else None
+        self._kind: Text | None = _TEXT_OF.get(kind)
         self._filters = choice.filters.part_for(self._kind) if choice.filters and self._kind else None
         self._reads_markers = choice.reader.tokens is None  # among token ids, no text is one
         self._refused = ("<|", *source.odd_texts) if self._reads_markers else source.odd_texts

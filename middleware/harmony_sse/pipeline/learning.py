@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..base.codec import loads
 from ..harmony.events import Event
-from .envelopes import Envelopes
+from .envelopes import Envelopes, Key
 from .facts import Output
 from .header_template import HeaderTemplate
 from .parts import Sink
@@ -30,7 +30,7 @@ def header_template_of(output: Output, marker: str, flow: Flow, sink: Sink, know
     if finder is None or shortcut is None or shortcut.render is None:
         return None
     shape = _shape_of(output, b"", finder, flow, known)
-    if shape is None or shape.layout.places.slots != 1:
+    if shape is None or shape.layout.places.total != 1:
         return None
     tokens = flow.choice.reader.tokens
     return HeaderTemplate(shape.layout, output, marker, tokens.vocabulary if tokens else None, shortcut.render)
@@ -40,16 +40,16 @@ def _shape_of(output: Output, rewritten: bytes, finder: Finder, flow: Flow, know
     is_tapped = flow.choice.reader.tokens is not None
     if bool(output.delta.ids) != is_tapped:
         return None
-    kind = (finder, flow.kind, is_tapped, bool(output.delta.text), bool(rewritten))
+    key = Key(finder, flow.kind, is_tapped, bool(output.delta.text), bool(rewritten))
     stamp = flow.source.stamp_of(output)
-    if stamp and (shape := known.recall(kind, stamp, output, rewritten)):
+    if stamp and (shape := known.recall(key, stamp, output, rewritten)):
         return shape
     try:
         shape = _find_shape(output, rewritten, finder, needs_ids=is_tapped and not flow.source.numbers_tokens)
     except ValueError:
         return None
     if stamp and shape:
-        known.keep(kind, stamp, shape)
+        known.keep(key, stamp, shape)
     return shape
 
 

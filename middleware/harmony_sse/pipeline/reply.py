@@ -350,7 +350,7 @@ class Reply:
 
     def _leave_fast_path(self) -> bytes:
         self._splice = None
-        if header := self._fast_path.take_header():
-            return self._write(header)
         waiting = self._fast_path.leave()
+        if isinstance(waiting, Output):
+            return self._write(waiting)
         return self._apply(self._generation.facts_in(waiting)) if waiting else b""

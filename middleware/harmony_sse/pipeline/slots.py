@@ -75,7 +75,7 @@ class Finder:
 class Places(NamedTuple):
     """Where each kind of slot stands among an event's values. -1 where there is none."""
 
-    slots: int  # how many there are
+    total: int
     text: int
     copies: list[int]  # of the text
     ids: int

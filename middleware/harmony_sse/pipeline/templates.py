@@ -55,6 +55,7 @@ class Template:
     def __init__(self, shape: Shape, model: Delta, flow: Flow, shortcut: Shortcut) -> None:
         """`shape` is that of the event whose delta is `model`, and of `shortcut.rewritten`."""
         layout, pattern = shape
+        places = layout.places
         self.layout = layout
         self.flow = flow
         self.was_used = False
@@ -66,10 +67,14 @@ class Template:
         self._size = layout.size
         self._gap = layout.gaps[0] if len(layout.gaps) == 1 else b""
         self._cut = layout.cut if layout.gaps else None
-        slots, self._text_at, self._copies, self._ids_at, self._number_at, self._checks = layout.places
+        self._text_at = places.text
+        self._copies = places.copies
+        self._ids_at = places.ids
+        self._number_at = places.number
+        self._checks = places.checks
         tokens = flow.choice.reader.tokens
         self._vocabulary: Vocabulary | None = tokens.vocabulary if tokens and self._ids_at >= 0 else None
-        self._has_others = slots > (self._text_at >= 0) + (self._vocabulary is not None)
+        self._has_others = places.total > (self._text_at >= 0) + (self._vocabulary is not None)
 
         # How it is written.
         self._shortcut = shortcut

@@ -81,7 +81,7 @@ class ChatSource(Source):
 
     def stamp_of(self, output: Output) -> Stamp | None:
         payload = Chunk.of(output).payload
-        id = as_text(payload.get("id")).removeprefix("chat")  # which a completion's id has been given here
+        id = as_text(payload.get("id")).removeprefix("chat")  # a completion's own bytes lack that
         return Stamp.of(id, as_count(payload.get("created")) or 0)
 
     def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
