@@ -187,9 +187,8 @@ class Router:
 
     def _begin_header(self, marker: str, front: str = "") -> None:
         """`front`: words of this header that stood at the end of the last body."""
-        if not self._is_cleanly_between:
-            front = self._take_header_front(marker) + front
-            self._close_body(Closer.HEADER)
+        front = self._take_header_front(marker) + front
+        self._close_body(Closer.HEADER)
         self._settle(Sequel.MESSAGE)
         if self.turn.ended:
             self.turn.skip(len(marker))
@@ -375,11 +374,12 @@ class Router:
         self._take_bare_header()
         if self._header:
             self._open_body(self._header, closed=False, cut=True)
-        if not self._is_cleanly_between:
-            self._close_body(closer)
+        self._close_body(closer)
         self._is_first = False
 
     def _close_body(self, closer: Closer) -> None:
+        if self._is_cleanly_between:
+            return
         body = self._body
         if body.close(closer):
             self._settle(Sequel.MESSAGE)
