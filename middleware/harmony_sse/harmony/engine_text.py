@@ -30,10 +30,7 @@ class EngineText:
     @property
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
-        if self._is_gathering:
-            return False
-        in_reasoning = self._reasoning is not None and self._reasoning.is_undecided
-        return in_reasoning or (self._content is not None and self._content.is_undecided)
+        return not self._is_gathering and any(field.is_undecided for field in self._fields())
 
     @property
     def is_in_reasoning(self) -> bool:

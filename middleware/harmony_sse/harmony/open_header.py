@@ -39,7 +39,7 @@ class OpenHeader:
         return bool(self._segments) and self._segments[-1] in ((CHANNEL, ""), (CONSTRAIN, ""))
 
     def is_only(self, marker: str) -> bool:
-        return self._segments == [(marker, "")] and self._early is None
+        return self._segments == [(marker, "")] and not self.awaits_late_word
 
     @property
     def awaits_late_word(self) -> bool:

@@ -80,8 +80,7 @@ class Probation:
         self._unmatched.clear()
         self.field = field
         self.is_in_step = True
-        if self.spelling is Spelling.UNKNOWN and delta.reasoning:
-            self.spelling = Spelling.PARSED
+        self._note_spelling(delta)
         return True
 
     def check(self, delta: Delta) -> bool:
@@ -113,13 +112,16 @@ class Probation:
 
     def _accept_text(self, delta: Delta) -> bool:
         """Returns whether the ids hold all of it."""
-        if self.spelling is Spelling.UNKNOWN:
-            self.spelling = self._spelling_of(delta)
+        self._note_spelling(delta)
         matches = self._matches(delta)
         if matches:
             self._unmatched.drop_through(max(matches))
             self.is_in_step = True
         return matches is not None
+
+    def _note_spelling(self, delta: Delta) -> None:
+        if self.spelling is Spelling.UNKNOWN:
+            self.spelling = self._spelling_of(delta)
 
     def _spelling_of(self, first: Delta) -> Spelling:
         if not first.content:

@@ -70,8 +70,7 @@ class Choice:
 
     def catch_up(self, delta: Delta, count: int) -> None:
         """The fast path has sent this already."""
-        self.reader.read(delta, count)
-        self._take(Skipped(b"", delta, 0, False, False, count))
+        self.read(Skipped(b"", delta, 0, False, False, count))
 
     def interrupt(self, demand: Demand) -> None:
         """The generation is cancelled in its reasoning."""

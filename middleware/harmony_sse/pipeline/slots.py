@@ -125,7 +125,7 @@ class Layout:
         return values
 
     def fits(self, event: bytes) -> bool:
-        return event.startswith(self.head) and event.endswith(self.tail)
+        return self.inside(event) is not None
 
 
 class Pattern(NamedTuple):
