@@ -27,11 +27,12 @@ PARSE_ERROR = re.compile(
     r"|does not match the expected [\w -]{0,40}format"  # llama.cpp since June 2026, and LM Studio
     r"|Failed to parse tool call(?! arguments as JSON)"  # LM Studio; llama.cpp says the longer one of a history
     r"|error parsing tool call"  # Ollama
-    r"|Expected special token \(<\|start\|>\)"  # Fireworks
+    r"|Expected special token \(<\|start\|>\)",  # Fireworks
+    re.IGNORECASE,  # Bedrock repeats the library's words in lower case
 )
 PARSE_ERROR_CODES = ("tool_use_failed", "output_parse_failed", "json_validate_failed")  # Groq
-UNPARSED_REST = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
-AT_STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while")
+UNPARSED_REST = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL | re.IGNORECASE)
+AT_STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while", re.IGNORECASE)
 
 ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"  # only /invocations reads it
 

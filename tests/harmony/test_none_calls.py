@@ -24,7 +24,8 @@ TOOLS = {"tools": tools("tides")}
 JSON_ANSWER = {"response_format": {"type": "json_object"}}
 PYTHON = call_delta("print(1)", "python")
 ARGUMENTS = '{"port":"Brest"}'
-LOST = f"{THINK}{PREAMBLE}{ARGUMENTS}<|call|>"
+UNCLOSED = f"{THINK}{PREAMBLE}{ARGUMENTS}"
+LOST = f"{UNCLOSED}<|call|>"
 
 
 @pytest.mark.parametrize("tool_calls", ["whole", "stream"])
@@ -104,7 +105,7 @@ def test_a_lost_recipient_is_resumed_with_its_arguments_in_the_prompt(owner):
     ],
 )
 def test_otherwise_those_arguments_are_the_answer_unless_they_were_cut(fields, finish, expected, requests):
-    result = run(stream(LOST, finish=finish), request=fields)
+    result = run(stream(UNCLOSED, finish=finish), request=fields)
     assert (result.brief, len(result.upstream.requests)) == (expected, requests)
 
 
@@ -144,7 +145,7 @@ def test_a_chunk_counts_as_lost_wherever_it_broke_off(tool_calls):
 
 
 def test_a_recovery_that_runs_out_of_tokens_has_not_recovered():
-    result = run(stream(LOST), stream(THINK, finish="length"), request=TOOLS)
+    result = run(stream(UNCLOSED), stream(THINK, finish="length"), request=TOOLS)
     assert (result.brief[1], result.reports[0].outcome) == (ARGUMENTS, "empty")
     assert run(stream(LOST), stream(finish="content_filter"), request=TOOLS).brief[1:] == ("", [], "content_filter")
 
@@ -166,3 +167,34 @@ def test_a_lost_call_in_one_choice_does_not_cost_the_other():
     whole.content["choices"].append({"index": 1, "message": lost, "finish_reason": "stop"})
     result = run(whole, request=TOOLS | {"n": 2, "stream": False})
     assert [choice["message"]["content"] for choice in result.json["choices"]] == ["Hi", None]
+
+
+@pytest.mark.parametrize("on_empty", ["pass", "error"])
+@pytest.mark.parametrize(
+    ("script", "owner"),
+    [
+        (stream(LOST), None),
+        (tapped(LOST), "vllm"),
+        ([*stream(UNCLOSED, finish=None), chunk({}, "stop", stop_reason=200012), DONE], None),
+        ([*stream(UNCLOSED, finish=None), chunk({}, "stop", matched_stop=200012), DONE], None),
+    ],
+    ids=["text", "ids", "stop_reason", "matched_stop"],
+)
+def test_arguments_that_the_call_marker_closed_are_never_the_answer(script, owner, on_empty):
+    result = run(script, request=TOOLS, owner=owner, on_empty=on_empty, retries=0)
+    assert result.brief == (f"Think.\n{ARGUMENTS}", "", [], "error")
+
+
+@pytest.mark.parametrize("invented", ["No result.", "x" * 300, f"{FINAL}No result.", f"{PREAMBLE}{{}}<|end|>"])
+@pytest.mark.parametrize(
+    "closed", [LOST, "<|channel|>analysis to=python<|message|>f()<|call|>", THINK[:-7] + "<|call|>"]
+)
+def test_what_follows_any_call_marker_is_dropped_and_stays_out_of_the_resume(closed, invented):
+    result = run(tapped(closed + invented), completion(FINAL[18:] + "Hi<|return|>"), request=TOOLS, owner="vllm")
+    assert result.brief[1:] == ("Hi", [], "stop")
+    assert resumed_from(result) == f"{closed.removesuffix('<|call|>')}<|end|>{START}"
+
+
+def test_a_real_call_may_follow_it():
+    result = run(stream(f"{LOST}{CALL}{{}}<|call|>"), request=TOOLS)
+    assert result.brief == (f"Think.\n{ARGUMENTS}", "", [("tides", "{}")], "tool_calls")

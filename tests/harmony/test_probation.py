@@ -122,7 +122,8 @@ def test_a_real_engines_own_deltas_never_end_the_trust(name):
     owner = "vllm" if "vllm" in name else "nvidia"
     result = run(captures.script_of(capture), request={"stream": False, **request}, owner=owner, retries=0)
     from_ids = run(tapped(ids), request={**request, "stream": True}, owner="vllm", retries=0)
-    assert result.brief == from_ids.brief
+    has_no_reasoning = result.status != 200  # an unstreamed error
+    assert result.brief[has_no_reasoning:] == from_ids.brief[has_no_reasoning:]
 
 
 def test_a_mask_that_comes_after_a_whole_sentence_is_noticed_too():

@@ -350,6 +350,11 @@ def test_held_arguments_keep_the_client_alive_and_their_limit():
 
 
 def test_events_that_share_a_packet_take_the_fast_path_too():
-    packet = b"".join(stream(*PLAIN * 10))
+    packet = b"".join(stream({"reasoning": "So."}, *PLAIN * 10))
     fast, _, taken = both_paths([packet])
     assert (fast.body, taken > 30) == (packet, True)
+
+
+@given(st.lists(st.sampled_from([*PLAIN * 3, ".", '."', "ass", "istant", "assistant", "final", "`", "A"]), max_size=30))
+def test_an_answer_that_may_turn_out_to_have_been_reasoning(pieces):
+    check_both_paths(stream(*[" b"] * 5, *pieces))

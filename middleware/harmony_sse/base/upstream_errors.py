@@ -11,7 +11,7 @@ from .codec import Json, as_object, as_text, load_object
 from .errors import Failure, ParseError, Refusal
 
 _RECIPIENT = re.compile(r"(?<!\w)to=")
-_UNKNOWN_ROLE = re.compile(r"Unknown role:? \W?([a-z_]+)")
+_UNKNOWN_ROLE = re.compile(r"(?i:Unknown role):? \W?([a-z_]+)")
 _ANY_WORDING = "the model's output could not be parsed"
 _MAX_TEXT = 4096  # bytes of an error that is no JSON
 
@@ -91,7 +91,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _parse_error_in(error: Json, message: str) -> ParseError | None:
-    if error.get("code") in engines.PARSE_ERROR_CODES or error.get("failed_generation"):
+    if as_text(error.get("code")).lower() in engines.PARSE_ERROR_CODES or error.get("failed_generation"):
         return ParseError(_ANY_WORDING, failed_generation=as_text(error.get("failed_generation")))
     return _parse_error(message) or _wrapped_parse_error(error)
 

@@ -124,7 +124,7 @@ class Unlabelled(Body):
 
     def fits(self, text: str) -> bool:
         """Whether `text` can be held too. After a call there is nothing to wait for."""
-        limit = PATIENCE if self._turn.has_call else self._turn.settings.max_held_chars
+        limit = PATIENCE if self._turn.takes_only_calls else self._turn.settings.max_held_chars
         return self._size + len(text) <= limit
 
     def write(self, text: str) -> None:
@@ -151,7 +151,7 @@ class Unlabelled(Body):
         return self.held.strip() not in ("", "assistant")
 
     def settle(self, sequel: Sequel) -> None:
-        ends_the_turn = sequel is Sequel.NATURAL_END and not self._turn.answered
+        ends_the_turn = sequel is Sequel.NATURAL_END and not self._turn.answered and not self._turn.takes_only_calls
         is_the_answer = ends_the_turn and self._may_answer
         if not is_the_answer:
             self._place(Reasoning)
@@ -161,12 +161,10 @@ class Unlabelled(Body):
             self._place(Answer)
 
     def _has_lost_its_recipient(self) -> bool:
-        tools = self._turn.tools
-        expects_a_call = tools.offered and not tools.json_answer
-        return self._on_commentary and expects_a_call and is_object(self.held)
+        return self._on_commentary and self._turn.tools.expects_calls and is_object(self.held)
 
     def _place(self, kind: Text) -> None:
-        self._turn.repairs.add(Repair.RUN_ON if self._turn.has_call else Repair.UNLABELLED_TEXT)
+        self._turn.repairs.add(Repair.RUN_ON if self._turn.takes_only_calls else Repair.UNLABELLED_TEXT)
         self._turn.say_message(kind, self.take())
 
 

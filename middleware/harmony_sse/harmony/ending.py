@@ -11,7 +11,7 @@ from ..base.codec import as_text, raw_members
 from ..base.errors import CUT_CONNECTION, STALLED, Failure, ParseError
 from ..repairs import Repair
 from .delta import CallDelta, Delta
-from .markers import HEADER_MARKERS
+from .markers import CALL, HEADER_MARKERS, ID_OF
 from .reader import TurnReader
 from .tools import is_object
 from .turn import Fault, Turn
@@ -44,6 +44,7 @@ class StopSigns(Struct, frozen=True):
     error: Failure | None = None
     out_of_tokens: bool = False
     odd_stop: bool = False  # it named a stop token that is no terminator
+    token: int | None = None  # the stop token, where it named one
     stop_strings: bool = False  # the request has some
     is_recovery: bool = False
     has_other_choices: bool = False
@@ -165,6 +166,8 @@ def _judge(reader: TurnReader, stop: StopSigns) -> Ending:
     broke_off = _broke_off(reader, stop)
     natural = not failure and (turn.ended or stop.is_natural)
     reader.finish(natural=natural, suspect=stop.may_have_cut)
+    if stop.token == ID_OF[CALL]:
+        turn.note_call_marker()  # engines trim it from the text
     if broke_off:
         turn.repairs.add(Repair.UNFINISHED_STREAM)
         failure = UNFINISHED

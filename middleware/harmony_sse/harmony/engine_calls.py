@@ -200,6 +200,8 @@ class EngineCalls:
             turn.forget_call(call)
         elif call.name:
             turn.end_call(call)
+        elif turn.tools.means_final(parsed.name) and not parsed.spans_messages:
+            turn.answer_with(call)
         else:
             if turn.tools.declares(turn.tools.clean(parsed.name)):
                 turn.lose_call()

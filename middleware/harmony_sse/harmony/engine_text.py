@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from .call import Call
 from .delta import CallDelta, Delta
 from .engine_calls import EngineCalls
@@ -36,6 +38,10 @@ class EngineText:
     def is_in_reasoning(self) -> bool:
         """Whether that is the field that the engine last wrote."""
         return self._in_reasoning
+
+    @property
+    def doubtful(self) -> re.Pattern[str] | None:
+        return self._content.doubtful if self._content else None
 
     @property
     def routers(self) -> list[Router]:

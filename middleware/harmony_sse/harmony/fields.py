@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from enum import Enum, auto
 
 from ..repairs import Repair
 from .events import Answer, Flowing, Reasoning, Text
 from .header import opens_with_header
+from .late_final import DOUBTFUL, LateFinal
 from .lexer import Lexer, TextReader
 from .markers import CHANNELS
 from .parsed_answer import HeadlessAnswer, ParsedAnswer
 from .parsed_reasoning import ParsedReasoning
 from .router import Router
-from .spellings import Stripped, Tagged, opens_with_bare_call, spelling_of
+from .spellings import Stripped, Tagged, as_lost_call, opens_with_bare_call, spelling_of
 from .turn import Turn
 
 _SOON = 32  # characters
@@ -66,6 +68,11 @@ class Field:
         return self._reader.flowing if self._reader else None
 
     @property
+    def doubtful(self) -> re.Pattern[str] | None:
+        """What finds the text that would not flow, though it has no marker."""
+        return DOUBTFUL if isinstance(self._reader, LateFinal) else None
+
+    @property
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
         if self._reader is None:
@@ -89,6 +96,9 @@ class Field:
 
     def _decide(self, *, last: bool) -> None:
         text = self._opening
+        if self._kind is Answer and (with_markers := as_lost_call(text, self._turn.tools)):
+            self._turn.repairs.add(Repair.STRIPPED_MARKERS)
+            text = with_markers
         opening = self._how_it_opens(text, last)
         if opening is _Opening.UNKNOWN and not last:
             return
@@ -133,7 +143,10 @@ class Field:
             return _Raw(Router(turn, reasoning_field=self._kind is Reasoning))
         if self._kind is Reasoning:
             return ParsedReasoning(turn)
-        return ParsedAnswer(turn) if self._content is Content.PARSED else HeadlessAnswer(turn)
+        if self._content is Content.PARSED:
+            return ParsedAnswer(turn)
+        answer = HeadlessAnswer(turn)
+        return LateFinal(turn, answer) if self._content is Content.ANY_SPELLING else answer
 
 
 def _opening_at_channel(text: str, last: bool) -> _Opening:

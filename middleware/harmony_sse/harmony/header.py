@@ -5,9 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from .markers import CHANNEL, CHANNELS, CONSTRAIN, HEADER_MARKERS, HEADER_WORDS, MARKER, MARKERS, PATIENCE, START
+from .markers import (
+    CHANNEL,
+    CHANNELS,
+    CONSTRAIN,
+    HEADER_MARKERS,
+    HEADER_WORDS,
+    MARKER,
+    MARKERS,
+    OTHER_ROLES,
+    PATIENCE,
+    START,
+)
 from .tools import NAMESPACE, Tools
 
 # A marker, and the text up to the next one.
@@ -20,7 +32,8 @@ _MISSPELT = re.compile(r"(?i:analysis|commentary|final)|(?i:analy|commen)[a-z]*|
 _SPACE = re.compile(r"\s*")
 _NAME = re.compile(r"[^\s{]*")
 _STRAY = re.compile(r"\{.*|[^\s{]+", re.DOTALL)
-_OTHER_ROLES = ("user", "system", "developer", "tool")
+_CONTENT_TYPE = re.compile(r"[A-Za-z][\w+/-]{0,31}\s*(?=\{|\Z)", re.ASCII)
+_BEFORE_ARGUMENTS = re.compile(r"\s*(?:json|code)?\s*(?:\{|\Z)")
 _OPENING_WORD = re.compile(rf"{_WORDS}|(?:to=|functions[./])[^\s<{{]*")
 _OPENING_WORDS = (*HEADER_WORDS, "to=", "functions.", "functions/")
 _SURE_RECIPIENT = re.compile(r"to=functions[./]")
@@ -29,8 +42,9 @@ _SURE_RECIPIENT = re.compile(r"to=functions[./]")
 _MAX_STRAY_WORDS = 2
 _MAX_STRAY_CHARS = 24
 
-# "name" is a tool's name with no `to=`; "junk" is glued to the end of a channel.
-_Kind = Literal["role", "channel", "type", "to", "name", "stray", "junk"]
+# "name" is a tool's name directly after a marker, and "mention" one in its namespace anywhere else.
+# "junk" is glued to the end of a channel, or is a channel in the place of a content type.
+_Kind = Literal["role", "channel", "type", "to", "name", "mention", "stray", "junk"]
 
 
 class _Word(NamedTuple):
@@ -70,10 +84,24 @@ def read_header(segments: Sequence[Segment], tools: Tools, *, closed: bool, afte
     if is_usual and (usual := _USUAL.get(tuple(segments))):
         return usual
     parts = [_Part(marker, text, _split_words(marker, text, tools)) for marker, text in segments]
+    parts = _without_channels_as_types(parts)
     other_role = _is_other_role(parts, after_call)
     if closed:
         return _read_closed(parts, tools, other_role)
     return _read_open(parts, tools, other_role)
+
+
+def _without_channels_as_types(parts: list[_Part]) -> list[_Part]:
+    """A channel directly after <|constrain|> counts only where no other is named."""
+    changed = [_with_channel_as_junk(part) if part.marker == CONSTRAIN else part for part in parts]
+    return changed if _values(_all_words(changed), "channel") else parts
+
+
+def _with_channel_as_junk(part: _Part) -> _Part:
+    if not part.words or part.words[0].kind != "channel":
+        return part
+    first, *others = part.words
+    return part._replace(words=[first._replace(kind="junk"), *others])
 
 
 # A header that <|message|> closed
@@ -83,14 +111,30 @@ def _read_closed(parts: list[_Part], tools: Tools, other_role: bool) -> Header:
     words = _all_words(parts)
     strays = _values(words, "stray")
     has_prose = len(strays) > _MAX_STRAY_WORDS or sum(map(len, strays)) > _MAX_STRAY_CHARS
+    if has_prose or _has_a_short_body(parts):
+        parts = [_with_mentions_as_prose(part) for part in parts]
+        words = _all_words(parts)
+        has_prose = has_prose or len(_values(words, "stray")) > len(strays)
     return Header(
-        channel=_closed_channel(parts, has_prose),
+        channel=_channel_meant(_closed_channel(parts, has_prose), words, tools),
         recipient=_recipient(words, tools),
         other_role=other_role,
         irregular=not _is_well_formed(parts) or _has_damaged_recipient(words, tools),
         prose=_closed_prose(parts) if has_prose else "",
         body=next((stray for stray in strays if stray.startswith("{")), ""),
     )
+
+
+def _has_a_short_body(parts: list[_Part]) -> bool:
+    """Whether stray words stand before another channel's marker, as a message with no <|message|> does."""
+    return any(_values(part.words, "stray") and later.marker == CHANNEL for part, later in pairwise(parts))
+
+
+def _with_mentions_as_prose(part: _Part) -> _Part:
+    """Reasoning speaks of tools that it does not call."""
+    if not _values(part.words, "stray"):
+        return part
+    return part._replace(words=[word._replace(kind="stray") if word.kind == "mention" else word for word in part.words])
 
 
 def _closed_channel(parts: list[_Part], has_prose: bool) -> str | None:
@@ -123,7 +167,7 @@ def _is_well_formed(parts: list[_Part]) -> bool:
     if len(markers) < len(parts):
         return False
     kinds = [word.kind for word in _all_words(parts)]
-    if any(kind in ("name", "stray", "junk") for kind in kinds):
+    if any(kind in ("name", "mention", "stray", "junk") for kind in kinds):
         return False
     if kinds.count("channel") != 1 or kinds.count("to") > 1:
         return False
@@ -147,7 +191,7 @@ def _read_open(parts: list[_Part], tools: Tools, other_role: bool) -> Header:
     for part in parts:
         leading = list(_leading_words(part))
         words += leading
-        has_label = any(word.kind in ("channel", "to", "name") for word in leading)
+        has_label = any(word.kind in ("channel", "to", "name", "mention") for word in leading)
         if has_label and part.marker != CONSTRAIN:
             # The header goes on, so the text before this part was not the body.
             prose = _join(prose, body)
@@ -163,7 +207,7 @@ def _read_open(parts: list[_Part], tools: Tools, other_role: bool) -> Header:
 
     channels = _values(words, "channel")
     return Header(
-        channel=channels[-1] if channels else None,
+        channel=_channel_meant(channels[-1] if channels else None, words, tools),
         recipient=recipient,
         other_role=other_role,
         irregular=_has_damaged_recipient(words, tools),
@@ -189,6 +233,8 @@ def _begins_body(word: _Word, text: str, channel: str | None) -> bool:
     """Prose may begin with header words too, so few of them count after a channel."""
     if word.kind == "stray":
         return True
+    if word.kind == "mention" and not _BEFORE_ARGUMENTS.match(text, word.end):
+        return True
     if channel is None:
         return False
     if channel == "final":
@@ -206,6 +252,17 @@ def _begins_body(word: _Word, text: str, channel: str | None) -> bool:
 # Who speaks, and to whom
 
 
+def _channel_meant(named: str | None, words: list[_Word], tools: Tools) -> str | None:
+    """`to=final` is that channel. Only a later `analysis` overrules it, as reasoning must not become the answer."""
+    is_final = False
+    for word in words:
+        if word.kind == "to" and tools.means_final(word.value):
+            is_final = True
+        elif (word.kind, word.value) == ("channel", "analysis"):
+            is_final = False
+    return "final" if is_final else named
+
+
 def _recipient(words: list[_Word], tools: Tools) -> str | None:
     """The last declared tool that is named, or else the last name of any kind."""
     names = [name for _, name in _named_tools(words, tools)]
@@ -215,14 +272,16 @@ def _recipient(words: list[_Word], tools: Tools) -> str | None:
 
 
 def _has_damaged_recipient(words: list[_Word], tools: Tools) -> bool:
-    """Whether more than its namespace had to be taken off a name."""
+    """Whether more than its namespace had to be taken off a name, or it is the channel `final`."""
+    if any(map(tools.means_final, _values(words, "to"))):
+        return True
     return any(name != NAMESPACE.sub("", written, count=1) for written, name in _named_tools(words, tools))
 
 
 def _named_tools(words: list[_Word], tools: Tools) -> Iterator[tuple[str, str]]:
     """Each tool's name as it was written, and as a client should see it."""
     for word in words:
-        if word.kind in ("to", "name") and (name := tools.clean(word.value)):
+        if word.kind in ("to", "name", "mention") and (name := tools.clean(word.value)):
             yield word.value, name
 
 
@@ -234,7 +293,7 @@ def _is_other_role(parts: list[_Part], after_call: bool) -> bool:
     if speaker.kind not in ("stray", "name"):
         return False
     recipients = _values(_all_words(parts), "to")
-    if speaker.value in _OTHER_ROLES or recipients == ["assistant"]:
+    if speaker.value in OTHER_ROLES or recipients == ["assistant"]:
         return True
     if speaker.kind == "name":
         return after_call  # there it is the tool's invented result, not a second call
@@ -262,6 +321,8 @@ def _split_words(marker: str, text: str, tools: Tools) -> list[_Word]:
     at = _skip_space(text, 0)
     while at < len(text):
         word = _word_at(text, at, tools, is_first=not words, expects_channel=expects_channel)
+        if marker == CONSTRAIN and not words and word.kind == "stray" and _CONTENT_TYPE.match(text, at):
+            word = word._replace(kind="type")
         words.append(word)
         if word.kind != "role":
             expects_channel = False
@@ -280,6 +341,8 @@ def _word_at(text: str, at: int, tools: Tools, *, is_first: bool, expects_channe
         return _Word(_kind_of(known[0]), known[0], at, known.end())
     if expects_channel and (misspelt := _misspelt_word_at(text, at)):
         return misspelt
+    if mention := _mention_at(text, at, tools):
+        return mention
     stray = _STRAY.match(text, at)
     end = stray.end() if stray else len(text)
     return _Word("stray", text[at:end], at, end)
@@ -305,10 +368,20 @@ def _recipient_at(text: str, at: int, tools: Tools) -> _Word:
 def _tool_name_at(text: str, at: int, tools: Tools) -> _Word | None:
     end = _name_end(text, at, tools)
     name = text[at:end]
-    is_reserved = name in HEADER_WORDS or name in _OTHER_ROLES
+    is_reserved = name in HEADER_WORDS or name in OTHER_ROLES
     if is_reserved or tools.clean(name) not in tools.names:
         return None
     return _Word("name", name, at, end)
+
+
+def _mention_at(text: str, at: int, tools: Tools) -> _Word | None:
+    """A word that ends in `functions.` and a declared name, whatever stands before that."""
+    namespace = NAMESPACE.search(text, at, _token_end(text, at))
+    if namespace is None:
+        return None
+    end = _name_end(text, namespace.start(), tools)
+    name = text[namespace.start() : end]
+    return _Word("mention", name, at, end) if tools.clean(name) in tools.names else None
 
 
 def _misspelt_word_at(text: str, at: int) -> _Word | None:

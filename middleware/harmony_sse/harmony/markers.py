@@ -31,6 +31,7 @@ FIRST_SPECIAL_ID = 199998
 ASSISTANT_ID = 173781
 
 CHANNELS = ("analysis", "commentary", "final")
+OTHER_ROLES = ("user", "system", "developer", "tool")
 CONTENT_TYPES = ("json", "code")
 HEADER_WORDS = ("assistant", *CHANNELS, *CONTENT_TYPES)
 

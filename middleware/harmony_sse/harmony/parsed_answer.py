@@ -6,15 +6,18 @@ import re
 
 from ..repairs import Repair
 from .events import Answer, Flowing
+from .header import read_header
 from .lexer import Lexer
-from .markers import END, PATIENCE, START, TERMINATORS, Suffixes
+from .markers import CHANNEL, END, MARKER, MESSAGE, PATIENCE, START, TERMINATORS, Suffixes
 from .quotes import Quotes
 from .router import Router
+from .tools import Tools
 from .turn import Turn
 
 _TERMINATOR_AT_END = Suffixes(TERMINATORS, whole=True)
 _BOUNDARY = f"{END}{START}assistant"
-_WHOLE_HEADER = re.compile(r"(?= ?to=|<\|channel\|>)(?:[^<\n]|<\|(?:channel|constrain)\|>)+<\|message\|>")
+_OPEN_HEADER = re.compile(r"(?= ?to=|<\|channel\|>)(?:[^<\n]|<\|(?:channel|constrain)\|>)+")
+_WHOLE_HEADER = re.compile(_OPEN_HEADER.pattern + re.escape(MESSAGE))
 _TEXT_AFTER_THE_END = re.compile(r"<\|(?:call|return)\|>(?:\s|<\|(?:end|call|return|endoftext)\|>)*+.")
 
 
@@ -60,8 +63,8 @@ class ParsedAnswer:
 class HeadlessAnswer:
     """From an engine that has sent no reasoning, it may be a raw turn whose first header the model left out.
 
-    A boundary between two messages is the sign of that. But an answer may also mention one, so all that
-    follows it waits for the end of the turn.
+    A boundary between two messages is the sign of that, and so is the header of a declared call. But an answer
+    may also mention either, so all that follows it waits for the end of the turn.
     """
 
     __slots__ = ("_answer", "_lexer", "_rest", "_search", "_turn", "router")
@@ -70,7 +73,7 @@ class HeadlessAnswer:
         self.router: Router | None = None
         self._turn = turn
         self._answer = ParsedAnswer(turn)
-        self._search = _BoundarySearch()
+        self._search = _BoundarySearch(turn.tools)
         self._lexer = Lexer(self._search, turn.settings.max_held_chars)
         self._rest: Lexer | ParsedAnswer | None = None  # reads all the rest, once it is decided
 
@@ -102,7 +105,7 @@ class HeadlessAnswer:
         unread = self._lexer.take_held()
         opening = self._answer.take_held() + self._search.take_opening()
         rest = self._search.take_rest() + unread
-        if not _is_raw(rest):
+        if not _is_raw(rest, self._turn.tools):
             self._rest = self._answer
             self._answer.feed(opening + rest)
             return
@@ -119,9 +122,10 @@ class HeadlessAnswer:
 class _BoundarySearch:
     """Splits text into its opening, and the rest from the first unquoted boundary on."""
 
-    __slots__ = ("_front", "_opening", "_quotes", "_rest", "size")
+    __slots__ = ("_front", "_opening", "_quotes", "_rest", "_tools", "size")
 
-    def __init__(self) -> None:
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
         self.size = 0  # of the rest
         self._opening: list[str] = []
         self._rest: list[str] = []
@@ -134,10 +138,11 @@ class _BoundarySearch:
 
     @property
     def lacks_a_header(self) -> bool:
-        return len(self._front) == PATIENCE and not _has_header(self._front)
+        return len(self._front) == PATIENCE and not _has_header(self._front, self._tools)
 
     def quotes(self) -> Quotes | None:
-        return None if self._front.startswith(_BOUNDARY) else self._quotes
+        is_past_boundary = self._front.startswith(_BOUNDARY) or _opens_with_a_call(self._front, self._tools)
+        return None if is_past_boundary else self._quotes
 
     def text(self, text: str) -> None:
         self._quotes.add(text)
@@ -145,7 +150,8 @@ class _BoundarySearch:
 
     def marker(self, marker: str) -> None:
         self._add(marker)
-        if marker == END and not self._rest:
+        may_begin_one = marker == END or (marker == CHANNEL and self._tools.offered)
+        if may_begin_one and not self._rest:
             self._opening.pop()  # the marker itself, which may begin a boundary
             self._extend_rest(marker)
 
@@ -162,14 +168,18 @@ class _BoundarySearch:
         return rest
 
     def _add(self, text: str) -> None:
-        front = self._front + text[:PATIENCE]
-        may_be_boundary = front.startswith(_BOUNDARY) or _BOUNDARY.startswith(front)
-        if self._rest and may_be_boundary:
+        if self._rest and self._may_be_boundary(self._front + text[:PATIENCE]):
             self._extend_rest(text)
             return
         if self._rest:
             self._opening.append(self.take_rest())
         self._opening.append(text)
+
+    def _may_be_boundary(self, front: str) -> bool:
+        if not front.startswith(CHANNEL):
+            return front.startswith(_BOUNDARY) or _BOUNDARY.startswith(front)
+        is_open = len(front) < PATIENCE and _OPEN_HEADER.fullmatch(front) is not None
+        return is_open or _opens_with_a_call(front, self._tools)
 
     def _extend_rest(self, text: str) -> None:
         self._rest.append(text)
@@ -182,9 +192,20 @@ def _without_terminator(text: str) -> str:
     return text[:at] if text[at:] in TERMINATORS else text
 
 
-def _has_header(rest: str) -> bool:
-    return rest.startswith(_BOUNDARY) and bool(_WHOLE_HEADER.match(rest, len(_BOUNDARY), PATIENCE))
+def _opens_with_a_call(rest: str, tools: Tools) -> bool:
+    header = _WHOLE_HEADER.match(rest, 0, PATIENCE)
+    if header is None:
+        return False
+    words = header[0].removesuffix(MESSAGE)
+    segments = list(zip(MARKER.findall(words), MARKER.split(words)[1:], strict=True))
+    return tools.declares(read_header(segments, tools, closed=True, after_call=False).recipient)
 
 
-def _is_raw(rest: str) -> bool:
-    return _has_header(rest) and not _TEXT_AFTER_THE_END.search(rest)
+def _has_header(rest: str, tools: Tools) -> bool:
+    if rest.startswith(_BOUNDARY):
+        return bool(_WHOLE_HEADER.match(rest, len(_BOUNDARY), PATIENCE))
+    return _opens_with_a_call(rest, tools)
+
+
+def _is_raw(rest: str, tools: Tools) -> bool:
+    return _has_header(rest, tools) and not _TEXT_AFTER_THE_END.search(rest)

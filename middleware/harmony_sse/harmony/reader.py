@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from .delta import Delta
@@ -62,6 +63,11 @@ class TurnReader:
     def is_raw(self) -> bool:
         """Whether the engine's text has proved to hold Harmony."""
         return bool(self._text.routers)
+
+    @property
+    def doubtful(self) -> re.Pattern[str] | None:
+        """What finds the text that would not flow, though it has no marker."""
+        return self._text.doubtful
 
     def flowing(self, delta: Delta) -> Flowing | None:
         """What more deltas like this one would become, if they had plain text."""

@@ -34,6 +34,13 @@ class Reserve:
         self.clear()
         return items
 
+    def drop_arguments(self) -> bool:
+        """Those that have just lost their recipient are never the answer. Returns whether there were any."""
+        has_some = not self._is_old and any(isinstance(item, str) for item in self.items)
+        if has_some:
+            self.clear()
+        return has_some
+
     def clear(self) -> None:
         self.items = []
         self._is_old = False

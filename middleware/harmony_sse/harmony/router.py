@@ -20,7 +20,7 @@ from .bodies import Arguments, Body, Closer, Labelled, Preamble, Sequel, Unlabel
 from .call import Call
 from .events import Answer, Flowing, HeldArguments, Reasoning
 from .header import Header, is_cut_word, opens_with_header
-from .markers import CHANNEL, CONSTRAIN, END, END_OF_TEXT, MESSAGE, PATIENCE, RETURN, START, TERMINATORS
+from .markers import CALL, CHANNEL, CONSTRAIN, END, END_OF_TEXT, MESSAGE, PATIENCE, RETURN, START, TERMINATORS
 from .open_header import OpenHeader
 from .quotes import Quotes
 from .turn import Turn
@@ -38,8 +38,8 @@ class Place(Enum):
 
 class Router:
     __slots__ = (
-        "_body", "_broken", "_header", "_is_first", "_may_answer", "_quotes", "_tail", "_waiting", "_watches_quotes",
-        "is_mid_message", "messages", "turn",
+        "_body", "_broken", "_has_call_marker", "_header", "_is_first", "_may_answer", "_quotes", "_tail", "_waiting",
+        "_watches_quotes", "is_mid_message", "messages", "turn",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, *, exact: bool = False, reasoning_field: bool = False) -> None:
@@ -53,6 +53,7 @@ class Router:
         self._header: OpenHeader | None = None
         self._broken: Header | None = None  # the last header, while no text has come of it
         self._waiting: Body | None = None
+        self._has_call_marker = False  # <|call|> has closed the body that waits
         self._body: Body
         self._quotes: Quotes | None
         self._tail: str  # the end of the body
@@ -64,6 +65,11 @@ class Router:
             return Place.HEADER
         is_between = isinstance(self._body, _Between) and not self._body.has_overflowed
         return Place.BETWEEN if is_between else Place.BODY
+
+    @property
+    def is_in_body(self) -> bool:
+        """Whether a message is being written, and not text that was invented after the turn."""
+        return self.place is Place.BODY and not self.turn.ended
 
     @property
     def flowing(self) -> Flowing | None:
@@ -278,7 +284,7 @@ class Router:
 
     def _begin_body(self, header: Header, closed: bool, has_arguments: bool) -> None:
         prose_is_arguments = has_arguments and header.prose == header.body
-        if header.prose and not self.turn.has_call and not prose_is_arguments:
+        if header.prose and not self.turn.takes_only_calls and not prose_is_arguments:
             self.turn.say_message(Reasoning, header.prose)
         if has_arguments:
             self._enter(self._addressed_body(header, closed))
@@ -287,7 +293,10 @@ class Router:
             self._enter(self._plain_body(header, closed))
 
     def _may_follow(self, *, is_call: bool) -> bool:
-        return not self.turn.has_call or (is_call and self.turn.takes_another_call)
+        turn = self.turn
+        if not turn.takes_only_calls:
+            return True
+        return is_call and (turn.takes_another_call or not turn.has_call)
 
     def _note_lost_call(self, header: Header, closed: bool) -> None:
         turn = self.turn
@@ -333,7 +342,7 @@ class Router:
 
     def _is_followed_by(self, text: str) -> bool:
         """Whether the waiting body must be settled before `text`, which stands after it, can be written."""
-        if isinstance(self._waiting, Arguments):
+        if isinstance(self._waiting, Arguments) or self._has_call_marker:
             return bool(text.strip())
         return isinstance(self._body, Unlabelled) and not self._body.fits(text)
 
@@ -368,6 +377,10 @@ class Router:
         if marker in (RETURN, END_OF_TEXT):
             self._settle(Sequel.NATURAL_END)
             self.turn.end()
+        elif marker == CALL and self._waiting:
+            self._has_call_marker = True
+        elif marker == CALL:
+            self.turn.note_call_marker()
 
     def _close(self, closer: Closer) -> None:
         """End the message, wherever in it the router is."""
@@ -387,7 +400,7 @@ class Router:
         self._leave_body()
 
     def _leave_body(self) -> None:
-        if self.place is Place.BODY and not self._body.is_empty:
+        if self.is_in_body and not self._body.is_empty:
             self.messages += 1
             self._broken = None
         self._go_between()
@@ -397,6 +410,9 @@ class Router:
         self._waiting = None
         if waiting:
             waiting.settle(sequel)
+        if self._has_call_marker:
+            self._has_call_marker = False
+            self.turn.note_call_marker()
 
 
 class _Between(Unlabelled):

@@ -18,7 +18,7 @@ _PARTIAL_CLOSE = Suffixes(_TAGS.values())
 _HEADERS = (*(f"assistant{channel}" for channel in CHANNELS), "assistant to=", "assistantto=", "commentary to=")
 _HEADER = re.compile("|".join(_HEADERS))
 _PARTIAL_HEADER = Suffixes(_HEADERS)
-_AFTER_CHANNEL = (" to=", " json{", "json{")
+_AFTER_CHANNEL = (" to=", " json{", "json{", " code{", "code{")
 _LOOKAHEAD = max(map(len, _AFTER_CHANNEL))
 _SURE_OPENINGS = (*(f"assistant{channel}" for channel in CHANNELS), "commentary to=")
 _OPENINGS = (*_TAGS, *_SURE_OPENINGS, "analysis", "final")
@@ -27,6 +27,7 @@ _FINAL = re.compile(r"final(?:\*\*|#{1,6} |\| |\d{1,30}(?:[.,]\d{1,30}){0,6}\s)"
 _FINAL_SO_FAR = re.compile(r"final(?:\*|#{1,6}|\||\d[\d.,]{0,220})")
 _OPENING_QUOTES = ('"', "'", "“", "‘")
 _BARE_CALL = re.compile(r"\s*(?:assistant\s*)?(?:(?:analysis|commentary)\s*)?to=(functions\.[^{<\n]+)\{")
+_LOST_CALL = re.compile(r"\s*assistant(?: ?(?:commentary|json|code))+ ?(?=\{)")
 
 
 def spelling_of(text: str, *, last: bool = True) -> Literal["stripped", "tags", "plain"] | None:
@@ -60,6 +61,14 @@ def opens_with_bare_call(text: str, tools: Tools) -> bool:
     """Whether the text opens with the header of a declared call, less every marker, and then its arguments."""
     found = _BARE_CALL.match(text, 0, PATIENCE)
     return found is not None and tools.declares(tools.clean(found[1]))
+
+
+def as_lost_call(text: str, tools: Tools) -> str | None:
+    """The text with its markers, where it opens with header words that name no tool, glued to a JSON object."""
+    found = _LOST_CALL.match(text, 0, PATIENCE)
+    if found is None or not tools.expects_calls:
+        return None
+    return f"{CHANNEL}commentary{MESSAGE}{text[found.end() :]}"
 
 
 class Stripped:

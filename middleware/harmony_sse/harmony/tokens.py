@@ -21,7 +21,7 @@ from .markers import (
     START,
     TERMINATOR_IDS,
 )
-from .router import Place, Router
+from .router import Router
 
 NEXT_MESSAGE = (ID_OF[END], ID_OF[START], ASSISTANT_ID)
 NO_TEXT = b"\xff"  # a byte that no text holds
@@ -118,7 +118,7 @@ class TokenReader:
 
     def resume_ids(self) -> list[int]:
         """A well-formed start of the turn, from which the model can go on."""
-        if self.router.place is Place.BODY:
+        if self.router.is_in_body:
             end = len(self._ids) - self._tokens_of_partial_character()
             return self._ids[:end].tolist()
         return [*self._closed_messages(), *self._next_header()]
@@ -126,7 +126,7 @@ class TokenReader:
     def rewind(self) -> None:
         """Go back to `resume_ids`, as a resume has begun there."""
         router = self.router
-        if router.place is Place.BODY:
+        if router.is_in_body:
             self._drop_partial_character()
             return
         header = self._next_header()

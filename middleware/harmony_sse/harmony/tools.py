@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from .markers import HEADER_WORDS, MARKER, PATIENCE
+from .markers import CHANNELS, HEADER_WORDS, MARKER, OTHER_ROLES, PATIENCE
 
 NAMESPACE = re.compile(r"(?:functions[./])+")
-_NOT_RECIPIENTS = ("", "assistant", "user", "all")
+_NOT_RECIPIENTS = ("", "assistant", *OTHER_ROLES, *CHANNELS, "all", "functions")
 _GLUED_WORDS = ("user", *HEADER_WORDS)
 _CLOSERS = re.compile(rf"[\s\]}}]*+(?:(?:{MARKER.pattern}).*)?", re.DOTALL)
 # Only the extent of a value matters here, so numbers are not converted.
@@ -31,6 +31,11 @@ class Tools(NamedTuple):
     recovers_bad_calls: bool = False  # an undeclared name, or invalid JSON, fails the turn
     bare_text: frozenset[str] = frozenset()  # those whose arguments need be no JSON
 
+    @property
+    def expects_calls(self) -> bool:
+        """Whether a JSON object is more likely a call's arguments than an answer."""
+        return self.offered and not self.json_answer
+
     def declares(self, name: str | None) -> bool:
         """Whether the model may call a tool of that name."""
         return self.offered and name in self.names
@@ -39,6 +44,10 @@ class Tools(NamedTuple):
         """The name that a client should see, or None where `recipient` names no tool."""
         name = self._name_in(recipient)
         return self.respelled.get(name, name) if name else None
+
+    def means_final(self, recipient: str) -> bool:
+        """Whether `recipient` is the channel `final`, and no tool."""
+        return self.clean(recipient) is None and _first_word(recipient) == "final"
 
     def is_bad(self, name: str, arguments: str) -> bool:
         """Whether a strict client would die of the call."""
@@ -57,9 +66,10 @@ class Tools(NamedTuple):
         name = recipient.partition("<|")[0].strip()
         if namespace := NAMESPACE.match(name):
             name = name[namespace.end() :]
-        elif name in _NOT_RECIPIENTS and name not in self.names:
-            return None
-        return self._declared_stem(name[:PATIENCE]) or name or None
+        declared = self._declared_stem(name[:PATIENCE])
+        if declared or namespace:
+            return declared or name or None
+        return None if _first_word(name) in _NOT_RECIPIENTS else name
 
     def _declared_stem(self, name: str) -> str | None:
         """The declared name that is left once header words are taken off the end."""
@@ -74,6 +84,14 @@ class Tools(NamedTuple):
 def _identifier(name: str) -> str:
     word = re.sub(r"[^\w$]", "", re.sub(r"[ .-]", "_", name))
     return f"_{word}" if word[:1].isdigit() else word or "unnamed"
+
+
+def _first_word(recipient: str) -> str:
+    """What is left once the header words that are glued to it are taken off."""
+    name = recipient[:PATIENCE].partition("<|")[0].strip()
+    while (stem := _without_last_word(name).rstrip()) not in (name, ""):
+        name = stem
+    return name
 
 
 def _without_last_word(name: str) -> str:

@@ -3,7 +3,7 @@
 A turn moves through three phases:
 
     OPEN      text goes out
-    CALLING   a call has begun, and only another call may follow
+    CALLING   a call has begun or <|call|> has come, and only another call may follow
     ENDED     whatever comes now was invented, and is dropped
 
 A call that proves to be none leads back from CALLING to OPEN. A recovery reopens a turn that has ended.
@@ -105,6 +105,11 @@ class Turn:
     def has_call(self) -> bool:
         """Whether a call has gone out, was cut, or is being written."""
         return bool(self.names or self._open_calls) or Fault.CUT in self.faults
+
+    @property
+    def takes_only_calls(self) -> bool:
+        """Whether anything else that begins now was invented."""
+        return self.has_call or self.phase is Phase.CALLING
 
     @property
     def takes_another_call(self) -> bool:
@@ -330,12 +335,25 @@ class Turn:
             self._say_reserve()
             self._write_reasoning(call.arguments)
 
+    def answer_with(self, call: Call) -> None:
+        """The engine has taken `to=final` for a call."""
+        self.forget_call(call)
+        self.repairs.add(Repair.MALFORMED_HEADER)
+        self.say_message(Answer, call.arguments)
+
     def forget_call(self, call: Call) -> None:
         """It is no longer being written."""
         if call in self._open_calls:
             self._open_calls.remove(call)
         if not self.ended:
             self.go_on()
+
+    def note_call_marker(self) -> None:
+        """`<|call|>` has closed the latest message, and that has been placed. The model meant it for a call."""
+        if self._reserve.drop_arguments():
+            self.lose_call()
+        if not self.ended:
+            self.phase = Phase.CALLING
 
     def lose_call(self) -> None:
         """A header began a call, and none came of it."""

@@ -81,13 +81,13 @@ class Choice:
         earlier = self.finish
         if earlier:
             reason = worse_reason(earlier.reason, finish.reason)
-            finish = Finish(finish.choice, reason, earlier.is_odd or finish.is_odd, finish.budget, earlier.stop_string)
+            finish = replace(earlier, reason=reason, is_odd=earlier.is_odd or finish.is_odd, budget=finish.budget)
         self.finish = finish
 
     def conclude(self, stop: StopSigns) -> Ending:
         """`stop` has what is known of the whole generation."""
         if self.finish:
-            stop = replace(stop, reason=self.finish.reason, odd_stop=self.finish.is_odd)
+            stop = replace(stop, reason=self.finish.reason, odd_stop=self.finish.is_odd, token=self.finish.stop_token)
         ending = (
             Ending("length", recoverable=True) if self._is_interrupted else conclude(self.reader, stop, self._on_empty)
         )

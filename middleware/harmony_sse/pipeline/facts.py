@@ -86,6 +86,8 @@ class Finish(Struct, frozen=True):
     is_odd: bool = False  # there is a sign that the model was stopped
     budget: int | None = None  # tokens, where the upstream says what it allowed
     stop_string: str | None = None
+    stop_token: int | None = None
+    names_its_stop: bool = False  # it would have named a stop string or token of the client's
 
 
 class OtherOutput(Struct, frozen=True):

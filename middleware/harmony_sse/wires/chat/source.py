@@ -129,9 +129,7 @@ class ChatSource(Source):
             return [chunk]
         found: list[Fact] = []
         if chunk.finish:
-            is_odd = chunk.fields.get("stop_reason", TERMINATOR_IDS[0]) not in TERMINATOR_IDS
-            named = (as_text(chunk.fields.get(key)) for key in engines.STOP_STRING_FIELDS)
-            found.append(facts.Finish(chunk.choice, chunk.finish, is_odd, stop_string=next(filter(None, named), None)))
+            found.append(_finish_of(chunk, chunk.finish))
         if chunk.finish == "content_filter" or chunk.message.get("refusal"):
             found.append(facts.Withheld(chunk.choice))
         found.append(chunk)
@@ -177,6 +175,18 @@ class ChatPeeker:
         self._has_role |= "role" in chunk.message
         text = chunk.delta.reasoning or chunk.delta.content
         return None if not text and (chunk.delta.calls or chunk.finish) else text
+
+
+def _finish_of(chunk: Chunk, reason: str) -> facts.Finish:
+    named = [chunk.fields[key] for key in engines.STOP_STRING_FIELDS if key in chunk.fields]
+    return facts.Finish(
+        chunk.choice,
+        reason,
+        is_odd=chunk.fields.get("stop_reason", TERMINATOR_IDS[0]) not in TERMINATOR_IDS,
+        stop_string=next(filter(None, map(as_text, named)), None),
+        stop_token=next(filter(None, map(as_count, named)), None),
+        names_its_stop=bool(named),
+    )
 
 
 def _was_cut_off(message: Chunk) -> bool:
