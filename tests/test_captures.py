@@ -73,8 +73,9 @@ def test_each_kind_of_fault(name, turn, repair):
 
 
 @pytest.mark.parametrize("name", ["vllm-0.33.0/chat_dup_to_stream", "dynamo-1.6.1/parsed.missing-start.whole"])
-def test_an_empty_turn_that_nothing_mends_stays_as_it_came(name):
-    assert captures.replay(CHAT[name]).body == CHAT[name]["response"].encode()
+def test_an_empty_turn_that_nothing_mends_is_an_error_or_stays_as_it_came(name):
+    assert "no answer and no tool call" in captures.replay(CHAT[name]).error
+    assert captures.replay(CHAT[name], on_empty="pass").body == CHAT[name]["response"].encode()
 
 
 @pytest.mark.parametrize("form", ["stream", "whole"])

@@ -52,7 +52,7 @@ class Settings:
     resume: bool = setting(True, "Continue a failed turn through /v1/completions.")
     retries: int = setting(1, "Resumes and retries allowed for one request.")
     retry_budget: float = setting(0.2, "Their share of the last minute's requests.")
-    on_empty: str = setting("pass", "What becomes of a chat turn that stays empty.", ("pass", "error"))
+    on_empty: str = setting("error", "What becomes of a chat turn that stays empty.", ("pass", "error"))
     tool_calls: str = setting("whole", "Send calls whole, or as they come.", ("whole", "stream"))
     reasoning_field: str = setting("auto", "The field for reasoning.", ("auto", *REASONING_FIELDS))
     keepalive: float = setting(3.0, "Seconds between signs of life in a silent stream; 0 for none.")

@@ -50,7 +50,7 @@ def test_a_call_goes_out_in_one_delta_with_its_unknown_fields():
 
 def test_a_call_to_the_assistant_is_no_call():
     result = run(stream(call_delta("Hmm", "assistant<|channel|>analysis"), finish="tool_calls"), request=TOOLS)
-    assert result.brief == ("Hmm", "", [], "stop")
+    assert result.brief == ("Hmm", "", [], "error")
 
 
 @pytest.mark.parametrize("deltas", [[HALF, call_delta("1}"), call_delta("]")], [CALL, '{"a":', "1}", "]<|call|>"]])
@@ -102,7 +102,7 @@ def test_text_after_a_streamed_call_is_dropped_but_an_unstreamed_message_has_no_
 
 
 def test_tool_choice_none_offers_no_tools():
-    assert run(stream(CALL, "{}"), request=TOOLS | {"tool_choice": "none"}).brief == ("{}", "", [], "stop")
+    assert run(stream(CALL, "{}"), request=TOOLS | {"tool_choice": "none"}).brief == ("{}", "", [], "error")
 
 
 @pytest.mark.parametrize("mode", ["whole", "stream"])

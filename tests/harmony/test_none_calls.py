@@ -57,7 +57,7 @@ def test_so_does_one_that_the_engine_parsed_under_the_tap():
 def test_one_that_was_cut_or_spans_two_messages_never_does():
     assert run(stream(call_delta('{"a":', "ask"), finish="length")).brief == ('{"a":', "", [], "length")
     spanning = call_delta("We wait.", "other<|end|><|start|>assistant<|channel|>analysis")
-    assert run(stream(spanning, finish="tool_calls"), request=TOOLS).brief == ("We wait.", "", [], "stop")
+    assert run(stream(spanning, finish="tool_calls"), request=TOOLS).brief == ("We wait.", "", [], "error")
 
 
 @pytest.mark.parametrize(

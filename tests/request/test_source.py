@@ -172,7 +172,7 @@ def test_falling_back_is_said_once_and_a_route_that_keeps_failing_is_left_alone(
 def test_the_chat_turn_has_its_own_usage_and_ending():
     failure = [error_event("no"), DONE]
     assert Server(failure, stream("Hi", used=usage(5, 7)), owner="sglang").ask().events[-1]["usage"] == usage(5, 7)
-    assert Server(failure, LOST, owner="sglang", retries=0).ask().brief == ("Think.", "", [], "stop")
+    assert Server(failure, LOST, owner="sglang", retries=0).ask().brief == ("Think.", "", [], "error")
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ class _Doctor:
     def __init__(self, upstream: Upstream, model: str | None, settings: Settings) -> None:
         self._upstream = upstream
         self._model = model
-        self._settings = replace(settings, mode="repair", metrics=False, memory="off")
+        self._settings = replace(settings, mode="repair", metrics=False, memory="off", on_empty="pass")
         self._engine: Engine = GENERIC
         self._has_library = False
         self._console = Console(soft_wrap=True)

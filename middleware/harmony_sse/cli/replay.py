@@ -27,7 +27,7 @@ from .seen import Seen, assemble
 from .show_recording import show_recording
 from .vocabulary import NoVocabulary, local_library
 
-_SETTINGS = Settings(engine="generic", retries=0, metrics=False)
+_SETTINGS = Settings(engine="generic", retries=0, on_empty="pass", metrics=False)
 _MAX_REPAIRED_BYTES = 1 << 32
 
 

@@ -76,10 +76,12 @@ class Body:
 class Labelled(Body):
     """Reasoning or an answer. Its header says so, and it goes out as it comes."""
 
-    __slots__ = ("_kind",)
+    __slots__ = ("_kind", "_may_be_empty")
 
-    def __init__(self, turn: Turn, kind: Text) -> None:
+    def __init__(self, turn: Turn, kind: Text, *, may_be_empty: bool = False) -> None:
+        """`may_be_empty`: the model wrote a well-formed `final` header, so no text is an answer too."""
         super().__init__(turn)
+        self._may_be_empty = may_be_empty
         self._kind = kind
         turn.begin_text(kind)
 
@@ -98,6 +100,8 @@ class Labelled(Body):
     def close(self, closer: Closer) -> bool:
         if self._kind is Answer and not self.is_empty and closer is not Closer.NOTHING:
             self._turn.seal()
+        elif self.is_empty and self._may_be_empty:
+            self._turn.note_empty_answer()
         return False
 
 

@@ -32,8 +32,8 @@ class OnEmpty(Enum):
     """What becomes of a turn that has no answer and no call, and that nothing recovers."""
 
     PASS = auto()
-    ERROR = auto()
-    NEVER_COMPLETE = auto()  # `length` where the budget is spent, and otherwise an error
+    ERROR = auto()  # unless the model wrote an empty answer
+    NEVER_COMPLETE = auto()  # an error even then
 
 
 class StopSigns(Struct, frozen=True):
@@ -45,7 +45,8 @@ class StopSigns(Struct, frozen=True):
     out_of_tokens: bool = False
     odd_stop: bool = False  # it named a stop token that is no terminator
     token: int | None = None  # the stop token, where it named one
-    stop_strings: bool = False  # the request has some
+    has_own_stops: bool = False  # the engine was sent stop strings or stop tokens of the client's
+    is_own_stop: bool | None = None  # it stopped on one of them; None where it does not say
     is_recovery: bool = False
     has_other_choices: bool = False
     cut_may_be_parse_error: bool = False  # the upstream may have no other way to report one
@@ -65,7 +66,7 @@ class StopSigns(Struct, frozen=True):
         """Whether there is any sign that the model was stopped, and did not stop."""
         if self.failure or self.reason not in _NATURAL:
             return True
-        return self.odd_stop or self.out_of_tokens or self.stop_strings
+        return self.odd_stop or self.out_of_tokens or self.has_own_stops
 
 
 def worse_reason(first: str | None, second: str) -> str:
@@ -102,7 +103,7 @@ def conclude(reader: TurnReader, stop: StopSigns, on_empty: OnEmpty = OnEmpty.PA
     if ending.failure:
         return _reconsidered(ending, ending.failure, stop)
     is_empty = ending.recoverable and not reader.turn.has_reserve
-    if is_empty and stop.out_of_tokens and on_empty is OnEmpty.NEVER_COMPLETE:
+    if is_empty and stop.out_of_tokens and on_empty is not OnEmpty.PASS:
         return Ending("length")
     return ending
 
@@ -117,7 +118,8 @@ def give_up(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty.PASS
             return Ending(failure=BAD_CALL)
         return Ending("tool_calls" if turn.names else "stop", is_fallback=True)
     is_empty = ending.recoverable and not ending.failure and ending.reason != "length"
-    return Ending(failure=EMPTY) if is_empty and on_empty is not OnEmpty.PASS else ending
+    may_be_empty = on_empty is OnEmpty.PASS or (on_empty is OnEmpty.ERROR and turn.has_empty_answer)
+    return Ending(failure=EMPTY) if is_empty and not may_be_empty else ending
 
 
 def of_all_choices(endings: list[Ending], *, are_missing: bool = False) -> Ending:
@@ -198,8 +200,8 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
         return Ending("length")
     if Fault.LOST in turn.faults and not turn.has_reserve:
         return Ending("length") if stop.out_of_tokens else Ending(failure=LOST_CALL, recoverable=True)
-    if stop.stop_strings and not turn.has_reserve:
-        return Ending("stop", is_fallback=True)  # one of them may have ended the reasoning, and would again
+    if stop.has_own_stops and stop.is_own_stop is not False and not turn.has_reserve:
+        return Ending("stop", is_fallback=not stop.is_own_stop)  # it has ended the reasoning, and would again
     return Ending(recoverable=True)
 
 

@@ -86,6 +86,8 @@ class TurnReader:
     def begin_in_answer(self, header: Sequence[int]) -> None:
         """The prompt of this raw generation ends in a `final` header, whose ids these are."""
         self._read(Delta(content=f"{CHANNEL}final{MESSAGE}", ids=header))
+        for router in self._routers():
+            router.note_forced_header()
 
     def read(self, delta: Delta, count: int = 1) -> None:
         """`count`: how many of the engine's deltas this one stands for."""

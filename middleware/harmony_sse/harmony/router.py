@@ -161,6 +161,11 @@ class Router:
         self._close(Closer.NOTHING)
         self._settle(Sequel.NATURAL_END if natural else Sequel.CUT)
 
+    def note_forced_header(self) -> None:
+        """The header that was just read stood in a resume's prompt, so the model has not chosen an empty answer."""
+        if self._body.is_empty and isinstance(self._body, Labelled):
+            self._enter(Labelled(self.turn, Answer))
+
     def drop_header(self) -> None:
         """Forget the unfinished header, which is about to be written again."""
         self._broken = self.broken_header
@@ -316,7 +321,7 @@ class Router:
     def _plain_body(self, header: Header, closed: bool) -> Body:
         turn = self.turn
         if header.channel == "final":
-            return Labelled(turn, Answer)
+            return Labelled(turn, Answer, may_be_empty=closed and not header.irregular)
         if header.channel == "analysis" or not closed:
             return Labelled(turn, Reasoning)
         on_commentary = header.channel == "commentary"

@@ -139,6 +139,7 @@ class TokenReader:
         router.text("assistant")
         if header:
             self.feed(header)
+            router.note_forced_header()
 
     def _start_of_last(self, size: int) -> int:
         """Where the last `size` bytes of text begin, or a little before. A header stands for one newline."""

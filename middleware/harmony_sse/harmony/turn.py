@@ -59,8 +59,8 @@ class Fault(Enum):
 class Turn:
     __slots__ = (
         "_answer", "_answer_joint", "_begun", "_call_ids", "_events", "_in_preamble", "_joining", "_open_calls",
-        "_overrun", "_reserve", "_sealed", "_written", "answer_size", "faults", "has_reasoning", "is_stopped", "names",
-        "phase", "raw_calls", "repairs", "settings", "tools", "transcript",
+        "_overrun", "_reserve", "_sealed", "_written", "answer_size", "faults", "has_empty_answer", "has_reasoning",
+        "is_stopped", "names", "phase", "raw_calls", "repairs", "settings", "tools", "transcript",
     )  # fmt: skip
 
     def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair], *, keeps_text: bool = False) -> None:
@@ -74,6 +74,7 @@ class Turn:
         self._overrun = 0  # characters that were dropped
 
         self.has_reasoning = False
+        self.has_empty_answer = False  # the model wrote a well-formed `final` message with nothing in it
         self.answer_size = 0
         self.transcript = Transcript(settings.max_resume_bytes) if keeps_text else None
         self._answer = _Answer.NONE
@@ -220,6 +221,9 @@ class Turn:
         """What follows goes into an item of its own, so no newline joins it to what came before."""
         self._written = ()
         self._joining = ()
+
+    def note_empty_answer(self) -> None:
+        self.has_empty_answer = True
 
     def note_other_output(self, *, is_answer: bool = True) -> None:
         """Something that is no text and no call has gone out, such as a refusal or a built-in tool's work."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ..harmony.delta import Delta
-from ..harmony.ending import Ending, StopSigns, conclude, give_up, worse_reason
+from ..harmony.ending import Ending, OnEmpty, StopSigns, conclude, give_up, worse_reason
 from ..harmony.events import Answer, Event, Reasoning
 from ..harmony.reader import TurnReader
 from ..harmony.turn import Turn
@@ -123,10 +123,10 @@ class Choice:
                 self.turn.take_back_answer(self.filters.give_back())
         return events + self._take(None)
 
-    def close(self, ending: Ending) -> tuple[list[Event], Ending]:
+    def close(self, ending: Ending, on_empty: OnEmpty) -> tuple[list[Event], Ending]:
         """No other generation follows. Returns the last events, and how the turn ends for the client."""
         self.is_closed = True
-        ending = give_up(self.reader, ending, self._on_empty)
+        ending = give_up(self.reader, ending, on_empty)
         events = self._take_all()
         if self.filters is None:
             return events, ending

@@ -89,6 +89,10 @@ class Finish(Struct, frozen=True):
     stop_token: int | None = None
     names_its_stop: bool = False  # it would have named a stop string or token of the client's
 
+    def is_own_stop(self, stop_tokens: frozenset[int]) -> bool | None:
+        """Whether it stopped on one of the client's stop strings or tokens. None where it does not say."""
+        return (self.stop_string is not None or self.stop_token in stop_tokens) if self.names_its_stop else None
+
 
 class OtherOutput(Struct, frozen=True):
     """Something that is no text and no function call, such as a refusal or a built-in tool's work."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..base.errors import STALLED, Failure, LimitExceeded, Refusal
-from ..harmony.ending import Ending, StopSigns, of_all_choices
+from ..harmony.ending import Ending, OnEmpty, StopSigns, of_all_choices
 from ..repairs import Repair
 from ..request.upstream_request import Progress, UpstreamRequest
 from . import facts
@@ -183,8 +183,11 @@ class Reply:
         self._has_ended = True
         has_one_ending = ending.failure is not None or len(self._choices) == 1
         choices = {index: choice for index, choice in self._choices.items() if not choice.is_closed}
+        # One choice that is empty must not cost the client the others.
+        has_a_good_one = any(choice.ending and choice.ending.good for choice in self._choices.values())
+        on_empty = OnEmpty.PASS if has_a_good_one else self.parts.on_empty
         lasts = {
-            index: choice.close(ending if has_one_ending else choice.ending or ending)
+            index: choice.close(ending if has_one_ending else choice.ending or ending, on_empty)
             for index, choice in (choices or {0: self._choice(0)}).items()
         }
         final = of_all_choices([own for _, own in lasts.values()])
@@ -306,7 +309,7 @@ class Reply:
         if not choice.turn.answered:
             return b""
         ending = self._judge(choice)
-        return b"" if ending.failure else self._sink.end_choice(index, *choice.close(ending))
+        return b"" if ending.failure else self._sink.end_choice(index, *choice.close(ending, OnEmpty.PASS))
 
     def _cancel_if_only_invented_text_is_left(self) -> None:
         options = self.setup.options
@@ -321,14 +324,17 @@ class Reply:
             return choice.ending
         setup = self.setup
         generation = self._generation
+        options = setup.options
+        was_sent_strings = options.has_stop_strings and not generation.request.withholds_stop_strings
         ending = choice.conclude(
             StopSigns(
                 done=generation.phase is Phase.COMPLETE,
                 error=generation.failure,
-                out_of_tokens=self.generated >= self._budget(choice) * setup.options.choices,
-                stop_strings=setup.options.has_stop_strings and not generation.request.withholds_stop_strings,
+                out_of_tokens=self.generated >= self._budget(choice) * options.choices,
+                has_own_stops=was_sent_strings or bool(options.stop_tokens),
+                is_own_stop=choice.finish.is_own_stop(options.stop_tokens) if choice.finish else None,
                 is_recovery=generation.request.step is not None,
-                has_other_choices=setup.options.choices > 1,
+                has_other_choices=options.choices > 1,
                 cut_may_be_parse_error=generation.source.may_cut_a_failed_turn,
             )
         )

@@ -15,6 +15,7 @@ class Options(Struct, frozen=True):
     choices: int = 1
     budget: int | None = None  # tokens
     has_stop_strings: bool = False
+    stop_tokens: frozenset[int] = frozenset()  # the client's own, besides those that end any turn
     stop_strings: tuple[str, ...] = ()  # where they are applied here, and not by the engine
     includes_stop_string: bool = False
     reasoning_cap: int | None = None  # tokens

@@ -5,12 +5,13 @@ from __future__ import annotations
 from ... import engines
 from ...base.codec import Json, as_object, as_requested_count
 from ...engines import Engine
-from ...harmony.markers import MARKER
+from ...harmony.markers import CALL, END_OF_TEXT, ID_OF, MARKER, RETURN
 
 # Past these the engine gets them, as to look for them here would be slow.
 _MAX_STOP_STRINGS = 32
 _MAX_STOP_CHARS = 256
 _KEEP_THE_MATCH = ("include_stop_str_in_output", "no_stop_trim")  # vLLM's, and SGLang's
+_ENDS_OF_A_TURN = (ID_OF[RETURN], ID_OF[CALL], ID_OF[END_OF_TEXT])
 _CAP_FIELD = "thinking_token_budget"
 _CAP_INSIDE = {"reasoning": "max_tokens", "thinking": "budget_tokens"}
 
@@ -22,6 +23,12 @@ def stop_strings_in(request: Json) -> tuple[str, ...]:
     if not isinstance(strings, list) or len(strings) > _MAX_STOP_STRINGS:
         return ()
     return tuple(strings) if all(map(_can_be_applied, strings)) else ()
+
+
+def stop_tokens_in(request: Json) -> frozenset[int]:
+    tokens = request.get("stop_token_ids")
+    listed = map(as_requested_count, tokens) if isinstance(tokens, list) else ()
+    return frozenset(token for token in listed if token is not None and token not in _ENDS_OF_A_TURN)
 
 
 def includes_stop_string(request: Json) -> bool:

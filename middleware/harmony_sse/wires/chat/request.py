@@ -35,6 +35,7 @@ class ChatRequest(openai_fields.OpenAIRequest):
             reasoning_cap=finishing.reasoning_cap_in(request),
             choices=as_requested_count(request.get("n")) or 1,
             has_stop_strings=bool(request.get("stop") or request.get("stop_regex")),
+            stop_tokens=finishing.stop_tokens_in(request),
             wants_usage=bool(as_object(request.get("stream_options")).get("include_usage")),
             may_be_tapped=_ids_would_match_the_text(request, is_stopped_here=bool(stop_strings)),
             fits_completions=not needs_the_chat_route and completions.can_honour(request),
