@@ -71,7 +71,7 @@ class Settings:
     max_memory_bytes: int = _limit(256 * MIB, "Limit on all the entries of a local memory.")
     max_entry_bytes: int = _limit(4 * MIB, "Limit on one entry of the memory.")
     on_bad_call: str = setting("pass", "What becomes of an invented tool, or of invalid JSON.", ("pass", "recover"))
-    loop_chars: int = setting(2000, "Reasoning that repeats itself for this long has failed; 0 for never.")
+    loop_chars: int = setting(32_768, "Reasoning that repeats itself for this long has failed; 0 for never.")
     max_reasoning_tokens: int = setting(0, "Reasoning is closed after this many tokens; 0 for never.")
     answer_reserve: int = setting(0, "Tokens of a request's budget that are kept for its answer.")
     paths: Sequence[str] = setting((), "Other paths that take chat requests; * and ? are wildcards.")

@@ -27,7 +27,7 @@ class TestFinishing:
             assert "loop,resumed" in front.log or "resumed,loop" in front.log
         assert (turn["content"], turn["finish_reason"]) == ("Nobody.", "stop")
         generated = rig.printed("abort")[-1]["tokens"]
-        threshold = len(tokens(f"{ANALYSIS}Who?{LOOP[:2000]}"))
+        threshold = len(tokens(f"{ANALYSIS}Who?{LOOP[:32_768]}"))
         print(f"\nSCORE {rig.engine}: a loop was cancelled {generated - threshold} tokens past its threshold")
         assert generated - threshold < 1000
 

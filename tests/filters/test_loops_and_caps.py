@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from harmony_sse.exchange import budget
 from harmony_sse.filters import loops
-from tests.support import messages, responses
-from tests.support.harness import FINAL, Body, encoding, message, run, stream, tokens, tools
+from tests.support import harness, messages, responses
+from tests.support.harness import FINAL, Body, encoding, message, stream, tokens, tools
 from tests.support.responses import assemble_response, message_item, reasoning_item, response_stream
 from tests.support.tapped import START, completion, in_step, resumed_from, said
 
@@ -15,7 +15,12 @@ ANALYSIS = "<|channel|>analysis<|message|>"
 CLOSED = f"<|end|>{FINAL}"
 PASSAGE = " Wait, check the rota again."
 ANSWER = completion("Nobody.<|return|>")
+SHORT = {"loop_chars": 2000}  # it keeps these tests quick
 BOTH_FORMS = pytest.mark.parametrize("streamed", [True, False])
+
+
+def run(*scripts, **options):
+    return harness.run(*scripts, **SHORT | options)
 
 
 def words(text):
@@ -80,6 +85,27 @@ def test_what_is_a_loop(text, is_a_loop):
     assert run(script, stream("Second.")).brief[1] == ("Second." if is_a_loop else "First.")
 
 
+@pytest.mark.parametrize(
+    ("text", "is_a_loop"),
+    [
+        (str([[0] * 30] * 30), False),
+        (str([0.0] * 1536), False),
+        ("I will not talk in class.\n" * 100, False),
+        (PASSAGE * 1300, True),
+    ],
+    ids=["grid", "vector", "lines", "loop"],
+)
+def test_by_default_reasoning_may_write_out_what_repeats(text, is_a_loop):
+    script = stream(*({"reasoning": text[at : at + 7]} for at in range(0, len(text), 7)), "First.")
+    assert harness.run(script, stream("Second.")).brief[1] == ("Second." if is_a_loop else "First.")
+
+
+@pytest.mark.parametrize(("budget", "answer"), [(1024, "First."), (4096, "Second.")])
+def test_it_is_cancelled_for_a_retry_only_while_more_is_left_than_was_spent(budget, answer):
+    script = stream(*[{"reasoning": "0, 0"}] * 800, "First.")
+    assert run(script, stream("Second."), request={"max_tokens": budget}).brief[1] == answer
+
+
 def test_the_last_generation_that_is_allowed_runs_on():
     script = reasoning(LOOP)
     result = run(script, script, script, retries=2)
@@ -112,9 +138,9 @@ def test_a_response_that_is_not_streamed_is_not_judged():
 
 
 def test_the_other_formats_and_excluded_reasoning():
-    assert messages.brief(messages.ask(reasoning(LOOP), stream("Hi"), request={"max_tokens": 9000}))[1] == "Hi"
+    assert messages.brief(messages.ask(reasoning(LOOP), stream("Hi"), request={"max_tokens": 9000}, **SHORT))[1] == "Hi"
     scripts = response_stream(reasoning_item(*words(LOOP)), status="incomplete"), response_stream(message_item("Hi"))
-    assert assemble_response(responses.ask(*scripts))[1:] == ("Hi", [], "completed")
+    assert assemble_response(responses.ask(*scripts, **SHORT))[1:] == ("Hi", [], "completed")
     assert run(reasoning(LOOP), stream("Hi"), request={"include_reasoning": False}).brief == ("", "Hi", [], "stop")
 
 

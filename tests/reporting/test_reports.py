@@ -48,7 +48,7 @@ def reported(*scripts, **options):
         ([LOST, HI], {}, "repaired", "empty_turn"),
         ([[*stream(finish=None), *FAIL], HI], {}, "repaired", "parse_error"),
         ([[*stream(f"{FINAL}Hi<|end|>", finish=None), *FAIL]], {}, "repaired", "parse_error"),
-        ([stream({"reasoning": "ab" * 2000}), HI], {}, "repaired", "loop"),
+        ([stream({"reasoning": "ab" * 20_000}), HI], {}, "repaired", "loop"),
         ([LOST], {}, "empty", "empty_turn"),
         ([LOST], {"mode": "observe"}, "empty", "empty_turn"),
         ([HI], {"request": TOOLS | {"tool_choice": "required"}}, "empty", "no_call"),

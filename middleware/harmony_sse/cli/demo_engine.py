@@ -73,7 +73,7 @@ SCENES = {
     ),
     "loop": Scene(
         "Reasoning that loops until the budget is spent",
-        (Turn("Twelve twelves. " + "Wait, let me check that. " * 400, finish="length"), Turn(content="It is 144.")),
+        (Turn("Twelve twelves. " + "Wait, let me check that. " * 1600, finish="length"), Turn(content="It is 144.")),
     ),
     "healthy": Scene("A healthy stream, unchanged", (Turn("Twelve twelves.", "It is 144."),)),
 }

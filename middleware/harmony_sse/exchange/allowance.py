@@ -32,7 +32,7 @@ class Allowance:
     def reserve(self, demand: Demand, progress: Progress) -> bool:
         """Whether a generation may be cancelled, as another is sure to be allowed."""
         if not demand.is_free:
-            return bool(self.steps(progress)) and self.pay()
+            return any(self._is_worth_a_cancel(step, progress) for step in self.steps(progress)) and self.pay()
         if "resume" in self._possible(progress):
             self.free_step = "resume"
         return self.free_step is not None
@@ -62,6 +62,11 @@ class Allowance:
             self._is_paid_for = True
         elif step == "retry":
             self._generations_left = 0  # neither route gives a turn
+
+    def _is_worth_a_cancel(self, step: RecoveryStep, progress: Progress) -> bool:
+        """A retry begins anew, so with less left than was spent it would not even get this far."""
+        budget = self._plan.options.budget
+        return step == "resume" or budget is None or budget - progress.spent > progress.spent
 
     def _possible(self, progress: Progress) -> list[RecoveryStep]:
         return [step for step in self._plan.steps(self.first, progress) if step not in self._turned_away]

@@ -47,7 +47,8 @@ class Loops(Filter):
         self._batch = ""
         self.demand = None
         if period := _period(text, self._least_chars):
-            kept = text[: _start_of_run(text, period) + period].rstrip("\n")  # a newline may stand for a header
+            start = _start_of_run(text, period, len(text) - max(self._least_chars, period))
+            kept = text[: start + period].rstrip("\n")  # a newline may stand for a header
             repeats = text[len(kept) :]
             self.demand = Demand(Repair.LOOP, repeats=len(repeats.encode(errors="replace")))
 
@@ -70,8 +71,8 @@ def _period(text: str, least_chars: int) -> int:
     return 0
 
 
-def _start_of_run(text: str, period: int) -> int:
-    start = len(text) - period
+def _start_of_run(text: str, period: int, start: int) -> int:
+    """From `start` on, the text is known to repeat."""
     while start and text[start - 1] == text[start - 1 + period]:
         start -= 1
     return start
