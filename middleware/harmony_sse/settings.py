@@ -55,7 +55,7 @@ class Settings:
     on_empty: str = setting("error", "What becomes of a chat turn that stays empty.", ("pass", "error"))
     tool_calls: str = setting("whole", "Send calls whole, or as they come.", ("whole", "stream"))
     reasoning_field: str = setting("auto", "The field for reasoning.", ("auto", *REASONING_FIELDS))
-    keepalive: float = setting(3.0, "Seconds between signs of life in a silent stream; 0 for none.")
+    keepalive: float = setting(3.0, "Seconds between signs of life while text is held; 0 for none.")
     metrics: bool = setting(True, "Count in prometheus-client, where it is installed.")
     max_body_bytes: int = _limit(64 * MIB, "Limit on a request, and on an unstreamed response.")
     max_event_bytes: int = _limit(16 * MIB, "Limit on one SSE event.")

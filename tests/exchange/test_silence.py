@@ -13,16 +13,19 @@ from tests.support.harness import (
     THINK,
     Result,
     Upstream,
+    call_delta,
     chunk,
     post,
     request_with,
     run,
     stream,
+    tools,
 )
 from tests.support.tapped import completion, tapped
 
 BACKENDS = pytest.mark.parametrize("backend", ["asyncio", "trio"])
 HI = stream("Hi", " a", " b", " c")
+PATIENT = {"keepalive": 0.02, "stall_timeout": 50}
 
 
 def silent_at(position, path=CHAT, fields=None, backend="asyncio"):
@@ -34,7 +37,7 @@ def silent_at(position, path=CHAT, fields=None, backend="asyncio"):
         while len(result.packets) < enough:
             await anyio.sleep(0.005)
 
-    app = HarmonyMiddleware(Upstream([[*HI[:position], wait_for_two, *HI[position:]]]), keepalive=0.02)
+    app = HarmonyMiddleware(Upstream([[*HI[:position], wait_for_two, *HI[position:]]]), **PATIENT)
     return anyio.run(post, app, request_with(fields), path, (), None, result, backend=backend)
 
 
@@ -46,7 +49,7 @@ def pause(seconds=0.15):
 @pytest.mark.parametrize(
     ("position", "sign"), [(0, b": keep-alive"), (1, b'"delta":{}'), (4, b'"delta":{}'), (6, b'"delta":{}')]
 )
-def test_a_silent_stream_gets_signs_of_life(position, sign, backend):
+def test_under_a_stall_timeout_a_silent_stream_gets_signs_of_life(position, sign, backend):
     result = silent_at(position, backend=backend)
     assert result.brief == ("", "Hi a b c", [], "stop")
     assert sign in result.packets[min(position, 5)]
@@ -68,13 +71,13 @@ def test_also_while_a_retry_has_not_answered():
             await anyio.sleep(0.005)
         await upstream(scope, receive, send)
 
-    anyio.run(post, HarmonyMiddleware(slow_second, keepalive=0.02), request_with(), CHAT, (), None, result)
+    anyio.run(post, HarmonyMiddleware(slow_second, **PATIENT), request_with(), CHAT, (), None, result)
     assert result.brief == ("a", "Hi a b c", [], "stop")
 
 
 @pytest.mark.parametrize("options", [{"mode": "observe"}, {"request": {"model": "llama"}}, {"keepalive": 0}])
 def test_none_while_observing_or_for_another_model(options):
-    assert run([HI[0], pause(), *HI[1:]], **{"keepalive": 0.02, **options}).body == b"".join(HI)
+    assert run([HI[0], pause(), *HI[1:]], **PATIENT | options).body == b"".join(HI)
 
 
 def test_none_before_the_upstreams_status():
@@ -82,9 +85,7 @@ def test_none_before_the_upstreams_status():
         await anyio.sleep(0.15)
         await Upstream([])(scope, receive, send)
 
-    assert (
-        anyio.run(post, HarmonyMiddleware(refuses_late, keepalive=0.02, engine="generic"), request_with()).status == 503
-    )
+    assert anyio.run(post, HarmonyMiddleware(refuses_late, **PATIENT, engine="generic"), request_with()).status == 503
 
 
 @BACKENDS
@@ -122,3 +123,38 @@ def test_a_slow_client_is_no_silent_upstream():
         await middleware(scope, receive, slowly)
 
     assert anyio.run(post, app, request_with()).brief == ("", "Hi!", [], "stop")
+
+
+@pytest.mark.parametrize("position", range(len(HI)))
+def test_without_one_a_silent_engine_looks_silent(position):
+    assert run([*HI[:position], pause(0.1), *HI[position:]], keepalive=0.01).body == b"".join(HI)
+
+
+def test_also_in_the_other_formats():
+    script = [*HI[:2], pause(0.1), *HI[2:]]
+    assert b"ping" not in messages.ask(script, keepalive=0.01).body
+    assert b"keep-alive" not in responses.ask(script, request={"store": False}, keepalive=0.01).body
+
+
+def test_an_engines_pings_are_not_made_into_deltas():
+    """Some clients time the gaps between deltas, and pings outlive a hung engine."""
+    *held, finish, done = stream(call_delta('{"a":', "tides"), call_delta("1"))
+    pings = [pause(0.03), b": ping\n\n"] * 3
+    result = run([*held, *pings, finish, done], request={"tools": tools("tides")}, keepalive=0.02)
+    assert b": ping\n\n" * 3 in result.body
+
+
+def test_a_recovery_that_never_answers_stalls_too():
+    upstream = Upstream([stream({"reasoning": "a"})])
+
+    async def hangs_the_second_time(scope, receive, send):
+        await (anyio.sleep_forever() if upstream.requests else upstream(scope, receive, send))
+
+    result = anyio.run(post, HarmonyMiddleware(hangs_the_second_time, stall_timeout=0.05), request_with())
+    assert result.brief == ("a", "", [], "error")
+
+
+def test_so_does_a_stream_that_is_read_for_an_unstreamed_client():
+    stalls = [*stream({"reasoning": "a"}, finish=None), anyio.sleep_forever]
+    result = run(stalls, request={"stream": False, "stop": ["x"]}, stall_timeout=0.05)
+    assert (result.status, "stall_timeout" in result.error) == (504, True)

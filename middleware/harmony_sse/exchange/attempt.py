@@ -111,7 +111,8 @@ class Attempt:
 
     def give_up(self, failure: Failure) -> None:
         self._splice = None
-        self._reply.fail(failure)
+        if self.response.is_stream:  # otherwise it has given nothing, and counts as turned away
+            self._reply.fail(failure)
         self.stop()
 
     def fail_with(self, bug: Exception) -> None:

@@ -92,8 +92,7 @@ class Exchange:
     async def run(self, receive: Receive) -> None:
         watcher = Background(partial(self._watch, receive))
         clock = self._shared.ticker.clock()
-        if self._job.reply.streaming:
-            clock.add(self._tick)
+        clock.add(self._tick)
         self._account.note_stream(is_open=self._job.reply.streaming and not self._job.sniffer)
         try:
             await self._try(self._job.first)

@@ -1,4 +1,7 @@
-"""What is done while the upstream says nothing: keep-alives for the client, and in the end a stall."""
+"""What `stall_timeout` does while the upstream says nothing: keep-alives for the client, and in the end a stall.
+
+Without that setting a silent engine looks silent, as only the client's own time-out can end the wait.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +31,11 @@ class Silence:
             self._since_keep_alive = 0.0
             return
         self._since_keep_alive += seconds
-        if attempt.response.is_stream and not attempt.is_over:
+        has_begun = attempt.response.is_stream or self._client.started
+        if has_begun and not attempt.is_over:
             self._since_upstream += seconds
         limit = self._settings.stall_timeout
-        if limit and self._since_upstream >= limit:
+        if self._since_upstream >= limit:
             self._since_upstream = 0.0
             attempt.give_up(Failure(f"the upstream was silent for stall_timeout={limit:g} s", STALLED, 504))
         elif self._is_keep_alive_due(seconds):

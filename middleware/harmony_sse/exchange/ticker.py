@@ -47,7 +47,7 @@ class Clock:
 class Ticker:
     def __init__(self, settings: Settings) -> None:
         limits = [limit for limit in (settings.keepalive, settings.stall_timeout) if limit]
-        self._seconds = max(min(limits) / _TICKS_A_LIMIT, _SHORTEST_TICK) if limits else 0.0
+        self._seconds = max(min(limits) / _TICKS_A_LIMIT, _SHORTEST_TICK) if settings.stall_timeout else 0.0
         self._clocks = anyio.lowlevel.RunVar[Clock | None]("harmony_sse ticker", None)
 
     def clock(self) -> Clock:

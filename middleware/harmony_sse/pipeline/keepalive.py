@@ -1,4 +1,4 @@
-"""When a silent stream needs a sign of life. It rides on upstream events, so there is no timer."""
+"""When a stream whose text is held needs a sign of life. It rides on upstream events, so there is no timer."""
 
 from __future__ import annotations
 
@@ -11,11 +11,6 @@ class KeepAlive:
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self._quiet_since: float | None = None
-
-    @property
-    def is_quiet(self) -> bool:
-        """Whether nothing went out for the last event."""
-        return self._quiet_since is not None
 
     def is_due(self, sent: bytes) -> bool:
         """Call for each upstream event, with what went out for it."""

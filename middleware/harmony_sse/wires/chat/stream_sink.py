@@ -145,10 +145,4 @@ class StreamSink(Sink):
             return b""
         if has_usage:
             self._tail.note_usage_elsewhere()
-        return raw + self._keep_alive()
-
-    def _keep_alive(self) -> bytes:
-        """A comment does not reset every client's timer, so held text still needs its empty deltas."""
-        if self._choices and self._keepalive.is_quiet and self._keepalive.is_due(b""):
-            return next(iter(self._choices.values())).keep_alive()
-        return b""
+        return raw
