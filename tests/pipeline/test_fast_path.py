@@ -358,3 +358,19 @@ def test_events_that_share_a_packet_take_the_fast_path_too():
 @given(st.lists(st.sampled_from([*PLAIN * 3, ".", '."', "ass", "istant", "assistant", "final", "`", "A"]), max_size=30))
 def test_an_answer_that_may_turn_out_to_have_been_reasoning(pieces):
     check_both_paths(stream(*[" b"] * 5, *pieces))
+
+
+@pytest.mark.parametrize("opening", ["<think>Hm.</think>", {"reasoning": "Hm."}, THINK + FINAL])
+@pytest.mark.parametrize(
+    ("fault", "options"),
+    [(anyio.sleep_forever, {"stall_timeout": 0.05}), (b"x" * 40_000, {"max_event_bytes": 20_000})],
+    ids=["stall", "limit"],
+)
+def test_an_event_that_waits_goes_out_when_the_stream_is_given_up(opening, fault, options):
+    script = [*stream(opening, "It", " holds", " when", " price <", finish=None), fault]
+    assert run(script, **options).brief == (
+        "Hm." if opening != THINK + FINAL else "Think.",
+        "It holds when price <",
+        [],
+        "error",
+    )

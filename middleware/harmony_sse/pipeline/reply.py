@@ -35,6 +35,7 @@ class Reply:
         self._side_filters = filters_for(parts.filters, setup)
         self._fast_path = FastPath(setup.settings.max_event_bytes, parts.envelopes)
         self._splice: Splice | None = None
+        self._unsent = b""  # what the fast path still held when the generation failed
         self._has_ended = False  # for the client
         self._generation: Generation
 
@@ -162,9 +163,9 @@ class Reply:
         self._generation.framer.finish()
 
     def catch_up(self) -> None:
-        """Count what the fast path has taken, where nothing more of this generation will go out."""
+        """Take in what the fast path has, where nothing can be written just now."""
         with suppress(Refusal):  # what has ended it came first
-            self._leave_fast_path()
+            self._unsent = self._leave_fast_path()
 
     def conclude(self) -> tuple[bytes, Ending]:
         """Judge the generation."""
@@ -356,7 +357,9 @@ class Reply:
 
     def _leave_fast_path(self) -> bytes:
         self._splice = None
+        out = self._unsent
+        self._unsent = b""
         waiting = self._fast_path.leave()
         if isinstance(waiting, Output):
-            return self._write(waiting)
-        return self._apply(self._generation.facts_in(waiting)) if waiting else b""
+            return out + self._write(waiting)
+        return out + self._apply(self._generation.facts_in(waiting)) if waiting else out
