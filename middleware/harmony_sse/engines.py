@@ -64,7 +64,11 @@ UNKNOWN_FIELD = re.compile(
 CONTEXT_TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|too long|too many tokens|(?:prompt|input|model) len|reduce the length"
 )
-PROMPT_TOO_LONG = re.compile(r"context[ _](?:length|size|window)|maximum (?:model|allowed) length", re.IGNORECASE)
+PROMPT_TOO_LONG = re.compile(
+    r"context[ _](?:length|size|window)|maximum (?:model|allowed) length"
+    r"|prompt length \(\d+\).{0,80} should not exceed",  # TensorRT-LLM
+    re.IGNORECASE,
+)
 CONTEXT_LIMIT = re.compile(r"maximum context length (?:is|of) (\d{1,9}) tokens")
 TOKENS_REQUESTED = re.compile(r"requested (?:a total of )?(\d{1,9}) tokens")  # SGLang adds its draft tokens
 LIST_OF_FIELDS = re.compile(r"expected one of.*", re.DOTALL)  # it names fields that are not at fault

@@ -295,3 +295,14 @@ def test_count_tokens_without_the_vocabulary_is_left_to_the_upstream(monkeypatch
 def test_count_tokens_needs_a_key_that_the_upstream_takes():
     result = ask(path=f"{MESSAGES}/count_tokens", owner=Body({"error": "Unauthorized"}, 401))
     assert (result.status, message_in(result)["error"]["type"]) == (401, "authentication_error")
+
+
+@pytest.mark.parametrize("reason", ["repetition", "length", "timeout"])
+def test_an_answer_that_the_engine_cut_is_no_end_of_turn(reason):
+    assert brief(ask(stream("Hi", finish=reason)))[1:] == ("Hi", [], "max_tokens")
+
+
+def test_tensorrt_llms_words_for_a_long_prompt_are_known():
+    said = "The sum of prompt length (9000), query length (0) should not exceed max_num_tokens (8192)"
+    refusal = Body({"object": "error", "message": said, "code": 400}, 400)
+    assert ask(refusal).json["error"]["message"] == f"prompt is too long: {said}"

@@ -87,6 +87,11 @@ class Ending(Struct, frozen=True):
     def good(self) -> bool:
         return not self.failure and not self.recoverable
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether something other than the model ended the turn: its budget, a filter, or a reason of the engine's."""
+        return self.reason not in _NATURAL
+
 
 def conclude(reader: TurnReader, stop: StopSigns, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
     """Judge a generation. Where a resume could go on in mid-message the reader stays open: see `give_up`."""

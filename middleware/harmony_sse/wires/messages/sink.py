@@ -19,7 +19,7 @@ from ...pipeline.usage import Counts
 from .errors import error_body
 
 _SIGNATURE = "harmony-sse"  # it proves nothing, but some clients drop thinking that has none
-_REASON_OF = {"tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
+_REASON_OF = {"tool_calls": "tool_use", "content_filter": "refusal"}
 _PING = b'event: ping\ndata: {"type":"ping"}\n\n'
 _DELTA = (
     b"event: content_block_delta\n"
@@ -162,7 +162,8 @@ def _finished(block: _Block) -> Json:
 def _stop_fields(ending: Ending) -> Json:
     if ending.reason == "stop" and ending.stop_string is not None:
         return {"stop_reason": "stop_sequence", "stop_sequence": ending.stop_string}
-    return {"stop_reason": _REASON_OF.get(ending.reason, "end_turn"), "stop_sequence": None}
+    usual = "max_tokens" if ending.is_cut_short else "end_turn"
+    return {"stop_reason": _REASON_OF.get(ending.reason, usual), "stop_sequence": None}
 
 
 def _usage(counts: Counts) -> Json:

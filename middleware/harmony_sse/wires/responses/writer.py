@@ -37,7 +37,7 @@ def blank_response(model: str) -> Json:
 def status_of(ending: Ending) -> str:
     if ending.failure:
         return "failed"
-    return "completed" if ending.reason in ("stop", "tool_calls", "function_call") else "incomplete"
+    return "incomplete" if ending.is_cut_short else "completed"
 
 
 class ResponseWriter:
