@@ -134,3 +134,13 @@ def test_reasoning_is_restored_for_a_call_that_the_bridge_respelled(name, argume
     call = response(ask(server, calling, **fields))["output"][-1]
     ask(server, input=[{"role": "user", "content": "Go."}, call, RESULT], **fields)
     assert server.upstream.requests[-1]["messages"][1]["reasoning"] == "Think."
+
+
+def test_the_key_of_reasoning_has_nothing_between_text_parts(server):
+    """So version 1 stored it, for chat and for Responses alike."""
+    parts = [{"type": "text", "text": text} for text in ("12", "34")]
+    server.upstream.scripts[:] = [CALLING]
+    server.ask({"messages": [{"role": "user", "content": parts}], "tools": tools("tides")}, headers=KEY)
+    call = {"type": "function_call", "call_id": "call_0", "name": "tides", "arguments": "{}"}
+    ask(server, input=[{"role": "user", "content": parts}, call, RESULT])
+    assert history(server)[:2] == [("user", "12\n34", None), ("assistant", "", "Think.")]

@@ -339,3 +339,12 @@ def test_the_bridge_answers_in_the_form_that_the_client_wants(streamed):
     result = bridge(message(content="Hi") if streamed else stream("Hi"), streamed=streamed)
     assert result.body.startswith(b"event:" if streamed else b"{")
     assert assemble_response(result) == ("", "Hi", [], "completed")
+
+
+@pytest.mark.parametrize(
+    ("role", "kind"), [("user", "input_text"), ("developer", "input_text"), ("assistant", "output_text")]
+)
+def test_the_parts_of_a_message_are_not_glued(role, kind):
+    item = {"role": role, "content": [{"type": kind, "text": text} for text in ("12", "34")]}
+    result = ask(stream("Hi"), request={"input": [item], "store": False})
+    assert result.upstream.requests[0]["messages"][0]["content"] == "12\n34"

@@ -138,7 +138,8 @@ class Assembly:
         is_large = len(course.body) > _LARGE
         notes = Notes() if case.visit else None
         if case.visit and upstream is chat.NATIVE and not is_unread:
-            gaps = await _work(is_large, lambda: gaps_in(upstream.request.read(course.request)))
+            history = (translation.as_remembered if translation else None) or course.request
+            gaps = await _work(is_large, lambda: gaps_in(upstream.request.read(history)))
             plan = replace(plan, remembered=await case.visit.reasoning(gaps))
             notes = Notes(gaps.history, translation.as_replayed if translation else as_written)
         first = await _first_request(plan, course.request, is_large=is_large)

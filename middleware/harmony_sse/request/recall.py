@@ -52,7 +52,7 @@ class Gaps(NamedTuple):
 
 
 def gaps_in(conversation: Conversation) -> Gaps:
-    """Reasoning plays no part in a fingerprint, since it is what clients drop."""
+    """Reasoning plays no part in a fingerprint, since it is what clients drop. Nothing stands between text parts."""
     so_far = hashlib.sha256()
     gaps: list[tuple[int, str]] = []
     for at, message in enumerate(conversation.messages):

@@ -74,6 +74,7 @@ class Translation(NamedTuple):
     bare_text_tools: frozenset[str] = frozenset()  # whose arguments need be no JSON
     reasoning_cap: int | None = None  # tokens
     as_replayed: AsReplayed = as_written
+    as_remembered: Json | None = None  # the chat request that the memory's keys are made of, where that is another
 
     def added_to(self, options: Options) -> Options:
         """The chat request's options, with those that chat cannot spell."""

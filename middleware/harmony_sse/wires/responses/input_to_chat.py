@@ -18,8 +18,9 @@ _OF_HOSTED_TOOLS = ("web_search_call", "tool_search_call", "tool_search_output")
 
 
 class InputReader:
-    def __init__(self, engine: Engine, repairs: set[Repair]) -> None:
+    def __init__(self, engine: Engine, repairs: set[Repair], between_parts: str = "\n") -> None:
         self.messages = ChatMessages(engine)
+        self._between_parts = between_parts
         self._repairs = repairs
 
     def add(self, item: Any, where: str) -> None:
@@ -68,7 +69,7 @@ class InputReader:
         if not isinstance(content, list):
             raise BadRequest(where, "must be a string, or a list of parts")
         parts = (self._part(part, f"{where}[{at}]", is_result) for at, part in enumerate(content))
-        return ("\n" if is_result else "").join(parts)  # a result's parts are separate blocks
+        return ("\n" if is_result else self._between_parts).join(parts)
 
     def _part(self, part: Any, where: str, is_result: bool) -> str:
         kind = string_at(object_at(part, where), "type", where)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ...base.codec import Json, as_count
@@ -58,8 +59,8 @@ def translate(request: Json, context: Context) -> Translation:
     chat = {key: value for key, value in request.items() if key not in _IGNORED + _NEEDS_ROUTE + _CONVERTED}
     references = References(context.recalled or {})
     kept = Kept(references.earlier_ids(request), _input(request, None if context.recalled is None else references))
-    reader = InputReader(context.engine, repairs)
-    chat["messages"] = _messages(request, references.items_of(kept.earlier), kept.input, reader)
+    read_with = partial(_messages, request, references.items_of(kept.earlier), kept.input)
+    chat["messages"] = read_with(InputReader(context.engine, repairs))
     chat |= tool_fields(request, repairs)
     if "tools" not in chat:
         chat.pop("parallel_tool_calls", None)
@@ -80,6 +81,9 @@ def translate(request: Json, context: Context) -> Translation:
         bare_text_tools=shapes.custom_names,
         reasoning_cap=as_count(request.get("reasoning", {}).get("max_tokens")),
         as_replayed=shapes.as_replayed,
+        as_remembered=None
+        if context.recalled is None
+        else {"messages": read_with(InputReader(context.engine, set(), ""))},
     )
 
 
