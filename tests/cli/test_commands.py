@@ -21,6 +21,7 @@ def invoke(*arguments, data=None):
         ([], "--upstream"),
         (["--upstream", "ftp://a"], "http or https"),
         (["--upstream", "http://127.0.0.1", "--mode", "x"], "repair, observe"),
+        (["--upstream", "http://127.0.0.1", "--memory", "local", "--workers", "2"], "--memory redis://"),
     ],
 )
 def test_serve_refuses_wrong_flags(monkeypatch, flags, said):

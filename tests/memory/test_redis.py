@@ -11,7 +11,8 @@ import pytest
 import redis
 
 from tests.memory.test_reasoning import USER, calling, step
-from tests.support.harness import Upstream, request_with, stream, tools
+from tests.memory.test_references import ask, response
+from tests.support.harness import Server, Upstream, request_with, stream, tools
 from tests.support.servers import free_port, proxy, serving, wait_for
 
 SERVER = shutil.which("redis-server") or shutil.which("valkey-server")
@@ -65,3 +66,14 @@ def test_workers_restore_each_others_reasoning_and_outlive_the_store(tmp_path):
             assert handed_over(one, two, "e") is None
         assert (one.log.count("the memory store fails"), one.log.count("works again")) == (2, 1)
         assert "hush" not in one.log + two.log
+
+
+def test_one_slow_answer_costs_only_the_response_that_met_it(tmp_path):
+    port = free_port()
+    with store_on(port, tmp_path) as store:
+        server = Server(owner=None, memory=f"redis://:hush@127.0.0.1:{port}")
+        store.send_signal(signal.SIGSTOP)
+        assert response(ask(server))["store"] is False
+        store.send_signal(signal.SIGCONT)
+        made = response(ask(server))
+        assert (made["store"], ask(server, previous_response_id=made["id"]).status) == (True, 200)

@@ -8,7 +8,7 @@ import pytest
 
 from harmony_sse.memory import memory
 from tests.support.harness import FINAL, RESPONSES, THINK, Body, Server, call_delta, message, stream, tools
-from tests.support.responses import TIDES, assemble_response, message_item, response_stream
+from tests.support.responses import TIDES, assemble_response, message_item, reasoning_item, response_stream
 
 KEY = [(b"authorization", b"Bearer a")]
 RESULT = {"type": "function_call_output", "call_id": "call_0", "output": "06:10"}
@@ -72,7 +72,7 @@ def test_what_is_not_stored_for_this_key_is_a_400_that_names_it(server, first, h
 
 def test_a_response_that_failed_is_not_stored(server):
     failed = response(ask(server, stream("Hi", finish=None)))
-    assert ask(server, previous_response_id=failed["id"]).status == 400
+    assert (failed["store"], ask(server, previous_response_id=failed["id"]).status) == (False, 400)
 
 
 def test_a_request_that_needs_the_upstreams_route_keeps_its_references(server):
@@ -144,3 +144,41 @@ def test_the_key_of_reasoning_has_nothing_between_text_parts(server):
     call = {"type": "function_call", "call_id": "call_0", "name": "tides", "arguments": "{}"}
     ask(server, input=[{"role": "user", "content": parts}, call, RESULT])
     assert history(server)[:2] == [("user", "12\n34", None), ("assistant", "", "Think.")]
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("limit", [{"max_entry_bytes": 400}, {"max_memory_bytes": 700}])
+def test_a_response_that_was_not_stored_says_so(limit, streamed):
+    server = Server(owner=None, memory="local", **limit)
+    result = ask(server, None if streamed else message(content="Hi"), input="Go. " * 100, stream=streamed)
+    made = response(result) if streamed else result.json
+    assert (made["status"], made["store"]) == ("completed", False)
+
+
+LOST_IN_PLACE = response_stream(reasoning_item("Think."))
+RETRIED_IN_PLACE = response_stream(message_item("Hi"), id="resp_2")
+
+
+def announcing(store, script):
+    return [packet.replace(b'"object":', b'"store": %b, "object":' % store) for packet in script]
+
+
+@pytest.mark.parametrize(
+    ("fields", "first", "status"),
+    [
+        ({"store": True}, LOST_IN_PLACE, "failed"),
+        ({}, announcing(b"true", LOST_IN_PLACE), "failed"),
+        ({"store": True}, announcing(b"false", LOST_IN_PLACE), "completed"),
+    ],
+)
+def test_a_stream_whose_id_the_upstream_has_stored_is_not_retried(fields, first, status):
+    result = Server(first, RETRIED_IN_PLACE, owner=None).ask({"messages": None, "input": "Go.", **fields}, RESPONSES)
+    assert assemble_response(result)[3] == status
+
+
+@pytest.mark.parametrize(("headers", "sent"), [(KEY, "resp_2"), ([], "resp_1")])
+def test_where_the_upstream_does_not_say_the_conversation_goes_on_from_the_retry(headers, sent):
+    server = Server(LOST_IN_PLACE, RETRIED_IN_PLACE, owner=None)
+    made = response(server.ask({"messages": None, "input": "Go."}, RESPONSES, KEY))
+    ask(server, RETRIED_IN_PLACE, headers, previous_response_id=made["id"])
+    assert (made["id"], server.upstream.requests[-1]["previous_response_id"]) == ("resp_1", sent)

@@ -104,7 +104,8 @@ def sse(data):
         reply.begin(UpstreamRequest(wire.native.request.route))
         reply.feed(data)
         reply.end()
-        ending, _ = reply.finish(reply.conclude()[1])
+        rest, final = reply.close(reply.conclude()[1])
+        ending = rest + reply.finish(final)
         last = [d for d in map(data_of, Framer(1 << 30).feed(ending + b"\n")) if d][-1]
         assert is_done(last) or load_object(last)["type"].startswith("response.")
 
@@ -158,7 +159,7 @@ def bridged(wire, data):
     reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage(), Notes("")))
     reply.begin(UpstreamRequest(chat.WIRE.route))
     reply.feed(SEEDS["sse"][0])
-    assert reply.finish(reply.conclude()[1])[0]
+    assert reply.finish(reply.close(reply.conclude()[1])[1])
     assert dumps(asked) == before
 
 

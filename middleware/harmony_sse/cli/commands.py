@@ -58,6 +58,8 @@ def serve(**flags: Any) -> None:
         settings = Settings.load()
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if settings.memory == "local" and options.workers > 1:
+        raise click.UsageError("workers cannot share --memory local, and would lose references: use --memory redis://…")
     from .serve import run
 
     run(options, settings)

@@ -80,8 +80,6 @@ def _allow_more_descriptors() -> None:
 
 def _warnings(options: ProxyOptions, settings: Settings) -> list[str]:
     warnings = []
-    if settings.memory == "local" and options.workers > 1:
-        warnings.append("each worker has a memory of its own; to share one, use --memory redis://…")
     if options.upstream_key and not _is_loopback(options.host):
         warnings.append("the proxy listens beyond loopback, so anyone who can connect spends the upstream's key")
     return warnings

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 from starlette.types import ASGIApp, Scope
 
-from ..base.codec import Json, as_object, as_text
+from ..base.codec import Json, as_object, as_text, dumps
 from ..base.errors import BadRequest, LimitExceeded
 from ..engines import ADAPTER_HEADER
 from ..filters import FILTERS
@@ -43,8 +43,9 @@ from .host import is_next_to_engine
 from .job import Count, Job
 from .lessons import Lessons, Target
 from .library import Libraries
-from .messages import REQUEST_ID, header
+from .messages import REQUEST_ID, credentials_in, header
 from .paths import deployment_in
+from .renamed import RenamedResponses
 from .sniffer import RouteSniffer, Sniffer
 
 T = TypeVar("T")
@@ -67,7 +68,10 @@ class _Case(NamedTuple):
 
 
 class Assembly:
-    def __init__(self, app: ASGIApp, settings: Settings, lessons: Lessons, reporter: Reporter) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, lessons: Lessons, renamed: RenamedResponses, reporter: Reporter
+    ) -> None:
+        self._renamed = renamed
         self.libraries = Libraries(settings, reporter)
         self._app = app
         self._settings = settings
@@ -101,9 +105,14 @@ class Assembly:
         visit = self._visit(wire, scope) if is_claimed else None
         use = use if is_claimed else Use.OFF
         context = Context(model.engine, await _references(wire, request, visit) if use is not Use.OFF else None)
-        courses = Courses(wire, body.data, use, context)
+        credentials = credentials_in(scope["headers"])
+        data = body.data
+        if renamed := self._renamed.upstreams_id(credentials, as_text(request.get(wire.reference_field))):
+            request = {**request, wire.reference_field: renamed}
+            data = await in_thread(dumps, request)
+        courses = Courses(wire, data, use, context)
         request_id = header(scope["headers"], REQUEST_ID).decode("latin-1")
-        caller = Caller(name or deployment or next(iter(model.names), ""), request_id, read_at)
+        caller = Caller(name or deployment or next(iter(model.names), ""), request_id, credentials, read_at)
         case = _Case(dict(scope), name, model, is_claimed, courses, visit, caller, deadline)
         course = await _work(len(body.data) > _LARGE or bool(context.recalled), partial(courses.first, request))
         job = await self._job(case, course)

@@ -14,7 +14,7 @@ import anyio.to_thread
 T = TypeVar("T")
 
 _THREADS = 32
-_running: set[asyncio.Task[None]] = set()  # asyncio itself keeps only weak references
+_running: set[asyncio.Task[object]] = set()  # asyncio itself keeps only weak references
 _limiter = anyio.lowlevel.RunVar[anyio.CapacityLimiter]("harmony_sse threads")
 
 
@@ -28,9 +28,9 @@ class Background:
     __slots__ = ("_scope", "_task")
 
     def __init__(
-        self, work: Callable[[], Coroutine[Any, Any, None]], context: contextvars.Context | None = None
+        self, work: Callable[[], Coroutine[Any, Any, object]], context: contextvars.Context | None = None
     ) -> None:
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[object] | None = None
         if _on_asyncio():
             self._task = asyncio.create_task(work(), context=context)
             _running.add(self._task)
@@ -41,7 +41,7 @@ class Background:
             self._scope = anyio.CancelScope()
             trio.lowlevel.spawn_system_task(self._run, work, context=context)
 
-    async def _run(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    async def _run(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
         with self._scope:
             await work()
 

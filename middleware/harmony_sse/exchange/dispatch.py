@@ -19,6 +19,7 @@ from .exchange import BUG, Exchange, Shared
 from .job import Count, Job
 from .lessons import Lessons
 from .observer import Observer
+from .renamed import RenamedResponses
 from .ticker import Ticker
 
 
@@ -26,8 +27,10 @@ class Dispatcher:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         reporter = Reporter(settings)
         lessons = Lessons(reporter)
-        self.assembly = Assembly(app, settings, lessons, reporter)
-        self._shared = Shared(app, settings, lessons, RetryBudget(settings.retry_budget), reporter, Ticker(settings))
+        renamed = RenamedResponses()
+        budget = RetryBudget(settings.retry_budget)
+        self.assembly = Assembly(app, settings, lessons, renamed, reporter)
+        self._shared = Shared(app, settings, lessons, renamed, budget, reporter, Ticker(settings))
         self._room = Room(settings.max_total_body_bytes)
 
     async def serve(self, wire: Wire, scope: Scope, receive: Receive, send: Send) -> None:

@@ -40,6 +40,7 @@ from .lessons import Lessons
 from .messages import REPEAT, Scopes
 from .pass_through import PassThrough
 from .recovery import Recovery
+from .renamed import RenamedResponses
 from .response import Response
 from .silence import Silence
 from .ticker import Ticker
@@ -55,6 +56,7 @@ class Shared:
     app: ASGIApp
     settings: Settings
     lessons: Lessons
+    renamed: RenamedResponses
     budget: RetryBudget
     reporter: Reporter
     ticker: Ticker
@@ -269,10 +271,12 @@ class Exchange:
     async def _finish(self, ending: Ending) -> None:
         reply = self._job.reply
         client = self._client
-        body, final = reply.finish(ending)
-        self._report(Verdict.of(ending, final))
+        body, final = reply.close(ending)
         if self._job.visit:  # before the ending goes out, as the client's next request may follow at once
             await self._job.visit.keep(reply.setup.notes)
+        body += reply.finish(final)
+        self._shared.renamed.note(self._job.caller.credentials, reply.id, reply.upstream_id)
+        self._report(Verdict.of(ending, final))
         first = self._first
         can_use_a_status = final.failure is not None and not client.started
         if reply.streaming and not can_use_a_status:

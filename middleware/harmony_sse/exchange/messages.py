@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from urllib.parse import quote
 
@@ -18,6 +19,7 @@ ABOUT_BODY = (
     b"content-length", b"content-encoding", b"transfer-encoding", b"content-md5", b"digest", b"content-digest",
     b"etag", b"expect",
 )  # fmt: skip
+CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
 REQUEST_ID = b"x-request-id"
 REPEAT = "harmony_sse.repeat"  # in the scope of each request but the first that one client request causes
 JSON = b"application/json"
@@ -29,6 +31,11 @@ def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
         if key.lower() == name:
             return value
     return b""
+
+
+def credentials_in(headers: Headers) -> bytes:
+    """What tells clients apart. It is a digest, so that no key is kept."""
+    return hashlib.sha256(b"\n".join(header(headers, name) for name in CREDENTIALS)).digest()
 
 
 def is_event_stream(headers: Headers) -> bool:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from time import monotonic
 
 from ..base.codec import Json, as_object, dumps, load_object
 from ..base.errors import LimitExceeded
-from ..exchange.background import in_thread
-from ..exchange.messages import Headers, header
+from ..exchange.background import Background, in_thread
+from ..exchange.messages import CREDENTIALS, Headers, header
 from ..reporting.reporter import Reporter
 from ..request.recall import Key
 from ..settings import Settings
@@ -23,14 +24,13 @@ VERSION = 1
 MAX_RECALLED_BYTES = 16 << 20  # for one request
 _BATCH = 64  # keys
 _LARGE = 256 << 10  # bytes that are parsed in a thread
-_PAUSE_SECONDS = 5.0  # for which a slow store is asked only what cannot be done without
-_CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
+_PAUSE_SECONDS = 5.0  # for which a slow store is waited for only where a request cannot do without it
 
 Owner = tuple[str, ...]
 
 
 def owner_of(prefix: str, headers: Headers) -> Owner:
-    return (prefix, *(header(headers, name).decode("latin-1") for name in _CREDENTIALS))
+    return (prefix, *(header(headers, name).decode("latin-1") for name in CREDENTIALS))
 
 
 class Memory:
@@ -66,21 +66,20 @@ class Memory:
             recalled.update(zip(batch, entries, strict=True))
         return recalled
 
-    async def keep(self, owner: Owner, entries: Mapping[Key, Json]) -> None:
+    async def keep(self, owner: Owner, entries: Mapping[Key, Json], *, is_needed: bool) -> bool:
+        """Returns whether the store is known to have them all. A slow one is waited for only where they are needed."""
         values = {_address(owner, key): dumps({"version": VERSION, "entry": entry}) for key, entry in entries.items()}
         fitting = {address: value for address, value in values.items() if len(value) <= self._max_entry_bytes}
         if len(fitting) < len(values):
             self._reporter.warn_once(
                 f"an entry was not remembered, as it is over max_entry_bytes={self._max_entry_bytes}"
             )
-        if not fitting or self._is_paused:
-            return
-        try:
-            await self._store.write(fitting)
-        except Unavailable as error:
-            self._note_down(error)
-        else:
-            self._note_up()
+        if not fitting:
+            return False
+        if self._is_paused and not is_needed:
+            Background(partial(self._write, fitting))
+            return False
+        return await self._write(fitting) and len(fitting) == len(values)
 
     @property
     def _is_paused(self) -> bool:
@@ -94,6 +93,15 @@ class Memory:
             return None
         self._note_up()
         return values
+
+    async def _write(self, values: Mapping[str, bytes]) -> bool:
+        try:
+            has_all = await self._store.write(values)
+        except Unavailable as error:
+            self._note_down(error)
+            return False
+        self._note_up()
+        return has_all
 
     def _note_down(self, error: Unavailable) -> None:
         if error.is_slow:

@@ -27,7 +27,8 @@ class Unavailable(Exception):
 class Store(Protocol):
     async def read(self, keys: Sequence[str]) -> list[bytes | None]: ...
 
-    async def write(self, entries: Mapping[str, bytes]) -> None: ...
+    async def write(self, entries: Mapping[str, bytes]) -> bool:
+        """Returns whether it had room for them all."""
 
 
 class _Entry(NamedTuple):
@@ -47,12 +48,13 @@ class LocalStore:
         await self.write(found)
         return [found.get(key) for key in keys]
 
-    async def write(self, entries: Mapping[str, bytes]) -> None:
+    async def write(self, entries: Mapping[str, bytes]) -> bool:
         for key, value in entries.items():
             self._remove(key)
             self._entries[key] = _Entry(value, monotonic() + self._seconds)
             self._room -= len(value) + _ENTRY_BYTES
         self._tidy()
+        return entries.keys() <= self._entries.keys()
 
     def _tidy(self) -> None:
         now = monotonic()
@@ -88,11 +90,11 @@ class RedisStore:
             commands.getex(key, ex=self._seconds)
         return await self._run(commands.execute)
 
-    async def write(self, entries: Mapping[str, bytes]) -> None:
+    async def write(self, entries: Mapping[str, bytes]) -> bool:
         commands = self._redis.pipeline(transaction=False)
         for key, value in entries.items():
             commands.set(key, value, ex=self._seconds)
-        await self._run(commands.execute)
+        return all(await self._run(commands.execute))
 
     async def _run(self, work: Callable[[], T]) -> T:
         try:

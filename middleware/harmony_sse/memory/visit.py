@@ -31,5 +31,5 @@ class Visit(NamedTuple):
         return {at: text for at, text in texts.items() if text}
 
     async def keep(self, notes: Notes | None) -> None:
-        if notes and notes.entries:
-            await self.memory.keep(self.owner, notes.entries)
+        if notes and notes.entries and await self.memory.keep(self.owner, notes.entries, is_needed=notes.are_needed):
+            notes.note_kept()

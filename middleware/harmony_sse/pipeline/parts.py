@@ -154,6 +154,16 @@ class Sink(ABC):
     @abstractmethod
     def id(self) -> str: ...
 
+    @property
+    def upstream_id(self) -> str:
+        """What the upstream calls the response, where a later request can refer to that."""
+        return ""
+
+    @property
+    def is_stored_upstream(self) -> bool:
+        """Whether the client has been given an id under which the upstream keeps this generation."""
+        return False
+
     @abstractmethod
     def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
         """`is_undecided` tells whether more of the origin's text is held, and will most likely come unchanged."""

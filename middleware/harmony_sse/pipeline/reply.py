@@ -1,6 +1,6 @@
 """One client response in the making: upstream bytes in, client bytes out, across every generation.
 
-For each generation call `begin`, `feed` (or `feed_whole`), `end` and `conclude`. Then call `finish` once.
+For each generation call `begin`, `feed` (or `feed_whole`), `end` and `conclude`. Then call `close` and `finish`.
 """
 
 from __future__ import annotations
@@ -42,6 +42,10 @@ class Reply:
     @property
     def id(self) -> str:
         return self._made_sink.id if self._made_sink else ""
+
+    @property
+    def upstream_id(self) -> str:
+        return self._made_sink.upstream_id if self._made_sink else ""
 
     @property
     def splice(self) -> Splice | None:
@@ -88,7 +92,7 @@ class Reply:
         return Progress(
             spent=self.spent,
             spent_earlier=self.setup.usage.earlier,
-            is_committed=choice.is_committed,
+            is_committed=choice.is_committed or self._sink.is_stored_upstream,
             prompt=self._prompt,
             ids=tokens.resume_ids() if tokens else None,
             text=choice.sent_text,
@@ -179,8 +183,8 @@ class Reply:
         is_cut_off = self.streaming and self._generation.phase is not Phase.COMPLETE
         return out, of_all_choices(endings, are_missing=is_cut_off and len(endings) < self.setup.options.choices)
 
-    def finish(self, ending: Ending) -> tuple[bytes, Ending]:
-        """No other generation follows. Returns the rest of the response, and how it ends for the client."""
+    def close(self, ending: Ending) -> tuple[bytes, Ending]:
+        """No other generation follows. Returns the rest of the turn, and how it ends for the client."""
         self._has_ended = True
         has_one_ending = ending.failure is not None or len(self._choices) == 1
         choices = {index: choice for index, choice in self._choices.items() if not choice.is_closed}
@@ -196,7 +200,11 @@ class Reply:
             self._sink.end_choice(index, events, final if final.failure else own)
             for index, (events, own) in lasts.items()
         ]
-        return b"".join(out) + self._sink.finish(final, self._counts()), final
+        return b"".join(out), final
+
+    def finish(self, final: Ending) -> bytes:
+        """The rest of the response, which may say whether the notes were kept."""
+        return self._sink.finish(final, self._counts())
 
     def abort(self, failure: Failure) -> bytes:
         self._has_ended = True

@@ -31,6 +31,7 @@ class Caller(NamedTuple):
 
     model: str
     request_id: str
+    credentials: bytes  # a digest
     read_at: float  # when its body was whole
 
 

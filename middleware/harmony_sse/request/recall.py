@@ -35,12 +35,21 @@ def as_written(name: str, arguments: str) -> tuple[str, str]:
 class Notes:
     """What one reply leaves for later requests."""
 
-    __slots__ = ("as_replayed", "entries", "history")
+    __slots__ = ("are_kept", "as_replayed", "entries", "history")
 
     def __init__(self, history: str | None = None, as_replayed: AsReplayed = as_written) -> None:
         self.history = history  # the fingerprint of the request's; None where no reasoning is to be kept
         self.as_replayed = as_replayed
         self.entries: dict[Key, Json] = {}
+        self.are_kept = False  # the store is known to have them all
+
+    @property
+    def are_needed(self) -> bool:
+        """Whether a later request could fail for want of them. Without its reasoning it is only served less well."""
+        return any(key.kind != "reasoning" for key in self.entries)
+
+    def note_kept(self) -> None:
+        self.are_kept = True
 
     def add(self, key: Key, entry: Json) -> None:
         self.entries[key] = entry

@@ -25,4 +25,5 @@ WIRE = Wire(
     Bridge(_use_for, translate, references=keys_wanted),
     on_empty=OnEmpty.NEVER_COMPLETE,  # an empty `completed` would hide the failure
     marked_by=("model", "input"),
+    reference_field="previous_response_id",
 )

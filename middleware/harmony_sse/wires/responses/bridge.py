@@ -76,20 +76,26 @@ class BridgeSink(Sink):
         return self._write(events)
 
     def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
-        return self._write(events)
+        out = self._write(events) + self._writer.close(cut=status_of(ending) != "completed")
+        if self._kept and self._notes and not ending.failure:
+            self._kept.note(self._notes, self.id, self._writer.output)
+        return out if self._streaming else b""
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         fields = RESPONSES_USAGE.translate(usage) if usage else None
-        base = {"completed_at": int(time.time())} if status_of(ending) == "completed" else None
+        base = {
+            "completed_at": int(time.time()) if status_of(ending) == "completed" else None,
+            "store": bool(self._kept and self._notes and self._notes.are_kept),
+        }
         out = self._writer.start(self._response) + self._writer.finish(ending, fields, base)
-        if self._kept and self._notes and not ending.failure:
-            self._kept.note(self._notes, self.id, self._writer.output)
         if self._streaming:
             return out
         return dumps(ending.failure.body() if ending.failure else self._writer.final(ending, fields, base))
 
     def abort(self, failure: Failure) -> bytes:
-        return self._writer.abort(failure) if self._streaming else dumps(failure.body())
+        if not self._streaming:
+            return dumps(failure.body())
+        return self._writer.finish(Ending(failure=failure), None, {"store": False})
 
     def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
         if not self._streaming:

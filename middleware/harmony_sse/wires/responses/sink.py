@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ...base.codec import Json, as_object, as_objects, dumps
+from ...base.codec import Json, as_object, as_objects, as_text, dumps
 from ...base.errors import Failure
 from ...base.sse import KEEP_ALIVE
 from ...harmony.ending import Ending
@@ -28,11 +28,12 @@ _OF_THE_REQUEST = {Repair.HISTORY, Repair.REASONING_EFFORT}
 
 
 def in_place_sink_for(request: Json) -> MakeSink:
-    return partial(InPlaceSink, Shapes(request))
+    return partial(InPlaceSink, Shapes(request), request.get("store") is True)
 
 
 class InPlaceSink(Sink):
-    def __init__(self, shapes: Shapes, setup: Setup, streaming: bool) -> None:
+    def __init__(self, shapes: Shapes, is_stored: bool, setup: Setup, streaming: bool) -> None:
+        self._is_stored = is_stored  # as the request asks, until the upstream says
         self._setup = setup
         self._streaming = streaming
         self._writer = ResponseWriter(setup, shapes)
@@ -47,6 +48,14 @@ class InPlaceSink(Sink):
     @property
     def id(self) -> str:
         return self._writer.id
+
+    @property
+    def upstream_id(self) -> str:
+        return as_text(self._final.response.get("id")) if self._final else ""
+
+    @property
+    def is_stored_upstream(self) -> bool:
+        return self._is_stored and self._streaming and self._writer.has_started
 
     @property
     def style(self) -> object:
@@ -94,13 +103,15 @@ class InPlaceSink(Sink):
 
     def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
         self._write(events)
-        return b""
-
-    def finish(self, ending: Ending, usage: Counts | None) -> bytes:
-        out = self._last_events(ending, usage)
+        out = self._outbox.drain()
+        if self._is_retried and not self._streaming and self.upstream_id:
+            self._writer.rename(self.upstream_id)  # an upstream with a store knows the answer by it
         if self._setup.notes and not ending.failure:
             note_as_the_upstreams(self._setup.notes, self.id)
-        return out
+        return out if self._streaming else b""
+
+    def finish(self, ending: Ending, usage: Counts | None) -> bytes:
+        return self._last_events(ending, usage)
 
     def abort(self, failure: Failure) -> bytes:
         return self._writer.abort(failure) if self._streaming else dumps(failure.body())
@@ -151,6 +162,7 @@ class InPlaceSink(Sink):
         if not opening.raw:
             self._outbox.then(partial(writer.start, response))
         elif not (self._is_retried and writer.has_started):
+            self._is_stored = response.get("store", self._is_stored) is True
             writer.adopt(response)
             self._outbox.then(partial(writer.forward, opening.raw, opening.payload))
 
@@ -174,8 +186,6 @@ class InPlaceSink(Sink):
         base = self._final.response if self._final else {}
         if not self._is_retried:
             return base
-        if not self._streaming and base.get("id"):
-            self._writer.rename(base["id"])  # an upstream with a store knows the answer by it
         budget = self._setup.options.budget
         return base | {"max_output_tokens": budget} if budget else base
 
