@@ -22,7 +22,7 @@ LATER_SETTINGS = """messages memory memory_seconds max_memory_bytes max_entry_by
 max_reasoning_tokens answer_reserve paths stall_timeout max_total_body_bytes record max_recorded_files
 max_recorded_bytes"""
 PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout upstream_key ca_file"
-PROXY += " log_level log_format"
+PROXY += " client_key log_level log_format"
 REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_markers reasoning_tags content_list
 malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
 tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried

@@ -20,7 +20,7 @@ REASONING_FIELDS = ("reasoning", "reasoning_content", "both")
 # Read by the commands, and so no typing mistakes.
 COMMAND_OPTIONS = (
     "upstream", "host", "port", "workers", "grpc_port", "connect_timeout", "read_timeout", "drain_timeout",
-    "api_key", "upstream_key", "ca_file", "log_level", "log_format",
+    "api_key", "upstream_key", "client_key", "ca_file", "log_level", "log_format",
 )  # fmt: skip
 
 _REDIS_SCHEMES = ("redis://", "rediss://", "unix://")

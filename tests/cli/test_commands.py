@@ -22,6 +22,8 @@ def invoke(*arguments, data=None):
         (["--upstream", "ftp://a"], "http or https"),
         (["--upstream", "http://127.0.0.1", "--mode", "x"], "repair, observe"),
         (["--upstream", "http://127.0.0.1", "--memory", "local", "--workers", "2"], "--memory redis://"),
+        (["--upstream", "http://127.0.0.1", "--upstream-key", "k", "--host", "0.0.0.0"], "set --client-key"),
+        (["--upstream", "http://127.0.0.1", "--upstream-key", "k", "--host", "::"], "set --client-key"),
     ],
 )
 def test_serve_refuses_wrong_flags(monkeypatch, flags, said):
@@ -63,3 +65,13 @@ def test_the_demo_can_stay_up():
             httpx.post(f"{demo.url}{p}/chat/completions", json=request).json() for p in ("/bare/v1", "/v1")
         )
     assert [reply["choices"][0]["message"]["content"] for reply in (bare, repaired)] == [None, "It is 144."]
+
+
+def test_the_proxy_keeps_an_idle_connection_longer_than_balancers_do(monkeypatch):
+    started = {}
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("logging.config.dictConfig", lambda _: None)
+    monkeypatch.setattr("uvicorn.run", lambda _, **options: started.update(options))
+    invoke("serve", "--upstream", "http://127.0.0.1", "--mode", "observe")
+    assert started["timeout_keep_alive"] > 600

@@ -3,6 +3,9 @@
 import contextlib
 import http.client
 import json
+import os
+import re
+import signal
 import socket
 import time
 
@@ -11,7 +14,7 @@ import pytest
 
 from tests.conformance.check import assemble_stream
 from tests.support import engine
-from tests.support.servers import free_port, proxy, serving, wait_for
+from tests.support.servers import answers, free_port, proxy, serving, wait_for
 
 LOG = []
 
@@ -170,3 +173,22 @@ def test_in_observe_mode_a_cut_stays_a_cut(upstream):
         pytest.raises(httpx.RemoteProtocolError),
     ):
         reply.read()
+
+
+def test_workers_that_import_slowly_still_start(upstream, tmp_path):
+    slow = "import sys, time\nif '--multiprocessing-fork' in sys.argv:\n    time.sleep(6)\n"
+    (tmp_path / "sitecustomize.py").write_text(slow)
+    with proxy(upstream, "--workers", "2", env={"PYTHONPATH": str(tmp_path)}) as front:
+        assert "died" not in front.log
+
+
+def test_a_dead_workers_streams_are_not_open(upstream):
+    def open_streams():
+        page = answers(f"{front.url}/harmony-sse/metrics")
+        return page and re.findall(r"(?m)^harmony_sse_open_streams (\d)", page.text)
+
+    with proxy(upstream, "--workers", "2") as front, chat(front, "endless"):
+        wait_for(lambda: open_streams() == ["1"])
+        for worker in re.findall(r"Started server process \[(\d+)\]", front.log):
+            os.kill(int(worker), signal.SIGKILL)
+        assert wait_for(lambda: open_streams() == ["0"])

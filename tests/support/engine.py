@@ -7,7 +7,7 @@ from starlette.routing import Route
 
 from tests.support.harness import CALL, FINAL, THINK, chunk, message, stream
 
-METHODS = ["GET", "POST", "PUT"]
+METHODS = ["GET", "POST", "PUT", "OPTIONS"]
 
 
 def build(log):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib
-import ipaddress
 import logging.config
 import os
 import signal
@@ -18,7 +17,7 @@ import uvicorn
 from ..engines import ENGINES, GENERIC, Engine
 from ..exchange.library import Loader
 from ..models import models_in
-from ..proxy.options import ProxyOptions
+from ..proxy.options import ProxyOptions, tls_trusting
 from ..proxy.protocol import Protocol
 from ..request.options import Options
 from ..request.upstream_request import COMPLETIONS
@@ -29,6 +28,8 @@ from .logs import log_config
 from .upstream import Upstream
 
 _VOCABULARY_SECONDS = 10
+_IDLE_SECONDS = 620  # a balancer must be the one to close a connection, and Google's keeps one for 600
+_WORKER_SECONDS = 120  # that a worker may take to answer its supervisor, which it cannot while it imports
 _MOST_DESCRIPTORS = 65_536  # where the system names no limit
 
 logger = logging.getLogger("harmony_sse")
@@ -42,8 +43,6 @@ def run(options: ProxyOptions, settings: Settings) -> None:
     logging.config.dictConfig(logs)
     _allow_more_descriptors()
     logger.info("harmony-sse: %s:%s -> %s", options.host, options.port, options.upstream)
-    for line in _warnings(options, settings):
-        logger.warning("%s", line)
     for line in _capabilities(options, settings):
         logger.info("%s", line)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
@@ -64,6 +63,8 @@ def run(options: ProxyOptions, settings: Settings) -> None:
             access_log=False,  # a query string can hold a key
             server_header=False,  # the engine's own pass through
             date_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_worker_healthcheck=_WORKER_SECONDS,
             timeout_graceful_shutdown=int(options.drain_timeout) + 3,
         )
 
@@ -76,20 +77,6 @@ def _allow_more_descriptors() -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def _warnings(options: ProxyOptions, settings: Settings) -> list[str]:
-    warnings = []
-    if options.upstream_key and not _is_loopback(options.host):
-        warnings.append("the proxy listens beyond loopback, so anyone who can connect spends the upstream's key")
-    return warnings
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _check_free(host: str, port: int) -> None:
@@ -159,7 +146,7 @@ def _resume_obstacle(engine: Engine | None, settings: Settings) -> str | None:
 
 
 async def _detect(options: ProxyOptions, settings: Settings) -> tuple[Engine | None, str]:
-    async with Upstream(options.upstream, options.upstream_key, 2, options.tls()) as upstream:
+    async with Upstream(options.upstream, options.upstream_key, 2, tls_trusting(options.ca_file)) as upstream:
         status, listing = await upstream.ask("models")
     models = models_in(listing) if status == 200 else {}
     if not models and status != 404:

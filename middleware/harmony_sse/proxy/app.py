@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 from collections.abc import AsyncIterator
+from pathlib import Path
 from types import FrameType
 
 import prometheus_client
@@ -17,20 +18,23 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..base.errors import Refusal
+from ..base.errors import Failure, Refusal
+from ..exchange.client import Client
 from ..exchange.host import Forwarder
 from ..exchange.messages import fetch, local_scope
 from ..middleware import HarmonyMiddleware
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
-from ..wires import wire_for
-from .options import ProxyOptions
+from ..wires import chat, wire_for
+from .access import objection_to
+from .options import ProxyOptions, tls_trusting
 from .relay import Relay
 
 # Under a prefix, so that the engine's own /health and /metrics stay in reach.
 HEALTH = "/harmony-sse/health"
 READY = "/harmony-sse/ready"
 METRICS = "/harmony-sse/metrics"
+_OWN_PATHS = (HEALTH, READY, METRICS)
 _READY_SECONDS = 2
 _MAX_LIST_BYTES = 16 << 20
 
@@ -41,7 +45,7 @@ class _Routes(Forwarder):
         self._relay = relay
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in (HEALTH, READY, METRICS):
+        if scope["type"] == "lifespan" or scope["path"] in _OWN_PATHS:
             await self._own(scope, receive, send)
         else:
             await self._relay(scope, receive, send)
@@ -58,7 +62,7 @@ class Proxy:
             options.read_timeout,
             transparent,
             key=options.upstream_key,
-            tls=options.tls(),
+            tls=tls_trusting(options.ca_file),
         )
         self._stopping = asyncio.Event()
         routes = [Route(HEALTH, _health), Route(READY, self._ready), Route(METRICS, _metrics)]
@@ -69,7 +73,15 @@ class Proxy:
         path = scope.get("path", "")
         if path.endswith("/") and wire_for(path[:-1]):  # the engine would redirect the client past the proxy
             scope = {**scope, "path": path[:-1], "raw_path": scope["raw_path"].removesuffix(b"/")}
-        await self._app(scope, receive, send)
+        if failure := self._objection_to(scope):
+            await Client(send, (wire_for(scope["path"]) or chat.WIRE).error_body).refuse(failure)
+        else:
+            await self._app(scope, receive, send)
+
+    def _objection_to(self, scope: Scope) -> Failure | None:
+        if scope["type"] != "http" or scope["path"] in _OWN_PATHS:
+            return None
+        return objection_to(scope, client_key=self._options.client_key, upstream_key=self._options.upstream_key)
 
     async def _ready(self, request: Request) -> Response:
         """A refusal for want of a key shows that the upstream is there."""
@@ -101,7 +113,7 @@ class Proxy:
         options = self._options
         host = f"[{options.host}]" if ":" in options.host else options.host
         address = f"{host}:{options.grpc_port}"
-        return serving(self._app, address, self._settings.max_body_bytes, stopping, options.drain_timeout)
+        return serving(self, address, self._settings.max_body_bytes, stopping, options.drain_timeout)
 
     async def _drain(self, stopping: asyncio.Event) -> None:
         await stopping.wait()
@@ -135,7 +147,26 @@ async def _health(request: Request) -> Response:
 
 def _metrics(request: Request) -> Response:
     registry = prometheus_client.REGISTRY
-    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+    if folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+        _forget_dead_workers(Path(folder))
         registry = prometheus_client.CollectorRegistry()
         multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
     return Response(prometheus_client.generate_latest(registry), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+def _forget_dead_workers(folder: Path) -> None:
+    """uvicorn replaces a worker that has died, and tells nobody. Its gauges would stay as it left them."""
+    for pid in {file.stem.rpartition("_")[2] for file in folder.glob("gauge_live*.db")}:
+        if pid.isdigit() and _has_died(int(pid)):
+            with contextlib.suppress(FileNotFoundError):  # another worker was quicker
+                multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
+
+
+def _has_died(pid: int) -> bool:
+    if os.name != "posix":
+        return False  # on Windows, to ask would be to kill
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False

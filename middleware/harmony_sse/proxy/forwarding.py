@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from starlette.types import Scope
 from yarl import URL
 
-from ..exchange.messages import Headers, header, is_event_stream, without
+from ..exchange.messages import CREDENTIALS, Headers, header, is_event_stream, without
+from .access import is_preflight
 
 _HOP_BY_HOP = (
     b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection", b"te",
@@ -38,8 +39,8 @@ class Destination:
 def request_headers(scope: Scope, key: str) -> Headers:
     """`key` is the proxy's own for the upstream, if it has one."""
     headers = without(_end_to_end(scope["headers"]), b"host", b"expect")
-    if key:
-        headers = [*without(headers, b"authorization", b"x-api-key"), (b"authorization", b"Bearer " + key.encode())]
+    if key and not is_preflight(scope):
+        headers = [*without(headers, *CREDENTIALS), (b"authorization", b"Bearer " + key.encode())]
     if client := scope.get("client"):
         headers = _appended(headers, b"x-forwarded-for", client[0].encode())
     first_hop = {b"x-forwarded-host": header(scope["headers"], b"host"), b"x-forwarded-proto": scope["scheme"].encode()}

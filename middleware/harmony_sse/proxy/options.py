@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..settings import PREFIX, checked, environment, setting
+from .access import is_loopback
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -21,6 +22,7 @@ class ProxyOptions:
     read_timeout: float = setting(0.0, "Seconds that the upstream may be silent; 0 for no limit.")
     drain_timeout: float = setting(25.0, "Seconds that open streams get to finish after SIGTERM.")
     upstream_key: str = setting("", "The upstream's key, sent in place of any client's.", secret=True)
+    client_key: str = setting("", "The key that clients must send.", secret=True)
     ca_file: str = setting("", "Certificates to trust for an https upstream, in place of the system's.")
     log_level: str = setting("info", "The least level that is logged.", ("debug", "info", "warning", "error"))
     log_format: str = setting("text", "The form of the log's lines.", ("text", "json"))
@@ -33,20 +35,28 @@ class ProxyOptions:
         if max(self.port, self.grpc_port) > 65535:
             raise ValueError("a port must be 65535 or less")
         object.__setattr__(self, "upstream", base_url(self.upstream))
-        if not (self.upstream_key.isascii() and self.upstream_key.isprintable()):
-            raise ValueError("the upstream's key holds a character that no header can")
-        self.tls()
-
-    def tls(self) -> ssl.SSLContext | None:
-        try:
-            return ssl.create_default_context(cafile=self.ca_file) if self.ca_file else None
-        except OSError as error:
-            raise ValueError(f"--ca-file cannot be read as PEM certificates: {error.strerror}") from None
+        for whose, key in (("upstream's", self.upstream_key), ("clients'", self.client_key)):
+            if not (key.isascii() and key.isprintable()):
+                raise ValueError(f"the {whose} key holds a character that no header can")
+        if self.upstream_key and not self.client_key and not is_loopback(self.host):
+            raise ValueError(
+                f"anyone who can reach {self.host} could spend the upstream's key: "
+                f"set --client-key ({PREFIX}CLIENT_KEY), or listen on 127.0.0.1"
+            )
+        tls_trusting(self.ca_file)
 
     @classmethod
     def load(cls) -> ProxyOptions:
         found: dict[str, Any] = environment()
         return cls(**{option.name: found[option.name] for option in fields(cls) if option.name in found})
+
+
+def tls_trusting(ca_file: str) -> ssl.SSLContext | None:
+    """None for the system's certificates."""
+    try:
+        return ssl.create_default_context(cafile=ca_file) if ca_file else None
+    except OSError as error:
+        raise ValueError(f"--ca-file cannot be read as PEM certificates: {error.strerror}") from None
 
 
 def base_url(url: str) -> str:
