@@ -12,6 +12,7 @@ from starlette.routing import Route
 from harmony_sse import HarmonyMiddleware
 from harmony_sse.exchange import library
 from tests.support.harness import FINAL, Body, Server, Upstream, post, request_with, run, stream
+from tests.support.servers import wait_for
 from tests.support.tapped import TURN, tapped
 
 HI, LOST, RAW = stream("Hi"), stream({"reasoning": "a"}), stream(FINAL, "Hi")
@@ -133,3 +134,16 @@ def test_the_vocabulary_is_loaded_only_for_an_engine_that_can_use_it(monkeypatch
     server.app._dispatcher.assembly.libraries.warm_up()
     server.ask()
     assert bool(started) == is_loaded
+
+
+def test_a_vocabulary_that_failed_to_load_is_tried_again(monkeypatch, tmp_path):
+    def is_tapped():
+        server.upstream.scripts[:] = [HI]
+        server.ask()
+        return "return_token_ids" in server.upstream.requests[-1]
+
+    server = Server(owner="vllm")
+    with monkeypatch.context() as patch:
+        patch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
+        assert not is_tapped()
+    assert wait_for(is_tapped)

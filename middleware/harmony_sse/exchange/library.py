@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import math
 import os
 import subprocess
 import sys
@@ -27,6 +28,8 @@ NO_VOCABULARY = (
 )
 _LOAD = "import openai_harmony as h; h.load_harmony_encoding('HarmonyGptOss')"
 _DOWNLOAD_SECONDS = 120
+_FIRST_PAUSE = 1.0  # seconds after a failed load; it doubles
+_LONGEST_PAUSE = 300.0
 
 
 class _TokenBytes(dict[int, bytes]):
@@ -49,6 +52,7 @@ class Loader:
         self.library: Library | None = None
         self.problem: str | None = None  # with its cure
         self.finished = threading.Event()
+        self.finished_at = math.inf
         self._started = False
 
     def start(self) -> None:
@@ -64,6 +68,7 @@ class Loader:
         except Exception:
             self.problem = NO_VOCABULARY
         finally:
+            self.finished_at = monotonic()
             self.finished.set()
 
 
@@ -75,6 +80,7 @@ class Libraries:
         self._reporter = reporter
         self._loader = Loader()
         self._deadline: float | None = None
+        self._pause = _FIRST_PAUSE
 
     def use(self, library: Library) -> None:
         self._loader = Loader(lambda: library)
@@ -90,6 +96,7 @@ class Libraries:
         return await self.any_library(deadline) if self._is_wanted(engine.completions) else None
 
     async def any_library(self, deadline: float) -> Library | None:
+        self._try_again_when_due()
         loader = self._loader
         loader.start()
         self._deadline = self._deadline or deadline
@@ -98,6 +105,13 @@ class Libraries:
         if loader.problem:
             self._reporter.warn_once(f"tap and resume are off, because {loader.problem}")
         return loader.library
+
+    def _try_again_when_due(self) -> None:
+        """A download can fail for a while, and a file can be put in place later."""
+        loader = self._loader
+        if loader.problem == NO_VOCABULARY and monotonic() >= loader.finished_at + self._pause:
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._loader = Loader()
 
     def _is_wanted(self, engine_can_use_it: bool) -> bool:
         settings = self._settings
