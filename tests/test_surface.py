@@ -61,7 +61,7 @@ def test_commands_and_flags():
         "serve": {"--" + name.replace("_", "-") for name in f"{SETTINGS} {LATER_SETTINGS} {PROXY}".split()},
         "demo": {"--serve", "--port"},
         "replay": {"file", "--tools", "--no-tools", "--json", "--case"},
-        "doctor": {"url", "--model", "--api-key", "--timeout"},
+        "doctor": {"url", "--model", "--api-key", "--ca-file", "--timeout"},
     }
 
 

@@ -90,3 +90,10 @@ def test_with_no_engine_or_no_vocabulary(monkeypatch, tmp_path):
     monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
     status, output, _ = examine("vllm", [HELLO] * 3)
     assert (status, "set TIKTOKEN_ENCODINGS_BASE" in output, "note tap off, so" in output) == (1, True, True)
+
+
+def test_its_staged_failure_is_not_recorded(monkeypatch, tmp_path):
+    monkeypatch.setenv("HARMONY_SSE_RECORD", str(tmp_path))
+    monkeypatch.setattr("concurrent.futures.ThreadPoolExecutor.submit", lambda _, work, *given: work(*given))
+    status, _, _ = examine("vllm", [tapped(TURN), PARSED_CALL, RESUMED])
+    assert (status, list(tmp_path.iterdir())) == (0, [])

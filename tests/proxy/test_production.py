@@ -10,8 +10,10 @@ import sys
 import anyio
 import httpx
 import pytest
+from click.testing import CliRunner
 from starlette.responses import Response
 
+from harmony_sse.cli.commands import commands
 from harmony_sse.proxy import failures
 from harmony_sse.proxy.forwarding import Destination
 from tests.conformance import check
@@ -102,6 +104,9 @@ def test_a_private_authority(tmp_path):
             assert reports_in(front)[0]["cause"] == "upstream_tls"
         with proxy(url.replace("http", "https"), "--ca-file", certificate) as front:
             assert httpx.post(front.url + CHAT, json=ASKING).status_code == 200
+        doctor = ["doctor", url.replace("http", "https"), "--model", "gpt-oss"]
+        assert "--ca-file" in CliRunner().invoke(commands, doctor).output
+        assert "the answer arrives" in CliRunner().invoke(commands, [*doctor, "--ca-file", str(certificate)]).output
 
 
 @pytest.mark.parametrize(
@@ -135,7 +140,7 @@ http {{
 def test_a_silent_stream_stays_alive_through_an_nginx_with_a_short_idle_limit(tmp_path):
     packets = stream("Hi", " there")
     silent = [*packets[:2], lambda: anyio.sleep(2), *packets[2:]]
-    with serving(Upstream([silent, silent])) as url, proxy(url, "--keepalive", "0.2") as front:
+    with serving(Upstream([silent, silent])) as url, proxy(url, "--stall-timeout", "50", "--keepalive", "0.2") as front:
         nginx = Process("nginx", "-p", tmp_path, "-c", tmp_path / "nginx.conf", ready="/harmony-sse/health")
         (tmp_path / "nginx.conf").write_text(NGINX.format(folder=tmp_path, port=nginx.port, bare=url, front=front.url))
         with nginx:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from ..proxy.options import ProxyOptions, base_url
+from ..proxy.options import ProxyOptions, base_url, tls_trusting
 from ..settings import OPTIONS, PREFIX, Settings
 
 
@@ -104,18 +104,21 @@ def replay(file: BinaryIO, tools: str, no_tools: bool, as_json: bool, as_case: b
 @click.argument("url")
 @click.option("--model", help="The model to try.  [default: the first gpt-oss that the engine lists]")
 @click.option("--api-key", envvar=f"{PREFIX}API_KEY", show_envvar=True, help="Sent as a bearer token.")
+@click.option("--ca-file", envvar=f"{PREFIX}CA_FILE", default="", help="Certificates to trust for an https engine.")
 @click.option("--timeout", type=click.FloatRange(0.1), default=60.0, show_default=True, help="Seconds for a request.")
-def doctor(url: str, model: str | None, api_key: str | None, timeout: float) -> None:
+def doctor(url: str, model: str | None, api_key: str | None, ca_file: str, timeout: float) -> None:
     """Try an engine with a few small requests, and say what works. Exits 0 only if all is well."""
     try:
         url = base_url(url)
+        tls = tls_trusting(ca_file)
         settings = Settings.load()
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if api_key and not api_key.strip().isprintable():
         raise click.UsageError("the API key holds a control character")
     from .doctor import run
+    from .upstream import Upstream
 
     logging.getLogger("harmony_sse").setLevel(logging.ERROR)
-    all_is_well = run(url, model, api_key, timeout, settings)
+    all_is_well = run(Upstream(url, api_key, timeout, tls), model, settings)
     sys.exit(0 if all_is_well else 1)

@@ -43,11 +43,11 @@ _WITHOUT_TAP = "what the engine's parser drops is lost, and a wrong turn that lo
 _WITHOUT_RESUME = "a failed turn is generated again from the start, and is an error once its answer has begun"
 
 
-def run(url: str, model: str | None, api_key: str | None, timeout: float, settings: Settings) -> bool:
+def run(upstream: Upstream, model: str | None, settings: Settings) -> bool:
     """Returns whether all is well."""
 
     async def examine() -> bool:
-        async with Upstream(url, api_key, timeout) as upstream:
+        async with upstream:
             return await _Doctor(upstream, model, settings).examine()
 
     return asyncio.run(examine())
@@ -57,7 +57,7 @@ class _Doctor:
     def __init__(self, upstream: Upstream, model: str | None, settings: Settings) -> None:
         self._upstream = upstream
         self._model = model
-        self._settings = replace(settings, mode="repair", metrics=False, memory="off", on_empty="pass")
+        self._settings = replace(settings, mode="repair", metrics=False, memory="off", record="", on_empty="pass")
         self._engine: Engine = GENERIC
         self._has_library = False
         self._console = Console(soft_wrap=True)
