@@ -99,7 +99,7 @@ class Preference(Enum):
 class Engine:
     name: str
     signatures: tuple[str, ...] = ()  # its `owned_by` in /v1/models
-    package: str = ""  # of its server, where to be mounted in that changes the way in
+    packages: tuple[str, ...] = ()  # of its server, and of the layers that it installs there
     may_host_tools: bool = False  # such as a web search
 
     # Its chat route.
@@ -128,6 +128,7 @@ class Engine:
 VLLM = Engine(
     "vllm",
     signatures=("vllm", "vllm-frontend-rs"),
+    packages=("vllm", "prometheus_fastapi_instrumentator", "model_hosting_container_standards"),
     reasoning_field="reasoning",
     history_fields=("reasoning", "reasoning_content"),
     tap=Tap.TOKEN_IDS,
@@ -154,7 +155,7 @@ DYNAMO = Engine(
 SGLANG = Engine(
     "sglang",
     signatures=("sglang",),
-    package="sglang",
+    packages=("sglang",),
     stop_string_field="matched_stop",
     between_parts=" ",
     history_fields=("reasoning_content",),
@@ -172,7 +173,7 @@ SGLANG = Engine(
 TENSORRT_LLM = Engine(
     "tensorrt-llm",
     signatures=("tensorrt_llm",),
-    package="tensorrt_llm",
+    packages=("tensorrt_llm",),
     reasoning_field="both",
     history_fields=("reasoning_content",),
     default_effort="low",

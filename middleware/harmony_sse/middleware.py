@@ -23,14 +23,15 @@ class HarmonyMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings | None = None, **options: Any) -> None:
         self.app = app
         self._problem: ValueError | None = None
+        is_added = _built_by_starlette()
         try:
             self.settings = replace(settings, **options) if settings else Settings.load(**options)
         except ValueError as problem:
-            if not _built_by_starlette():
+            if not is_added:
                 raise
             self._problem = problem
             self.settings = Settings()
-        self._dispatcher = Dispatcher(app, self.settings)
+        self._dispatcher = Dispatcher(app, self.settings, is_added=is_added)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope["type"] == "http" and scope["method"] == "POST"

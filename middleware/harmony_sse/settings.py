@@ -65,7 +65,7 @@ class Settings:
     max_calls: int = _limit(128, "Limit on the calls in a turn.")
     max_choices: int = _limit(128, "Limit on the choices in a response.")
     on_repair: Callable[[Report], object] | None = None
-    messages: str = setting("bridge", "How /v1/messages is served.", ("bridge", "pass"))
+    messages: str = setting("auto", "How /v1/messages is served.", ("auto", "bridge", "pass"))
     memory: str = setting("off", "Where reasoning and responses are kept: off, local, or a redis:// URL.", secret=True)
     memory_seconds: int = _limit(3600, "How long an entry lasts after its last use.")
     max_memory_bytes: int = _limit(256 * MIB, "Limit on all the entries of a local memory.")

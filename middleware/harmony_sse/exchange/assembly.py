@@ -39,7 +39,7 @@ from .body import Body
 from .counting import count_tokens
 from .courses import Course, Courses
 from .discovery import MAX_WAIT, Discovery
-from .host import is_next_to_engine
+from .host import Host, Served
 from .job import Count, Job
 from .lessons import Lessons, Target
 from .library import Libraries
@@ -69,11 +69,18 @@ class _Case(NamedTuple):
 
 class Assembly:
     def __init__(
-        self, app: ASGIApp, settings: Settings, lessons: Lessons, renamed: RenamedResponses, reporter: Reporter
+        self,
+        app: ASGIApp,
+        host: Host,
+        settings: Settings,
+        lessons: Lessons,
+        renamed: RenamedResponses,
+        reporter: Reporter,
     ) -> None:
         self._renamed = renamed
         self.libraries = Libraries(settings, reporter)
         self._app = app
+        self._host = host
         self._settings = settings
         self._lessons = lessons
         self._reporter = reporter
@@ -89,7 +96,7 @@ class Assembly:
         request = await _work(len(body.data) > _LARGE, body.parse)
         if not all(key in (request or ()) for key in wire.marks_at(scope["path"])):
             return None
-        use = self._use_of_bridge(wire, request)
+        use = self._use_of_bridge(wire, request, scope)
         if request is None or (wire.native is None and use is Use.OFF):
             self._reporter.count_unprotected("not_json" if request is None else "own_route")
             return None
@@ -169,15 +176,16 @@ class Assembly:
         engine = case.model.engine
         can_use_library = case.is_claimed and (options.may_be_tapped or options.fits_completions)
         library = await self.libraries.library(engine, case.deadline) if can_use_library else None
-        is_direct = can_use_library and is_next_to_engine(self._app, case.scope, engine)
+        is_direct = can_use_library and not self._host.has_other_code(case.scope, engine)
         ways = Ways(options, self._settings, engine, self._lessons.about(target), library is not None, is_direct)
         return Plan(body, format, options, self._settings, self._lessons.corrected(target, case.model), library, ways)
 
-    def _use_of_bridge(self, wire: Wire, request: Json | None) -> Use:
+    def _use_of_bridge(self, wire: Wire, request: Json | None, scope: Scope) -> Use:
         """Where the bridge is always used, the upstream may have no such route. So a bad request is refused here."""
         if wire.bridge is None or self._settings.mode == "observe":
             return Use.OFF
-        use = wire.bridge.use_for(request or {}, self._settings)
+        # The operator has guarded the paths that the host serves, and knows of no other.
+        use = wire.bridge.use_for(request or {}, self._settings, self._host.served(scope) is Served.BY_NAME)
         if use is Use.ALWAYS and request is None:
             raise BadRequest("body", "must be a JSON object")
         if use is Use.ALWAYS and not as_text(as_object(request).get("model")):

@@ -16,6 +16,7 @@ from .body import Body, Room, TooCostly
 from .budget import RetryBudget
 from .client import Client
 from .exchange import BUG, Exchange, Shared
+from .host import Host
 from .job import Count, Job
 from .lessons import Lessons
 from .observer import Observer
@@ -24,13 +25,14 @@ from .ticker import Ticker
 
 
 class Dispatcher:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, *, is_added: bool) -> None:
+        host = Host(app, is_added=is_added)
         reporter = Reporter(settings)
         lessons = Lessons(reporter)
         renamed = RenamedResponses()
         budget = RetryBudget(settings.retry_budget)
-        self.assembly = Assembly(app, settings, lessons, renamed, reporter)
-        self._shared = Shared(app, settings, lessons, renamed, budget, reporter, Ticker(settings))
+        self.assembly = Assembly(app, host, settings, lessons, renamed, reporter)
+        self._shared = Shared(app, host, settings, lessons, renamed, budget, reporter, Ticker(settings))
         self._room = Room(settings.max_total_body_bytes)
 
     async def serve(self, wire: Wire, scope: Scope, receive: Receive, send: Send) -> None:

@@ -34,6 +34,7 @@ from .background import Background, in_thread
 from .budget import RetryBudget
 from .client import Client
 from .handover import Handover
+from .host import Host
 from .job import Job
 from .learner import Learner
 from .lessons import Lessons
@@ -54,6 +55,7 @@ class Shared:
     """What all the exchanges of one middleware have in common."""
 
     app: ASGIApp
+    host: Host
     settings: Settings
     lessons: Lessons
     renamed: RenamedResponses
@@ -89,7 +91,7 @@ class Exchange:
     @property
     def _learner(self) -> Learner:
         shared = self._shared
-        return Learner(self._job, shared.lessons, shared.reporter, shared.app, self._scopes)
+        return Learner(self._job, shared.lessons, shared.reporter, shared.host, self._scopes)
 
     async def run(self, receive: Receive) -> None:
         watcher = Background(partial(self._watch, receive))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from starlette.types import ASGIApp
-
 from ..engines import GENERIC
 from ..reporting.reporter import Reporter
 from ..request.refusals import NO_SUCH_ROUTE, Lesson
 from ..request.upstream_request import COMPLETIONS, UpstreamRequest
-from .host import lacks_route
+from .host import Host, Served
 from .job import Job
 from .lessons import Lessons
 from .messages import Scopes
@@ -29,10 +27,10 @@ _FELL_BACK = (
 
 
 class Learner:
-    __slots__ = ("_app", "_job", "_lessons", "_reporter", "_scopes")
+    __slots__ = ("_host", "_job", "_lessons", "_reporter", "_scopes")
 
-    def __init__(self, job: Job, lessons: Lessons, reporter: Reporter, app: ASGIApp, scopes: Scopes) -> None:
-        self._app = app
+    def __init__(self, job: Job, lessons: Lessons, reporter: Reporter, host: Host, scopes: Scopes) -> None:
+        self._host = host
         self._scopes = scopes
         self._job = job
         self._lessons = lessons
@@ -68,9 +66,8 @@ class Learner:
 
     @property
     def _lacks_completions(self) -> bool:
-        return Lesson.COMPLETIONS in self._job.plan.ways.lessons or lacks_route(
-            self._app, self._scopes.beside(COMPLETIONS)
-        )
+        is_missing = self._host.served(self._scopes.beside(COMPLETIONS)) is Served.NOT
+        return is_missing or Lesson.COMPLETIONS in self._job.plan.ways.lessons
 
     def _note_protection(self, request: UpstreamRequest) -> None:
         """Only a request that could have had a step says whether that is on."""

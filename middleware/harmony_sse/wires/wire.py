@@ -91,7 +91,7 @@ class Translation(NamedTuple):
 class Bridge(NamedTuple):
     """For serving the format from the upstream's chat route."""
 
-    use_for: Callable[[Json, Settings], Use]
+    use_for: Callable[[Json, Settings, bool], Use]  # the last: whether the host itself serves the path
     translate: Callable[[Json, Context], Translation]  # raises BadRequest or NeedsRoute
     headers_for_chat: Callable[[Headers], Headers] = list
     references: Callable[[Json, Recalled], list[Key]] = lambda request, recalled: []

@@ -8,8 +8,9 @@ from .errors import error_body
 from .to_chat import headers_for_chat, translate, translate_for_counting
 
 
-def _use_for(request: Json, settings: Settings) -> Use:
-    return Use.FIRST if settings.messages == "bridge" else Use.OFF
+def _use_for(request: Json, settings: Settings, has_route: bool) -> Use:
+    is_wanted = settings.messages == "bridge" or (settings.messages == "auto" and has_route)
+    return Use.FIRST if is_wanted else Use.OFF
 
 
 WIRE = Wire(

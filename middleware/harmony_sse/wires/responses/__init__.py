@@ -11,9 +11,11 @@ from .source import ResponsesPeeker, ResponsesSource
 from .to_chat import translate
 
 
-def _use_for(request: Json, settings: Settings) -> Use:
+def _use_for(request: Json, settings: Settings, has_route: bool) -> Use:
     if settings.responses != "auto":
         return Use.ALWAYS if settings.responses == "bridge" else Use.OFF
+    if not has_route:
+        return Use.OFF
     needs_no_store = request.get("store") is False or settings.memory != "off"
     return Use.FIRST if needs_no_store else Use.SPARE
 
