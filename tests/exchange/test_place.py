@@ -103,11 +103,16 @@ def test_a_compressed_request_is_protected():
 
 @pytest.mark.parametrize(
     ("fields", "options"),
-    [({"model": "llama"}, {}), ({}, {"mode": "observe"}), ({"a": "b" * 9000}, {"max_body_bytes": 5000})],
+    [({"model": "llama"}, {}), ({}, {"mode": "observe"})],
 )
 def test_or_else_goes_as_it_came(fields, options):
     body, result = compressed(fields, **options)
     assert (result.upstream.bodies, result.body) == ([body], b"".join(STRIPPED))
+
+
+def test_the_limit_is_on_what_it_inflates_to():
+    _, result = compressed({"a": "b" * 9000}, max_body_bytes=5000)
+    assert (result.status, result.upstream.bodies) == (413, [])
 
 
 @pytest.mark.parametrize(("mode", "statuses"), [("repair", [200, 503, 200, 200]), ("observe", [200] * 4)])

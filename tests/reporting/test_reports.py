@@ -120,7 +120,7 @@ def test_what_only_adapts_leaves_a_turn_healthy_and_is_still_counted(ask, repair
         ("not_claimed", lambda: run(HI, request={"model": "llama"})),
         ("not_claimed", lambda: run(HI, request={"model": "llama"}, mode="observe")),
         ("not_json", lambda: run(HI, request=b"{")),
-        ("too_large", lambda: run(HI, request={"a": [0] * 300_000})),
+        ("too_large", lambda: run(HI, request={"model": "llama", "a": [0] * 300_000})),
         ("own_route", lambda: messages.ask(HI, request={"mcp_servers": [{}]})),
         ("no_tap", lambda: run(message(content="Hi"), request={"n": 2, "stream": False}, owner="vllm")),
         ("no_token_ids", lambda: run(HI, owner="vllm")),

@@ -1,4 +1,4 @@
-"""A request that would cost too much goes on as it came. `make soak` measures the pauses."""
+"""Work on a request that would hold up other streams is left out. `make soak` measures the pauses."""
 
 import json
 import random
@@ -7,23 +7,67 @@ import pytest
 
 from harmony_sse.request.prompt_text import PromptText
 from tests.support import corpus
-from tests.support.harness import CALL, FINAL, plain_tokens, request_with, run, stream, tools
+from tests.support.harness import CALL, CHAT, FINAL, RESPONSES, plain_tokens, request_with, run, stream, tools
+from tests.support.messages import MESSAGES
 from tests.support.tapped import completion
 
 HI = stream("Hi")
 RUNS = {"equals signs": "=" * 100_000, "spaces": " " * 1_100_000, "letters": "é" * 50_000, "too long": "word " * 5000}
 
 
-@pytest.mark.parametrize(
-    "value",
-    [b"[%b[]]" % (b"[]," * 300_000), b"[" * 5000 + b"]" * 5000, b'"%b"' % (b"a" * (17 << 20)), b"7" * (4 << 20)],
-    ids=["values", "depth", "size", "digits"],
-)
-def test_a_body_that_is_costly_to_parse_is_passed_on_and_logged(caplog, value):
-    body = b'{"model":"gpt-oss","stream":true,"extra":%b}' % value
-    result = run(stream(FINAL, "Hi"), request=body, owner="vllm")
+COSTLY = {
+    "values": b"[%b[]]" % (b"[]," * 300_000),
+    "depth": b"[" * 5000 + b"]" * 5000,
+    "size": b'"%b"' % (b"a" * (17 << 20)),
+    "size, and half a character": b'"\\ud83c%b"' % (b"a" * (17 << 20)),
+    "digits": b"7" * (4 << 20),
+}
+PATHS = [CHAT, RESPONSES, MESSAGES, "/invocations"]
+
+
+def holding(value, model):
+    return b'{"stream":true,"messages":[{}],"input":"a","extra":%b,"model":"%b"}' % (value, model)
+
+
+@pytest.mark.parametrize("kind", COSTLY)
+@pytest.mark.parametrize("path", PATHS)
+def test_a_body_that_is_costly_to_parse_is_refused_by_name(kind, path):
+    result = run(HI, request=holding(COSTLY[kind], b"gpt-oss"), path=path, owner="vllm")
+    assert (result.status, "too costly to read" in result.error, result.upstream.bodies) == (413, True, [])
+
+
+@pytest.mark.parametrize("kind", COSTLY)
+@pytest.mark.parametrize(("model", "options"), [(b"llama", {}), (b"gpt-oss", {"mode": "observe"})])
+def test_another_models_is_passed_on_and_logged(caplog, kind, model, options):
+    body = holding(COSTLY[kind], model)
+    result = run(stream(FINAL, "Hi"), request=body, owner="vllm", **options)
     assert (result.upstream.bodies, result.body) == ([body], result.upstream.sent)
-    assert "went on unprotected" in caplog.text
+    assert "went on unread" in caplog.text
+
+
+@pytest.mark.parametrize(("top", "inner", "status"), [(b"llama", b"gpt-oss", 200), (b"house", b"llama", 413)])
+def test_its_model_is_the_one_at_the_top_by_any_of_its_names(top, inner, status):
+    body = holding(b'{"model":"%b","a":%b}' % (inner, COSTLY["values"]), top)
+    assert run(HI, request=body, owner=[{"id": "house", "root": "openai/gpt-oss-20b"}]).status == status
+
+
+@pytest.mark.parametrize("path", PATHS[2:])
+@pytest.mark.parametrize(("model", "status"), [(b"gpt-oss", 413), (b"llama", 200)])
+def test_so_it_is_past_the_limit_on_a_path_that_other_apps_use_too(path, model, status):
+    assert run(HI, request=holding(b'"%b"' % (b"a" * 2000), model), path=path, max_body_bytes=1000).status == status
+
+
+@pytest.mark.parametrize("text", [",", "[{", '\\",', '",\\', "7" * 16])
+def test_what_stands_in_a_string_costs_nothing(text):
+    request = {"messages": [{"role": "user", "content": text * 200_001}], "include_reasoning": False}
+    assert run(stream({"reasoning": "Secret."}, "Hi"), request=request).brief == ("", "Hi", [], "stop")
+
+
+@pytest.mark.parametrize("messages", [[], None])
+def test_a_request_with_no_messages_passes_byte_for_byte(messages):
+    body = json.dumps(request_with({"messages": messages, "reasoning_effort": "none"})).encode()
+    result = run(stream(), request=body, owner="vllm")
+    assert (result.upstream.bodies, result.body) == ([body], result.upstream.sent)
 
 
 @pytest.mark.parametrize("text", RUNS)

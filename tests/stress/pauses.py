@@ -48,6 +48,7 @@ REQUESTS = {
     "1 MB of backticks in leaked history": lambda: saying(FINAL + "` " * 500_000, "assistant"),
     "99,000 of [],": lambda: holding(b"[%b[]]" % (b"[]," * 99_000)),
     "63 MiB of [], for another model": lambda: holding(b"[%b[]]" % (b"[]," * 21 * MIB), b"llama"),
+    "15 MiB of commas and quotes in a string": lambda: holding(b'"%b"' % (b',\\"' * 5 * MIB)),
     "15 MiB of escapes": lambda: holding(b'"%b"' % (b"\\n" * 15 * (MIB // 2))),
     "15 MiB of long integers": lambda: holding(b"[%b1]" % ((b"7" * 4000 + b",") * 3900)),
 }
@@ -70,7 +71,7 @@ async def longest_pause(body, first):
         began = time.perf_counter()
         await asyncio.sleep(0.001)
         longest = max(longest, time.perf_counter() - began)
-    assert (request.result().status, request.result().ended) == (200, True)
+    assert (request.result().status in (200, 413), request.result().ended) == (True, True)
     return longest
 
 

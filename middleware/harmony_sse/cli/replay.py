@@ -161,7 +161,7 @@ def _upstream_for(pasted: Pasted, body: bytes) -> ASGIApp:
 
 
 def _request_for(pasted: Pasted, tools: list[str] | None) -> Json:
-    request: Json = {"model": "gpt-oss", "stream": pasted.form == "sse"}
+    request: Json = {"model": "gpt-oss", "messages": [{"role": "user", "content": "?"}], "stream": pasted.form == "sse"}
     if _has_ollama_tokens(pasted):
         request["logprobs"] = True
     if tools is not None:

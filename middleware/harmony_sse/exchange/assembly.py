@@ -36,6 +36,7 @@ from ..wires import chat
 from ..wires.wire import Context, Native, Use, Wire
 from .background import in_thread
 from .body import Body
+from .costly import has_key, model_in
 from .counting import count_tokens
 from .courses import Course, Courses
 from .discovery import MAX_WAIT, Discovery
@@ -100,6 +101,8 @@ class Assembly:
         if request is None or (wire.native is None and use is Use.OFF):
             self._reporter.count_unprotected("not_json" if request is None else "own_route")
             return None
+        if wire.history_field and not request.get(wire.history_field):
+            return None
         name = as_text(request.get("model"))
         model = await self._discovery.model(name, scope, wire, deadline)
         deployment = deployment_in(scope["path"])
@@ -126,6 +129,18 @@ class Assembly:
         if courses.use is Use.OFF:
             return job
         return job._replace(other_course=partial(self._other_job, case, is_bridged=course.translation is not None))
+
+    async def claims_unread(self, wire: Wire, body: Body, scope: Scope) -> bool:
+        """Whether a request that cannot be parsed here may be for a claimed model. It must not go on unprotected."""
+        if wire.native is None and self._use_for(wire, {}, scope) is Use.OFF:
+            return False
+        name = await in_thread(model_in, body.data)
+        if name is None and not body.is_whole:
+            return has_key(body.data, "messages") or has_key(body.data, "input")  # its model may come later
+        if body.is_whole and not all(has_key(body.data, key) for key in wire.marks_at(scope["path"])):
+            return False
+        model = await self._discovery.model(name or "", scope, wire, monotonic() + MAX_WAIT)
+        return self._settings.claims(name or "", deployment_in(scope["path"]), *model.names)
 
     def _visit(self, wire: Wire, scope: Scope) -> Visit | None:
         if self._memory is None:
@@ -182,15 +197,18 @@ class Assembly:
 
     def _use_of_bridge(self, wire: Wire, request: Json | None, scope: Scope) -> Use:
         """Where the bridge is always used, the upstream may have no such route. So a bad request is refused here."""
-        if wire.bridge is None or self._settings.mode == "observe":
-            return Use.OFF
-        # The operator has guarded the paths that the host serves, and knows of no other.
-        use = wire.bridge.use_for(request or {}, self._settings, self._host.served(scope) is Served.BY_NAME)
+        use = self._use_for(wire, request or {}, scope)
         if use is Use.ALWAYS and request is None:
             raise BadRequest("body", "must be a JSON object")
         if use is Use.ALWAYS and not as_text(as_object(request).get("model")):
             raise BadRequest("model", "must be a model's name")
         return use
+
+    def _use_for(self, wire: Wire, request: Json, scope: Scope) -> Use:
+        if wire.bridge is None or self._settings.mode == "observe":
+            return Use.OFF
+        # The operator has guarded the paths that the host serves, and knows of no other.
+        return wire.bridge.use_for(request, self._settings, self._host.served(scope) is Served.BY_NAME)
 
     def _options(self, case: _Case, course: Course, upstream: Native) -> Options:
         settings = self._settings

@@ -7,21 +7,11 @@ from starlette.types import Message, Receive, Scope
 from ..base.codec import Json, load_object
 from ..base.errors import Failure, LimitExceeded, Refusal
 from .background import in_thread
+from .costly import TooCostly, check_cost
 from .inflate import READABLE, Inflater
 from .messages import header
 
-# Parsing holds the GIL, so these bound the pause. No context of gpt-oss could hold such a request.
-_MAX_PARSED_BYTES = 16 << 20
-_MAX_VALUES = 200_000
 _SMALL = 256 << 10
-_DIGITS_A_VALUE = 16  # a long integer costs as much as many small values
-_MANY_DIGITS = 2 << 20
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b",[{"))
-_ALL_BUT_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
-
-
-class TooCostly(Exception):
-    """To parse the body would hold up every other stream. The message says why."""
 
 
 class Room:
@@ -60,9 +50,9 @@ class Body:
     def is_compressed(self) -> bool:
         return self.data is not self._raw
 
-    async def read(self, scope: Scope, limit: int) -> bool:
-        """False where the client left first."""
-        if _declares_more_than(scope, limit):
+    async def read(self, scope: Scope, limit: int, *, may_be_other: bool) -> bool:
+        """False where the client left first. `may_be_other`: only its start can show that the limit applies to it."""
+        if _declares_more_than(scope, limit) and not may_be_other:
             raise _too_large(limit)
         parts = []
         try:
@@ -79,7 +69,7 @@ class Body:
             self._raw = b"".join(parts)
             self.data = self._raw
         if header(scope["headers"], b"content-encoding").strip().lower() in READABLE:
-            self.data = await in_thread(_inflated, self._raw, min(limit, _MAX_PARSED_BYTES))
+            self.data = await in_thread(_inflated, self._raw, limit)
             self._hold(len(self.data))
         self.is_whole = True
         return True
@@ -90,10 +80,7 @@ class Body:
 
     def parse(self) -> Json | None:
         """None for a body that is no JSON object."""
-        if len(self.data) > _MAX_PARSED_BYTES:
-            raise TooCostly(f"it is over {_MAX_PARSED_BYTES >> 20} MiB")
-        if len(self.data) > _MAX_VALUES and _values_in(self.data) > _MAX_VALUES:
-            raise TooCostly(f"it may hold more than {_MAX_VALUES:,} JSON values")
+        check_cost(self.data)
         try:
             return load_object(self.data)
         except LimitExceeded:
@@ -116,7 +103,7 @@ def _inflated(data: bytes, limit: int) -> bytes:
     try:
         return Inflater().feed(data, limit, "max_body_bytes")
     except LimitExceeded:
-        raise TooCostly(f"it is over {limit} bytes once it is decompressed") from None
+        raise _too_large(limit) from None
     except Refusal:
         return b""
 
@@ -128,11 +115,3 @@ def _too_large(limit: int) -> LimitExceeded:
 def _declares_more_than(scope: Scope, limit: int) -> bool:
     declared = header(scope["headers"], b"content-length")
     return declared.isdigit() and (len(declared) > 18 or int(declared) > limit)
-
-
-def _values_in(data: bytes) -> int:
-    """At most this many: what stands inside strings is counted too."""
-    values = len(data.translate(None, _ALL_BUT_STRUCTURE))
-    if len(data) > _MANY_DIGITS:
-        values += len(data.translate(None, _ALL_BUT_DIGITS)) // _DIGITS_A_VALUE
-    return values

@@ -12,9 +12,10 @@ from ..reporting.reporter import Reporter
 from ..settings import Settings
 from ..wires.wire import Wire
 from .assembly import Assembly
-from .body import Body, Room, TooCostly
+from .body import Body, Room
 from .budget import RetryBudget
 from .client import Client
+from .costly import TooCostly
 from .exchange import BUG, Exchange, Shared
 from .host import Host
 from .job import Count, Job
@@ -45,21 +46,22 @@ class Dispatcher:
     async def _serve(self, wire: Wire, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
         shared = self._shared
         is_observing = shared.settings.mode == "observe"
+        may_be_other = bool(wire.marks_at(scope["path"]))
         job: Job | Count | None = None
         try:
-            if not await body.read(scope, shared.settings.max_body_bytes):
+            if not await body.read(scope, shared.settings.max_body_bytes, may_be_other=may_be_other):
                 return
             job = await self.assembly.job_for(wire, body, scope)
-        except TooCostly as reason:
-            self._note_too_large(str(reason))
         except Exception as error:
             failure = self._failure_of(error)
-            # No limit of ours is for a request of another kind.
-            may_be_refused = not is_observing and (body.is_whole or not wire.marks_at(scope["path"]))
-            if may_be_refused:
+            # No limit of ours is for a request of another kind, nor its cost for one to another model.
+            may_pass = isinstance(error, TooCostly) or (may_be_other and not body.is_whole)
+            if not is_observing and (not may_pass or await self.assembly.claims_unread(wire, body, scope)):
                 await Client(send, wire.error_body).refuse(failure)
                 return
-            if not body.is_whole:
+            if isinstance(error, TooCostly):
+                self._note_too_large(error.why)
+            elif not body.is_whole:
                 self._note_too_large("it is over max_body_bytes, or max_total_body_bytes was used up")
         if job is None:
             await shared.app(scope, body.replay, send)
@@ -72,7 +74,7 @@ class Dispatcher:
 
     def _note_too_large(self, reason: str) -> None:
         self._shared.reporter.count_unprotected("too_large")
-        self._shared.reporter.warn_once(f"a request went on unprotected, because {reason}")
+        self._shared.reporter.warn_once(f"a request went on unread, because {reason}")
 
     def _failure_of(self, error: Exception) -> Failure:
         if isinstance(error, LimitExceeded):

@@ -109,6 +109,7 @@ class Wire(NamedTuple):
     last_event: bytes = b""  # of every stream
     others_under: str = ""  # the folder of the upstream's other routes, where that is not this route's
     marked_by: tuple[str, ...] = ()  # where other kinds of request have such a path: the fields that ours have
+    history_field: str = ""  # where a request with nothing in that field passes as it is
     reference_field: str = ""  # in which a request names an earlier response
     count_field: str = ""  # set where the route only counts a prompt's tokens: the field of its answer
 

@@ -23,5 +23,5 @@ def _sink(setup: Setup, streaming: bool) -> Sink:
 NATIVE = Native(
     ChatRequest(), {ChatRequest.route: _source, COMPLETIONS: CompletionsSource}, lambda _: _sink, ChatPeeker
 )
-WIRE = Wire("chat", ChatRequest.route, NATIVE, may_stream_calls=True, last_event=DONE)
+WIRE = Wire("chat", ChatRequest.route, NATIVE, may_stream_calls=True, last_event=DONE, history_field="messages")
 INVOCATIONS = WIRE._replace(route="invocations", others_under="v1/", marked_by=("messages",))  # SageMaker's
