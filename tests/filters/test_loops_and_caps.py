@@ -217,3 +217,10 @@ def test_where_the_resume_is_turned_away_the_client_gets_the_turn_that_it_would_
     result = run(whole, Body({}, status), whole, request=request, owner="vllm", retries=retries)
     assert result.brief[1:] == ("Hi", [], "stop")
     assert result.upstream.requests[-1]["max_tokens"] == 200
+
+
+def test_a_long_loop_is_resumed_without_its_repeats_too():
+    card = [{"id": "gpt-oss", "owned_by": "vllm"}]
+    result = harness.run(with_ids("Who is it?" + PASSAGE * 1300), ANSWER, owner=card)
+    assert 32_768 <= len(result.brief[0]) < 33_800
+    assert resumed_from(result) == f"{ANALYSIS}Who is it?{PASSAGE}{CLOSED}"

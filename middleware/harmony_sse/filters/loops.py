@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..harmony.events import Event, Reasoning
 from ..pipeline.facts import Origin
 from ..pipeline.parts import Demand, Filter, Setup
@@ -11,6 +13,14 @@ MAX_PASSAGE = 3000  # characters
 _LEAST_REPEATS = 3
 _BATCH = 400  # characters; with the fast path's own batch, a loop is seen within 1,000
 _PROBE = 24  # characters at the end that must occur again before anything is compared
+_LONG_RUN = _LEAST_REPEATS * MAX_PASSAGE  # from there on a run is only counted, so its text need not be kept
+_WINDOW = _LONG_RUN + 3 * _BATCH
+
+
+class _Run(NamedTuple):
+    period: int  # characters
+    chars: int
+    repeats: int  # bytes, after the first passage
 
 
 class Loops(Filter):
@@ -18,9 +28,9 @@ class Loops(Filter):
 
     def __init__(self, least_chars: int) -> None:
         self._least_chars = least_chars
-        self._window = max(least_chars, _LEAST_REPEATS * MAX_PASSAGE) + 3 * _BATCH
         self._tail = b""  # as a string, one emoji would make it four times as large
         self._batch = ""
+        self._run: _Run | None = None  # that the reasoning ends in
 
     @classmethod
     def if_needed(cls, setup: Setup) -> Filter | None:
@@ -40,17 +50,33 @@ class Loops(Filter):
         super().go_on()
         self._tail = b""
         self._batch = ""
+        self._run = None
 
     def _look(self) -> None:
-        text = self._tail.decode(errors="surrogatepass") + self._batch
-        self._tail = text[-self._window :].encode(errors="surrogatepass")
+        batch = self._batch
+        text = self._tail.decode(errors="surrogatepass") + batch
+        self._tail = text[-_WINDOW:].encode(errors="surrogatepass")
         self._batch = ""
-        self.demand = None
-        if period := _period(text, self._least_chars):
-            start = _start_of_run(text, period, len(text) - max(self._least_chars, period))
-            kept = text[: start + period].rstrip("\n")  # a newline may stand for a header
-            repeats = text[len(kept) :]
-            self.demand = Demand(Repair.LOOP, repeats=len(repeats.encode(errors="replace")))
+        run = self._run
+        if run and text.endswith(text[-len(batch) - run.period : -run.period]):
+            run = _Run(run.period, run.chars + len(batch), run.repeats + _size(batch))
+        else:
+            run = _run_that_ends(text, min(self._least_chars, _LONG_RUN))
+        self._run = run
+        self.demand = Demand(Repair.LOOP, repeats=run.repeats) if run and run.chars >= self._least_chars else None
+
+
+def _run_that_ends(text: str, least_chars: int) -> _Run | None:
+    period = _period(text, least_chars)
+    if not period:
+        return None
+    start = _start_of_run(text, period, len(text) - max(least_chars, period))
+    kept = text[: start + period].rstrip("\n")  # a newline may stand for a header
+    return _Run(period, len(text) - start, _size(text[len(kept) :]))
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
 
 def _period(text: str, least_chars: int) -> int:
