@@ -9,7 +9,7 @@ from harmony_sse import Repair
 from tests.support import messages
 from tests.support.harness import CHAT, RESPONSES, Server, call_delta, error_event, stream, tools
 from tests.support.servers import ROOT
-from tests.support.tapped import completion, tapped
+from tests.support.tapped import completion, tapped, with_prompt
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [text for page in PAGES for text in re.findall(r"(?ms)^```text\n(.*?)^```", page.read_text()) if "→" in text]
@@ -78,7 +78,8 @@ def play(example):
     second = completion(before["resumed"], False) if "resumed" in before else stream(before.get("retried", "Hi"))
     settings = json.loads(before.get("settings", "{}")) | ({"memory": "local"} if "earlier" in before else {})
     owner = "vllm" if {"ids", "resumed", "responses"} & set(before) else None
-    server = Server(first_turn(before), second, owner=owner, **settings)
+    first = with_prompt(first_turn(before)) if "resumed" in before else first_turn(before)
+    server = Server(first, second, owner=owner, **settings)
     path, request = request_of(before)
     if "earlier" in before:
         request = after_an_earlier_call(server, before["earlier"], request)

@@ -52,10 +52,9 @@ OTHER_REASONING_FIELDS = (
 # Copies of the whole turn: SGLang's ids, on a choice or on a chunk, and llama.cpp's raw text.
 WHOLE_OUTPUT_FIELDS = ("response_token_ids", "__verbose")
 OUTPUT_ID_FIELD = ("sglext", "output_ids")
-PROMPT_ID_FIELD = ("sglext", "input_ids")
 
 # How they refuse a request. These are matched in lower case.
-ID_FIELDS = re.compile(r"(?:return_|completion_|\b)token_ids|nvext|extra_fields")
+ID_FIELDS = re.compile(r"(?:return_|completion_|\b)token_ids|nvext|extra_fields|sglext")
 LOGPROBS_FIELD = re.compile(r"\blogprobs")
 UNKNOWN_FIELD = re.compile(
     r"unsupported|unknown|unrecogni[sz]ed|unexpected (?:field|key|prop|arg|param)|extra|additional|no such"
@@ -87,6 +86,14 @@ class Tap(Enum):
     LOGPROBS = auto()  # the tokens come as text
 
 
+class PromptField(Enum):
+    """How an engine's chat route is asked for the prompt that it has made of a request."""
+
+    WITH_IDS = auto()  # it comes first, with the tap
+    NVEXT = auto()  # it comes last; from older releases only as a comment, which trips OpenAI's SDK in a gateway
+    SGLEXT = auto()  # it comes last
+
+
 class Preference(Enum):
     """When /v1/completions loses less than the chat route, whose parser drops text silently."""
 
@@ -108,9 +115,17 @@ class Engine:
     history_fields: tuple[str, ...] = ()  # where it reads replayed reasoning
     tap: Tap | None = None
     strict_tools: bool = False  # whether it enforces `strict` and `tool_choice` with a Harmony grammar
+    streams_usage: bool = False  # without being asked to
+    # Its prompt.
+    prompt_field: PromptField | None = None
+    tokenize_route: str = ""  # it takes a chat request, and gives the same prompt with no generation
+    has_template: bool = True  # if not, its prompt is known well enough to be rendered here
     default_effort: str = ""  # where it is not Harmony's
     between_parts: str = ""  # of one message's text
-    streams_usage: bool = False  # without being asked to
+    strips_text: bool = False
+    system_is_identity: bool = False  # `system` messages say who the model is, and all instructions go to the top
+    replays_preamble_first: bool = False  # before the reasoning
+    constrains_replayed_calls: bool = False
     shows_forbidden_tools: bool = False  # they stay in the prompt under `tool_choice: "none"`
     damages_history: bool = False
     drops_later_instructions: bool = False  # gpt-oss's own template reads one system message, at the top
@@ -133,6 +148,8 @@ VLLM = Engine(
     history_fields=("reasoning", "reasoning_content"),
     tap=Tap.TOKEN_IDS,
     strict_tools=True,
+    prompt_field=PromptField.WITH_IDS,  # its /tokenize ignores the request's effort
+    replays_preamble_first=True,
     shows_forbidden_tools=True,
     completions=True,
     completions_tap=Tap.TOKEN_IDS,
@@ -144,6 +161,7 @@ DYNAMO = Engine(
     signatures=("nvidia",),
     history_fields=("reasoning_content",),
     tap=Tap.NVEXT,
+    prompt_field=PromptField.NVEXT,
     damages_history=True,
     between_parts="\n",
     drops_later_instructions=True,
@@ -157,6 +175,9 @@ SGLANG = Engine(
     signatures=("sglang",),
     packages=("sglang",),
     stop_string_field="matched_stop",
+    prompt_field=PromptField.SGLEXT,
+    tokenize_route="tokenize",
+    damages_history=True,
     between_parts=" ",
     history_fields=("reasoning_content",),
     strict_tools=True,
@@ -176,7 +197,12 @@ TENSORRT_LLM = Engine(
     packages=("tensorrt_llm",),
     reasoning_field="both",
     history_fields=("reasoning_content",),
+    has_template=False,
     default_effort="low",
+    between_parts="\n",
+    strips_text=True,
+    system_is_identity=True,
+    constrains_replayed_calls=True,
     streams_usage=True,
     completions=True,
     raw_fields=_RAW_AND_STOPPING,

@@ -16,8 +16,8 @@ ON_OLLAMA = [*ollama.thought(), *ollama.wrote(FINAL), *ollama.wrote("Hi", "conte
 TEXT_ONLY = [completion(TURN, with_ids=False), completion(A_CALL, with_ids=False)]
 
 
-def examine(owner, scripts):
-    upstream = Upstream(list(scripts), owner)
+def examine(owner, scripts, **options):
+    upstream = Upstream(list(scripts), owner, **options)
     with serving(upstream) as url:
         result = CliRunner().invoke(commands, ["doctor", f"{url}/v1"])
     return result.exit_code, " ".join(result.output.split()), upstream
@@ -75,7 +75,12 @@ def test_the_settings_of_the_environment_are_tried(monkeypatch):
     monkeypatch.setenv("HARMONY_SSE_SOURCE", "chat")
     _, output, upstream = examine("sglang", [HELLO, PARSED_CALL, RESUMED])
     assert upstream.paths == ["chat/completions", "chat/completions", "completions"]
-    assert "Settings to use: --source completions" in output
+    assert "Settings to use: --source auto" in output
+
+
+def test_an_engine_that_does_not_show_its_prompt_is_a_problem():
+    status, output, _ = examine("sglang", [HELLO, PARSED_CALL, HELLO], shows_prompt=REFUSED)
+    assert (status, "did not show its prompt: HTTP 404" in output) == (1, True)
 
 
 def test_a_model_with_another_name_is_tried_as_if_it_were_claimed():

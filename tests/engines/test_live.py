@@ -4,6 +4,7 @@ import grpc
 import httpx
 import pytest
 
+from harmony_sse.engines import VLLM as VLLM_ENGINE
 from harmony_sse.grpc import stubs
 from harmony_sse.request.prompt import render_prompt
 from harmony_sse.wires.chat.request import ChatRequest
@@ -151,7 +152,7 @@ class TestBehindTheProxy:
             pytest.skip("only vLLM reports its prompt")
         request = {"model": "gpt-oss", **histories.REQUESTS[name], "return_token_ids": True}
         theirs = httpx.post(f"{rig.url}/v1/chat/completions", json=request).json()["prompt_token_ids"]
-        ours = render_prompt(ChatRequest().read(request), corpus.library(), 4096)
+        ours = render_prompt(ChatRequest().read(request), VLLM_ENGINE, corpus.library(), 4096)
         # The fork of the Harmony library turns the header of a tool's result round. We keep the published order.
         turned = encoding().decode(theirs).replace(*RESULT_HEADERS)
         assert encoding().decode(ours) == turned

@@ -10,6 +10,7 @@ import anyio
 import pytest
 
 from harmony_sse import HarmonyMiddleware
+from harmony_sse.engines import VLLM as VLLM_ENGINE
 from harmony_sse.request.prompt import render_prompt
 from harmony_sse.wires.chat.request import ChatRequest
 from tests.support import corpus, histories
@@ -101,7 +102,10 @@ def test_without_the_library_there_is_one_warning_and_a_retry(monkeypatch, tmp_p
 def test_prompts_equal_the_ids_that_vllm_reported(monkeypatch, name):
     clock = SimpleNamespace(date=SimpleNamespace(today=lambda: RECORDED_ON))
     monkeypatch.setattr("harmony_sse.request.prompt.datetime", clock)
-    assert render_prompt(ChatRequest().read(histories.REQUESTS[name]), corpus.library(), 4096) == PROMPTS[name]
+    assert (
+        render_prompt(ChatRequest().read(histories.REQUESTS[name]), VLLM_ENGINE, corpus.library(), 4096)
+        == PROMPTS[name]
+    )
 
 
 def test_the_look_up_is_not_compressed_and_hears_a_disconnect_when_it_is_done():

@@ -191,7 +191,7 @@ def test_an_exception_that_comes_late_still_explains_the_response(scripts):
 
     async def app(scope, receive, send):
         await upstream(scope, receive, send)
-        if len(upstream.requests) == 1:
+        if len(upstream.requests) == 1 and not upstream.questions:
             await anyio.sleep(0.25)
             raise HarmonyError(HEADER_ERROR)
 

@@ -13,7 +13,7 @@ from harmony_sse import HarmonyMiddleware
 from harmony_sse.exchange import library
 from tests.support.harness import FINAL, Body, Server, Upstream, post, request_with, run, stream
 from tests.support.servers import wait_for
-from tests.support.tapped import TURN, tapped
+from tests.support.tapped import TURN, tapped, with_prompt
 
 HI, LOST, RAW = stream("Hi"), stream({"reasoning": "a"}), stream(FINAL, "Hi")
 STRIPPED = stream("analysisSo.assistantfinalHi")  # read only for a model that is claimed by name
@@ -34,7 +34,7 @@ def test_in_a_gateway_it_says_so_once_and_advises_no_setting(owner, caplog):
 
 
 def test_in_front_of_one_it_says_so_once_a_resume_has_shown_it(caplog):
-    Server(LOST, Body({}, 404), HI, owner="vllm").ask()
+    Server(with_prompt(LOST), Body({}, 404), HI, owner="vllm").ask()
     assert caplog.text.count(CURE) == 1
 
 
@@ -47,7 +47,7 @@ def test_in_an_engine_it_says_nothing_of_the_kind(caplog):
 
 def test_each_request_after_the_first_is_marked_in_its_scope():
     refusal = Body({"error": {"message": "unknown field"}}, 400)
-    result = run(refusal, LOST, Body({}, 500), HI, owner="vllm")
+    result = run(refusal, with_prompt(LOST), Body({}, 500), HI, owner="vllm")
     assert [scope.get("harmony_sse.repeat") for scope in result.upstream.scopes] == [
         None,
         "stand_in",

@@ -144,12 +144,12 @@ def test_the_budget_allows_a_hundred_a_minute_or_a_share(monkeypatch):
     now = [0]
     monkeypatch.setattr("harmony_sse.exchange.budget.monotonic", lambda: now[0])
     budget = RetryBudget(0.2)
-    assert sum(budget.spend() for _ in range(150)) == 100
+    assert sum(budget.spend(b"") for _ in range(150)) == 100
     for _ in range(1000):
         budget.note_request()
-    assert sum(budget.spend() for _ in range(150)) == 100
+    assert sum(budget.spend(b"") for _ in range(150)) == 100
     now[0] = 61
-    assert sum(budget.spend() for _ in range(150)) == 100
+    assert sum(budget.spend(b"") for _ in range(150)) == 100
 
 
 def test_a_misconfigured_engine_does_not_get_twice_the_load():

@@ -41,7 +41,9 @@ def test_dynamo_is_asked_its_own_way():
     whole = message()
     whole.content["nvext"] = {"completion_token_ids": tokens(f"{CALL}{{}}<|call|>"), "timing": 1}
     result = run(whole, request=TOOLS | {"stream": False, "nvext": {"extra_fields": ["timing"]}}, owner="nvidia")
-    assert result.upstream.requests[0]["nvext"] == {"extra_fields": ["timing", "completion_token_ids"]}
+    assert result.upstream.requests[0]["nvext"] == {
+        "extra_fields": ["timing", "completion_token_ids", "prompt_token_ids"]
+    }
     assert (result.brief[2], result.json["nvext"]) == (TIDES, {"timing": 1})
 
 
@@ -154,7 +156,6 @@ def test_resume_without_ids_closes_the_reasoning_and_forces_nothing():
         ({"tool_choice": "required", **TOOLS}, {}),
         ({"guided_regex": "a"}, {}),
         ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, {}),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, {}),
         ({}, {"resume": False}),
         ({}, {"max_resume_bytes": 3}),
     ],

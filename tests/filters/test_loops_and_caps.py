@@ -9,7 +9,7 @@ from harmony_sse.filters import loops
 from tests.support import harness, messages, responses
 from tests.support.harness import FINAL, Body, encoding, message, stream, tokens, tools
 from tests.support.responses import assemble_response, message_item, reasoning_item, response_stream
-from tests.support.tapped import START, completion, in_step, resumed_from, said
+from tests.support.tapped import START, completion, in_step, resumed_from, said, with_prompt
 
 ANALYSIS = "<|channel|>analysis<|message|>"
 CLOSED = f"<|end|>{FINAL}"
@@ -52,7 +52,7 @@ def test_the_search_finds_what_the_rule_says(before, passage, times, least):
     assert loops._period(text, least) == min(periods, default=0)
 
 
-@pytest.mark.parametrize("play", [with_ids, reasoning])
+@pytest.mark.parametrize("play", [with_ids, lambda text: with_prompt(reasoning(text))])
 def test_a_loop_is_cancelled_and_resumed_without_its_repeats(play):
     result = run(play(LOOP), ANSWER, owner="vllm")
     assert (result.brief[1:], result.repairs) == (("Nobody.", [], "stop"), {"loop", "resumed"})

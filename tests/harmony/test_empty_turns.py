@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.harness import DONE, FINAL, THINK, chunk, message, run, stream, usage
-from tests.support.tapped import START, completion, tapped
+from tests.support.tapped import START, completion, tapped, with_prompt
 
 LOST = stream({"reasoning": "So."})
 
@@ -30,7 +30,7 @@ def test_an_empty_final_message_is_an_answer_if_it_is_well_formed(header, finish
 
 @pytest.mark.parametrize("with_ids", [True, False])
 def test_but_not_if_a_resume_wrote_its_header(with_ids):
-    first = tapped(f"{THINK}<|return|>") if with_ids else [tapped("")[0], *LOST[1:]]
+    first = tapped(f"{THINK}<|return|>") if with_ids else with_prompt(LOST)
     result = run(first, completion("<|return|>", with_ids), owner="vllm")
     assert (result.upstream.paths[-1], result.brief[3]) == ("completions", "error")
 

@@ -76,7 +76,7 @@ def test_a_prompt_that_is_pathological_or_cannot_fit_is_left_to_the_engine(text,
     fields = {"messages": [{"role": place, "content": RUNS[text]}]}
     if place == "tool description":
         fields = {"tools": [{"type": "function", "function": {"name": "f", "description": RUNS[text]}}]}
-    result = run(stream(), HI, request=fields, owner="sglang", source="completions")
+    result = run(stream(), HI, request=fields, owner="acme", source="completions")
     assert (result.upstream.paths, result.brief[1]) == (["chat/completions"] * 2, "Hi")
     assert result.upstream.requests[0] == request_with(fields)
 

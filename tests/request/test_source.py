@@ -72,7 +72,7 @@ def test_without_the_vocabulary_it_is_chat(monkeypatch, tmp_path):
 def test_mounted_only_the_engines_own_chat_route_is_skipped(is_added, module, route):
     upstream = Upstream([either], "sglang")
     upstream.__module__ = module
-    paths = ("/v1/models", "/v1/chat/completions", "/v1/completions")
+    paths = ("/v1/tokenize", "/v1/models", "/v1/chat/completions", "/v1/completions")
     app = Starlette(routes=[Route(path, upstream) for path in paths])
     if is_added:
         app.add_middleware(HarmonyMiddleware)
@@ -92,7 +92,7 @@ def test_mounted_only_the_engines_own_chat_route_is_skipped(is_added, module, ro
         ("sglang", {"return_token_ids": True}),
         ("sglang", {"max_tokens": 0}),
         ("sglang", {"max_tokens": "many"}),
-        ("sglang", {"reasoning_effort": "extreme"}),
+        ("tensorrt_llm", {"reasoning_effort": "extreme"}),
     ],
 )
 def test_what_only_the_chat_route_can_do_goes_there(owner, fields):
@@ -106,8 +106,7 @@ def test_what_only_the_chat_route_can_do_goes_there(owner, fields):
         ("tensorrt_llm", {}, "low"),
         ("tensorrt_llm", {"reasoning_effort": None}, "low"),
         ("tensorrt_llm", {"reasoning_effort": "high"}, "high"),
-        ("sglang", {}, "medium"),
-        ("sglang", {"chat_template_kwargs": {"reasoning_effort": "low", "enable_thinking": True}}, "low"),
+        ("tensorrt_llm", {"chat_template_kwargs": {"reasoning_effort": "high", "enable_thinking": True}}, "high"),
     ],
 )
 def test_the_engines_default_effort_is_kept(owner, fields, effort):
@@ -146,7 +145,7 @@ def test_completions_that_fail_before_any_output_cost_the_client_nothing(failure
     server = Server(failure, answer, owner="sglang", retries=0)
     assert server.ask({"stream": streamed}).brief == GOOD
     assert server.upstream.paths == [ON_COMPLETIONS, ON_CHAT]
-    assert server.upstream.requests[-1] == request_with({"stream": streamed})
+    assert server.upstream.requests[-1] == request_with({"stream": streamed, "return_input_ids_in_sglext": True})
 
 
 def test_the_chat_turn_that_stands_in_can_be_recovered_itself():
@@ -198,12 +197,17 @@ def test_an_engine_that_was_down_keeps_its_route():
 
 
 def test_a_dynamo_with_no_ids_is_served_from_completions_until_it_has_some(caplog, monkeypatch):
-    server = Server(either, either, either, completion(TURN), tapped(TURN), owner="nvidia")
+    server = Server(either, either, either, tapped(TURN), tapped(TURN), owner="nvidia")
     now = lessons.monotonic()
     for hours in range(5):
         monkeypatch.setattr(lessons, "monotonic", lambda hours=hours: now + 3600 * hours)
+        if hours == 3:
+            server.upstream.shows_prompt = tapped("<|channel|>")
         assert server.ask().brief == GOOD
-    assert server.upstream.paths == [ON_CHAT, *[ON_COMPLETIONS] * 3, ON_CHAT]
+    assert (server.upstream.paths, len(server.upstream.questions)) == (
+        [ON_CHAT, *[ON_COMPLETIONS] * 2, ON_CHAT, ON_CHAT],
+        3,
+    )
     assert caplog.text.count("sends no token ids") == 2
     assert "set source" not in caplog.text
 
@@ -253,7 +257,7 @@ def test_a_limit_that_a_client_has_put_into_a_refusal_is_not_learnt():
 
 
 def test_a_prompt_past_the_limit_is_left_for_the_chat_route_to_refuse():
-    server = Server(limited(20, 0), Body({"error": {"message": "too long"}}, 400), owner="sglang")
+    server = Server(limited(5, 0), Body({"error": {"message": "too long"}}, 400), owner="sglang")
     assert server.ask().error == "too long"
 
 

@@ -136,7 +136,7 @@ def request(data):
             before = dumps(asked)
             for format in (wire.native.request for wire in NATIVE):
                 options, model = format.options(asked), Model(ENGINES["sglang"])
-                ways = Ways(options, SETTINGS, model.engine, frozenset(), has_library=False, is_next_to_engine=True)
+                ways = Ways(options, SETTINGS, model.engine, frozenset(), has_library=False)
                 plan = Plan(data, format, options, SETTINGS, model, None, ways)
                 assert others(load_object(plan.first(plan.read(asked)).take_body())) == others(asked)
             assert dumps(asked) == before

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from dataclasses import dataclass, field
 
 import anyio
@@ -107,6 +108,40 @@ class Body:
     headers: tuple = ()
 
 
+def prompt_for(request):
+    """By a template that, as gpt-oss's own, drops the reasoning."""
+    messages = [{"content": "", **entry} for entry in request["messages"]]
+    roles = {"tool": "functions.tool to=assistant"}
+    parts = [f"<|start|>{roles.get(m['role'], m['role'])}<|message|>{m['content']}<|end|>" for m in messages]
+    return tokens("".join(parts) + "<|start|>assistant")
+
+
+def is_shortest_chat(body):
+    asks_for_prompt = re.search(rb"return_token_ids|annotations|return_input_ids", body)
+    return b'"messages"' in body and asks_for_prompt and re.search(rb'"max_tokens":1\b', body)
+
+
+def shown_prompt(path, request):
+    """In the way that the request asks for."""
+    ids = prompt_for(request)
+    if path.endswith("/tokenize"):
+        return (
+            Body({"object": "error", "message": "no streaming"}, 501)
+            if request.get("stream")
+            else Body({"tokens": ids})
+        )
+    assert (request["stream"], request["max_tokens"]) == (True, 1)
+    first, *rest = stream(finish="length")
+    if "token_ids" in request.get("nvext", {}).get("annotations", ()):
+        return [b'event: token_ids\n: "%b"\n\n' % json.dumps(ids).encode(), first, *rest]
+    if request.get("return_input_ids_in_sglext"):
+        return [first, rest[0], event({**ENVELOPE, "choices": [], "sglext": {"input_ids": ids}}), DONE]
+    return [
+        chunk({"role": "assistant"}, None, {"prompt_token_ids": ids if request["return_token_ids"] else None}),
+        *rest,
+    ]
+
+
 @dataclass
 class Upstream:
     """Plays one script a request. In a list of packets an exception is raised, and a function is awaited."""
@@ -116,6 +151,8 @@ class Upstream:
     requests: list = field(default_factory=list)
     bodies: list = field(default_factory=list)
     scopes: list = field(default_factory=list)
+    questions: list = field(default_factory=list)  # requests for nothing but the prompt, which take no script
+    shows_prompt: object = True  # or the script that answers them
     sent: bytes = b""
     running: int = 0
 
@@ -130,6 +167,10 @@ class Upstream:
         while more:
             part = await receive()
             body, more = body + part.get("body", b""), part.get("more_body")
+        if scope["path"].endswith("/tokenize") or is_shortest_chat(body):
+            self.questions.append(json.loads(body))
+            shown = shown_prompt(scope["path"], self.questions[-1]) if self.shows_prompt is True else self.shows_prompt
+            return await self.play(shown, send)
         self.bodies.append(body)
         self.scopes.append(scope)
         try:
@@ -261,9 +302,10 @@ def request_with(fields=None):
 
 
 def run(*scripts, request=None, owner=None, backend="asyncio", path=CHAT, headers=(), leave_after=None, **settings):
-    """One request through a new middleware around these scripts."""
-    result = Result(upstream=Upstream(list(scripts), owner))
-    app = HarmonyMiddleware(result.upstream, **{"on_repair": result.reports.append, **settings})
+    """One request through a new middleware in front of these scripts, of which the first is for the chat route."""
+    result = Result(upstream=Proxied(list(scripts), owner))
+    on_chat = {"source": "chat"} if owner in ("sglang", "tensorrt_llm") else {}
+    app = HarmonyMiddleware(result.upstream, **{"on_repair": result.reports.append, **on_chat, **settings})
     request = request if isinstance(request, bytes) else request_with(request)
     return anyio.run(post, app, request, path, headers, leave_after, result, backend=backend)
 

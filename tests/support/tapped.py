@@ -27,6 +27,11 @@ def in_step(*steps, finish="stop"):
     return [chunk({"role": "assistant"}, None, {"prompt_token_ids": PROMPT}), *packets, chunk({}, finish), DONE]
 
 
+def with_prompt(script):
+    """A stream of vLLM's that has its prompt, and no ids of the output."""
+    return [chunk({"role": "assistant"}, None, {"prompt_token_ids": PROMPT}), *script[1:]]
+
+
 def said(field, *texts):
     """Steps in which the engine's text is just that of the ids."""
     return [({field: text}, text) for text in texts]

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ..base.codec import Json, as_object, load_object
 from ..base.upstream_errors import complaint_in
-from ..engines import ENGINES, GENERIC, HOSTED, Engine
+from ..engines import ENGINES, GENERIC, HOSTED, Engine, Preference
 from ..exchange.library import Loader
 from ..harmony.header import opens_with_header
 from ..harmony.spellings import spelling_of
@@ -154,7 +154,7 @@ class _Doctor:
             self._say("problem", "route", "/v1/completions gives its text with the markers stripped")
             self._flags.append("--source chat")
             return
-        self._say("ok", "route", "/v1/completions, so the engine's parsers and its chat template are skipped")
+        self._say("ok", "route", "/v1/completions, so the engine's parsers are skipped")
         if has_asked_twice:
             self._say("note", "context", "the engine takes fewer tokens than /v1/models says, and is asked for those")
         if leg.has_tokens:
@@ -168,7 +168,11 @@ class _Doctor:
 
     async def _check_chat_route(self, outcome: Outcome, trial: Trial) -> None:
         first = outcome.legs[0]
-        if first.is_chat:
+        if outcome.question:
+            self._say(
+                "problem", "route", f"chat, as the engine did not show its prompt: {_why_no_prompt(outcome.question)}"
+            )
+        elif first.is_chat:
             self._say("ok", "route", "/v1/chat/completions")
         else:
             self._say("problem", "route", f"chat, as /v1/completions fails: {_why(first)}")
@@ -177,7 +181,8 @@ class _Doctor:
         if not await self._check_resume(trial):
             return
         if loses_text:
-            self._flags.append(_USE_COMPLETIONS)
+            has_own_way = self._engine.prefers_completions is not Preference.NEVER and self._settings.source == "chat"
+            self._flags.append("--source auto" if has_own_way else _USE_COMPLETIONS)
         elif self._engine.damages_history:
             self._say("note", "agents", f"its chat route damages replayed calls and reasoning: use {_USE_COMPLETIONS}")
 
@@ -258,6 +263,10 @@ def _why(leg: Leg) -> str:
     if leg.status != 200:
         return _complaint_in(leg.status, leg.body)
     return leg.seen.error or "no markers came back"
+
+
+def _why_no_prompt(question: Leg) -> str:
+    return "no ids came" if question.status == 200 else _complaint_in(question.status, question.body)
 
 
 def _complaint_in(status: int, body: bytes) -> str:

@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 from ..base import sse
 from ..base.codec import Json, dumps
 from ..engines import ENGINES
-from ..exchange.messages import REPEAT, fetch, local_scope, with_json_body
+from ..exchange.messages import QUESTION, REPEAT, fetch, local_scope, with_json_body
+from ..harmony.tokens import TURN_START
 from ..middleware import HarmonyMiddleware
 from ..repairs import Report
 from ..reporting.recording import DONE, MARK, VERSION
@@ -24,6 +25,7 @@ from .pasted import Unreadable
 from .seen import Seen, assemble
 
 _MAX_REPAIRED_BYTES = 256 << 20
+_PROMPT = {"prompt_token_ids": TURN_START}  # none is recorded, and a resume needs one
 
 
 class Answered(Struct):
@@ -53,9 +55,12 @@ class Answered(Struct):
         return DONE in (self.events or ())
 
     def as_bytes(self) -> bytes:
+        payloads = self.payloads
+        if payloads and "choices" in payloads[0]:
+            payloads[0] = payloads[0] | _PROMPT
         if self.events is None:
-            return dumps(self.payloads[-1] if self.payloads else {})
-        return b"".join(map(sse.event_of, self.payloads)) + (sse.DONE if self.has_done else b"")
+            return dumps(payloads[-1] if payloads else {})
+        return b"".join(map(sse.event_of, payloads)) + (sse.DONE if self.has_done else b"")
 
 
 class Asked(Struct):
@@ -109,6 +114,9 @@ def repaired(turns: list[Answered], request: Json, settings: Settings) -> tuple[
     waiting = list(turns)
 
     async def upstream(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get(REPEAT) == QUESTION:
+            await Response(dumps(_PROMPT))(scope, receive, send)
+            return
         is_next = scope["method"] == "POST" and bool(waiting) and scope["path"] == f"/v1/{waiting[0].route}"
         if not is_next:
             await Response(status_code=503 if REPEAT in scope else 404)(scope, receive, send)

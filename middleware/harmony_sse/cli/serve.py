@@ -109,7 +109,7 @@ def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
 def _route(engine: Engine | None, settings: Settings, *, has_library: bool) -> str:
     """Of an ordinary request, before anything has been learnt."""
     ordinary = Options(fits_completions=True)
-    ways = Ways(ordinary, settings, engine or GENERIC, frozenset(), has_library, is_next_to_engine=True)
+    ways = Ways(ordinary, settings, engine or GENERIC, frozenset(), has_library)
     return COMPLETIONS if ways.begins_with_completions else ChatRequest.route
 
 

@@ -8,6 +8,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ..base.codec import Json, as_object, as_objects, as_text, dumps
 from ..exchange.host import Forwarder
+from ..exchange.messages import QUESTION, REPEAT
 from ..harmony.markers import CHANNEL, ID_OF, MARKER
 from ..middleware import HarmonyMiddleware
 from ..settings import Settings
@@ -15,16 +16,15 @@ from ..wires.chat import ids
 from .seen import Seen, assemble, payloads_in
 from .upstream import MAX_ANSWER, Upstream
 
-_NO_ANSWER = {
-    "choices": [{"index": 0, "message": {"role": "assistant", "reasoning": "Be brief."}, "finish_reason": "stop"}]
-}
+_NO_ANSWER = {"choices": [{"index": 0, "message": {"role": "assistant"}, "finish_reason": "stop"}]}
 
 
 class Leg:
     """The engine's answer to one request."""
 
-    def __init__(self, path: str) -> None:
-        self.is_chat = path.endswith("/chat/completions")
+    def __init__(self, scope: Scope) -> None:
+        self.is_chat = scope["path"].endswith("/chat/completions")
+        self.is_question = scope.get(REPEAT) == QUESTION
         self.status = 0
         self.body = b""
 
@@ -63,6 +63,7 @@ class Outcome:
     status: int
     body: bytes  # as the client gets it
     legs: list[Leg]
+    question: Leg | None = None  # for the prompt, where the chat route then had to serve the request
 
     @property
     def seen(self) -> Seen:
@@ -84,7 +85,9 @@ class Trial:
         """`fail_first`: the first turn is not the engine's, and has no answer."""
         legs = self._recorder.begin(fail_first=fail_first)
         status, body = await self._upstream.call(self._middleware, "chat/completions", request)
-        return Outcome(status, body, legs)
+        generations = [leg for leg in legs if not leg.is_question]
+        was_in_vain = len(legs) > 1 and legs[0].is_question and legs[1].is_chat
+        return Outcome(status, body, generations, legs[0] if was_in_vain else None)
 
 
 class _Recorder(Forwarder):
@@ -101,7 +104,7 @@ class _Recorder(Forwarder):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
             await self._relay(scope, receive, send)
-        elif self._fails_next:
+        elif self._fails_next and scope.get(REPEAT) != QUESTION:
             self._fails_next = False
             await send({"type": "http.response.start", "status": 200, "headers": []})
             await send({"type": "http.response.body", "body": dumps(_NO_ANSWER)})
@@ -109,7 +112,7 @@ class _Recorder(Forwarder):
             await self._record(scope, receive, send)
 
     async def _record(self, scope: Scope, receive: Receive, send: Send) -> None:
-        leg = Leg(scope["path"])
+        leg = Leg(scope)
         self._legs.append(leg)
 
         async def noting_send(message: Message) -> None:

@@ -9,13 +9,23 @@ from .budget import RetryBudget
 
 
 class Allowance:
-    __slots__ = ("_budget", "_generations_left", "_is_paid_for", "_plan", "_turned_away", "first", "free_step")
+    __slots__ = (
+        "_budget",
+        "_credentials",
+        "_generations_left",
+        "_is_paid_for",
+        "_plan",
+        "_turned_away",
+        "first",
+        "free_step",
+    )
 
-    def __init__(self, plan: Plan, first: UpstreamRequest, budget: RetryBudget) -> None:
+    def __init__(self, plan: Plan, first: UpstreamRequest, budget: RetryBudget, credentials: bytes) -> None:
         self.first = first
         self.free_step: RecoveryStep | None = None  # it comes next, and counts against no bound
         self._plan = plan
         self._budget = budget
+        self._credentials = credentials
         self._generations_left = plan.settings.retries
         self._turned_away: tuple[RecoveryStep, ...] = ()
         self._is_paid_for = False  # the budget has allowed the next generation
@@ -26,7 +36,7 @@ class Allowance:
 
     def pay(self) -> bool:
         """Whether the budget that all requests share allows the next generation."""
-        self._is_paid_for = self._is_paid_for or self._budget.spend()
+        self._is_paid_for = self._is_paid_for or self._budget.spend(self._credentials)
         return self._is_paid_for
 
     def reserve(self, demand: Demand, progress: Progress) -> bool:

@@ -29,8 +29,8 @@ from ..request.options import Options
 from ..request.plan import Plan
 from ..request.recall import Notes, Recalled, as_written, gaps_in
 from ..request.refusals import Complaint
-from ..request.upstream_request import Prepared
-from ..request.ways import Ways, for_engine
+from ..request.upstream_request import COMPLETIONS, Prepared
+from ..request.ways import Place, Ways, for_engine
 from ..settings import REASONING_FIELDS, Settings
 from ..wires import chat
 from ..wires.wire import Context, Native, Use, Wire
@@ -44,7 +44,7 @@ from .host import Host, Served
 from .job import Count, Job
 from .lessons import Lessons, Target
 from .library import Libraries
-from .messages import REQUEST_ID, credentials_in, header
+from .messages import REQUEST_ID, credentials_in, header, sibling
 from .paths import deployment_in
 from .renamed import RenamedResponses
 from .sniffer import RouteSniffer, Sniffer
@@ -180,8 +180,10 @@ class Assembly:
         is_bridged = translation is not None
         parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged, self._envelopes)
         repairs = set(translation.repairs if translation else ())
-        options = replace(options, reasoning_cap=plan.ways.reasoning_cap)
-        reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes))
+        tools = options.tools._replace(may_grow=plan.ways.gets_prompt_last and not options.tools.is_forbidden)
+        options = replace(options, tools=tools, reasoning_cap=plan.ways.reasoning_cap)
+        vocabulary = plan.library.vocabulary if plan.library else None
+        reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes, vocabulary))
         sniffer = None
         if not options.is_claimed_by_name:
             sniffer = (RouteSniffer if is_unread else Sniffer)(upstream.peeker(), settings.max_body_bytes)
@@ -191,9 +193,19 @@ class Assembly:
         engine = case.model.engine
         can_use_library = case.is_claimed and (options.may_be_tapped or options.fits_completions)
         library = await self.libraries.library(engine, case.deadline) if can_use_library else None
-        is_direct = can_use_library and not self._host.has_other_code(case.scope, engine)
-        ways = Ways(options, self._settings, engine, self._lessons.about(target), library is not None, is_direct)
+        place = self._place(case, format.route) if case.is_claimed and (engine.tap or library) else Place()
+        lessons = self._lessons.about(target, case.caller.credentials)
+        ways = Ways(options, self._settings, engine, lessons, library is not None, place)
         return Plan(body, format, options, self._settings, self._lessons.corrected(target, case.model), library, ways)
+
+    def _place(self, case: _Case, route: str) -> Place:
+        host = self._host
+        wire = case.courses.wire
+        own = sibling(case.scope, wire, route)
+        may_have_guardrail = self._settings.engine == "auto" and host.has_other_code(own, case.model.engine)
+        # A wildcard passes on what the host has not thought of, and so has not guarded.
+        is_unguarded = may_have_guardrail and host.served(sibling(case.scope, wire, COMPLETIONS)) is Served.BY_WILDCARD
+        return Place(may_have_guardrail, host.served(own) is not Served.NOT, may_use_completions=not is_unguarded)
 
     def _use_of_bridge(self, wire: Wire, request: Json | None, scope: Scope) -> Use:
         """Where the bridge is always used, the upstream may have no such route. So a bad request is refused here."""

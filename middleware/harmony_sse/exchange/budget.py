@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from time import monotonic
 
 _ALWAYS_ALLOWED = 100  # a minute
+_FEW = 10  # a minute; credentials with fewer are served past the budget, so that no client spends it for all
 
 
 class _Second:
@@ -13,12 +14,14 @@ class _Second:
         self.time = time
         self.requests = 0
         self.recoveries = 0
+        self.by_credentials = Counter[bytes]()
 
     def count_request(self) -> None:
         self.requests += 1
 
-    def count_recovery(self) -> None:
+    def count_recovery(self, credentials: bytes) -> None:
         self.recoveries += 1
+        self.by_credentials[credentials] += 1
 
 
 class RetryBudget:
@@ -29,15 +32,17 @@ class RetryBudget:
     def note_request(self) -> None:
         self._now().count_request()
 
-    def spend(self) -> bool:
+    def spend(self, credentials: bytes) -> bool:
         """Whether one more recovery is allowed. If so, it is counted."""
         now = self._now()
         minute = [second for second in self._seconds if second.time > now.time - 60]
         requests = sum(second.requests for second in minute)
         recoveries = sum(second.recoveries for second in minute)
-        if recoveries + 1 > max(_ALWAYS_ALLOWED, self._share * requests):
+        budget = max(_ALWAYS_ALLOWED, self._share * requests)
+        has_had_few = sum(second.by_credentials[credentials] for second in minute) < _FEW
+        if recoveries + 1 > (2 * budget if has_had_few else budget):
             return False
-        now.count_recovery()
+        now.count_recovery(credentials)
         return True
 
     def _now(self) -> _Second:

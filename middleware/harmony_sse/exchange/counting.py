@@ -40,6 +40,6 @@ def _count(wire: Wire, request: Json, engine: Engine, library: Library) -> int |
     fields = format.with_change(fields, Change.EFFORT, frozenset(), engine) or fields
     conversation = as_the_engine_reads(format.read(fields), format.options(fields), engine)
     try:
-        return len(render_prompt(conversation, library, _MAX_TOKENS))
+        return len(render_prompt(conversation, engine, library, _MAX_TOKENS))
     except Unrenderable:
         return None

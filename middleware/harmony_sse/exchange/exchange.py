@@ -12,11 +12,13 @@ Each attempt is followed by one call of `_decide`, which makes the next attempt 
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
+import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..base.errors import Failure, Refusal
@@ -26,7 +28,7 @@ from ..reporting.account import Account, Verdict
 from ..reporting.reporter import Reporter
 from ..reporting.tape import taped
 from ..request.refusals import Complaint
-from ..request.upstream_request import Prepared
+from ..request.upstream_request import Prepared, Shown
 from ..settings import Settings
 from .allowance import Allowance
 from .attempt import Attempt
@@ -38,7 +40,7 @@ from .host import Host
 from .job import Job
 from .learner import Learner
 from .lessons import Lessons
-from .messages import REPEAT, Scopes
+from .messages import REPEAT, Scopes, fetch
 from .pass_through import PassThrough
 from .recovery import Recovery
 from .renamed import RenamedResponses
@@ -80,6 +82,7 @@ class Exchange:
         self._silence = Silence(self._client, shared.settings)
         self._phase = _Phase.OPENING
         self._attempt: Attempt | None = None
+        self._asking: anyio.CancelScope | None = None  # of a question for the upstream's prompt
         self._handover: Handover | None = None
         self._first: Response | None = None  # the response that gave the first turn
         self._refusal: Response | None = None  # of a bridged request; it says more than the other route's will
@@ -99,7 +102,7 @@ class Exchange:
         clock.add(self._tick)
         self._account.note_stream(is_open=self._job.reply.streaming and not self._job.sniffer)
         try:
-            await self._try(self._job.first)
+            await self._safely(partial(self._open, self._job.first))
         finally:
             self._account.note_stream(is_open=False)
             # A cycle would keep the request until a full collection.
@@ -114,12 +117,43 @@ class Exchange:
             raise self._unhandled  # for the server's log, and its own 500 where nothing was sent
 
     async def _watch(self, receive: Receive) -> None:
-        if await self._client.disconnects(receive) and self._attempt:
+        if not await self._client.disconnects(receive):
+            return
+        if self._asking:
+            self._asking.cancel()
+        if self._attempt:
             self._attempt.stop()
 
     def _tick(self, seconds: float) -> None:
         if self._attempt and self._phase is not _Phase.FINISHED:
             self._silence.tick(seconds, self._attempt, self._job.reply)
+
+    async def _open(self, prepared: Prepared) -> None:
+        """Send a first request, or one that stands in for it. It may be a question that has to come before that."""
+        question = prepared.request
+        if question.is_question:
+            shown = await self._ask(prepared)
+            prepared = await in_thread(self._job.plan.after_question, question, shown)
+            if prepared.request.prompt:
+                self._job.reply.note_prompt(shown.prompt, question.client_body)
+        if self._client.gone:
+            self._report(Verdict("disconnected"))
+        else:
+            await self._try(prepared)
+
+    async def _ask(self, question: Prepared) -> Shown:
+        shared = self._shared
+        scope = self._scopes.for_question(question.request.route, question.size)
+        status, answer = 0, b""
+        # Once the client has keep-alives, its own time-out no longer ends a wait.
+        limit = shared.settings.stall_timeout if self._client.started else 0
+        with anyio.move_on_after(limit or None) as self._asking, suppress(Exception):
+            if not self._client.gone:
+                status, answer = await fetch(shared.app, scope, question.take_body(), shared.settings.max_body_bytes)
+        shown = await in_thread(self._job.plan.format.shown_in, answer) if status == 200 else Shown(status)
+        if not self._client.gone:
+            self._learner.note_shown(question.request, shown)
+        return shown
 
     async def _try(self, prepared: Prepared) -> None:
         reply = self._job.reply
@@ -127,10 +161,10 @@ class Exchange:
         is_repeat = self._attempt is not None
         if not request.step:
             self._account.note_first_request()
-            self._allowance = Allowance(self._job.plan, request, self._shared.budget)
+            self._allowance = Allowance(self._job.plan, request, self._shared.budget, self._job.caller.credentials)
         response = Response(reply, request, self._allowance.reserve)
         attempt = self._attempt = Attempt(self._client, reply, response, self._on_news)
-        handover = self._handover = Handover(partial(self._decide_safely, attempt))
+        handover = self._handover = Handover(partial(self._safely, partial(self._decide, attempt)))
         app = taped(self._shared.app, self._account.tape, request)
         if self._job.sniffer and not request.step:
             app = PassThrough(app, attempt, self._client, reply, self._job.sniffer)
@@ -161,9 +195,9 @@ class Exchange:
         elif attempt.response.has_ended and self._handover:
             self._handover.response_has_ended(is_unexplained=attempt.response.is_unexplained)
 
-    async def _decide_safely(self, attempt: Attempt) -> None:
+    async def _safely(self, step: Callable[[], Awaitable[None]]) -> None:
         try:
-            await self._decide(attempt)
+            await step()
         except Refusal as refusal:
             await self._abort(refusal.failure)
         except Exception as bug:
@@ -200,7 +234,7 @@ class Exchange:
             self._account.note_failed_turn(response.ending)
             self._learner.note_failed_turn()
         self._phase = _Phase.RECOVERING
-        self._recovery = Recovery(self._job.plan, self._job.reply, response.ending, self._allowance)
+        self._recovery = Recovery(self._job.plan, self._job.reply, response.ending, self._allowance, self._ask)
         await self._recover(self._recovery)
 
     async def _after_refusal(self, attempt: Attempt) -> None:
@@ -210,7 +244,7 @@ class Exchange:
         if self._client.gone:
             return
         if stand_in:
-            await self._try(stand_in)
+            await self._open(stand_in)
             return
         self._shared.budget.note_request()
         response = self._refusal or response

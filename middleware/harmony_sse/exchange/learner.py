@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..engines import GENERIC
 from ..reporting.reporter import Reporter
 from ..request.refusals import NO_SUCH_ROUTE, Lesson
-from ..request.upstream_request import COMPLETIONS, UpstreamRequest
+from ..request.upstream_request import COMPLETIONS, Shown, UpstreamRequest
 from .host import Host, Served
 from .job import Job
 from .lessons import Lessons
@@ -23,6 +23,10 @@ _IN_A_GATEWAY = (
 _FELL_BACK = (
     "{engine} answered {answer} on /v1/completions, so a request went to its chat route, whose parser can lose text; "
     "`harmony-sse doctor` shows the engine's reason"
+)
+_NO_PROMPT = (
+    "{engine} did not show its prompt (it answered {status}), so a request had only its chat route, and no resume; "
+    "if the upstream is a gateway, move harmony-sse next to the engine"
 )
 
 
@@ -46,15 +50,25 @@ class Learner:
             self._reporter.warn_once(_IN_A_GATEWAY)
         # A failure of our own choice counts only once the chat route has shown that the engine is up.
         if request.route == COMPLETIONS and not request.is_our_choice:
-            self._lessons.note_completions(target, status)
+            self._note_route(Lesson.COMPLETIONS, status, has_worked=status == 200)
         elif request.completions_status is not None and status == 200:
             self._note_fallback(request.completions_status)
+        elif request.question_status is not None and status == 200:
+            self._note_no_prompt(request.question_status)
+
+    def note_shown(self, question: UpstreamRequest, shown: Shown) -> None:
+        if shown.has_ids:
+            self._lessons.forget(self._job.target, Lesson.NO_IDS)
+        if shown.prompt:
+            self._note_route(Lesson.PROMPT, shown.status, has_worked=True)
+        elif not question.is_our_choice:
+            self._note_no_prompt(shown.status)
 
     def note_first_turn(self, request: UpstreamRequest) -> None:
         if request.lesson:
             self._lessons.learn(self._job.target, request.lesson)
         if request.is_our_choice and self._job.reply.generated:
-            self._lessons.note_completions(self._job.target, 200)
+            self._note_route(Lesson.COMPLETIONS, 200, has_worked=True)
         if request.hides_ids:
             self._note_tap(request, has_failed=self._job.reply.lacks_ids)
         self._note_protection(request)
@@ -91,13 +105,22 @@ class Learner:
         answer = "with no output" if status == 200 else status
         self._reporter.warn_once(_FELL_BACK.format(engine=target.engine, answer=answer))
         if self._job.first.request.is_our_choice:
-            self._lessons.note_completions(target, 500 if status == 200 else status)
+            self._note_route(Lesson.COMPLETIONS, status, has_worked=False)
+
+    def _note_no_prompt(self, status: int) -> None:
+        self._reporter.warn_once(_NO_PROMPT.format(engine=self._job.target.engine, status=status))
+        self._note_route(Lesson.PROMPT, status, has_worked=False)
+
+    def _note_route(self, route: Lesson, status: int, *, has_worked: bool) -> None:
+        job = self._job
+        if has_worked:
+            self._lessons.note_success(job.target, route, job.caller.credentials)
+        else:
+            self._lessons.note_failure(job.target, route, job.caller.credentials, status)
 
     def _note_tap(self, request: UpstreamRequest, *, has_failed: bool) -> None:
         target = self._job.target
         ways = self._job.plan.ways
-        if not has_failed and self._job.reply.generated:
-            self._lessons.doubt(target, Lesson.NO_IDS)
         if not has_failed or request.route == COMPLETIONS:
             return
         if ways.engine.completions and self._lacks_completions:

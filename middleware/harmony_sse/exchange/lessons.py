@@ -1,17 +1,21 @@
-"""Remembers, for a while, what has proved to hold for every client of an upstream."""
+"""Remembers, for a while, what has proved to hold for every client of an upstream, and which routes rest for one."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..models import Model
 from ..reporting.reporter import Reporter
-from ..request.refusals import Lesson
+from ..request.refusals import NO_SUCH_ROUTE, Lesson
+
+K = TypeVar("K")
 
 _SECONDS = 600
+_REST_SECONDS = 5
+_ROUTES = (Lesson.COMPLETIONS, Lesson.PROMPT)
 _LASTING = (Lesson.NO_IDS,)  # to learn it again could cost a turn
 _FAILURES_RUNNING = 3  # of a route, before it is left alone
 _MAX_TARGETS = 1024
@@ -27,6 +31,12 @@ class Target(NamedTuple):
     model: str
 
 
+class _Route(NamedTuple):
+    target: Target
+    lesson: Lesson
+    credentials: bytes | None  # None for every client
+
+
 class _Context(NamedTuple):
     tokens: int
     until: float
@@ -36,18 +46,17 @@ class Lessons:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._until: dict[Target, dict[Lesson, float]] = {}
-        self._failures: dict[Target, int] = {}
+        self._failures: dict[_Route, int] = {}
+        self._rests: dict[_Route, float] = {}  # until when
         self._contexts: dict[Target, _Context] = {}
 
-    def about(self, target: Target) -> frozenset[Lesson]:
-        lessons = self._until.get(target)
-        if not lessons:
+    def about(self, target: Target, credentials: bytes) -> frozenset[Lesson]:
+        """What holds for every client, and the routes that rest for this one."""
+        if not self._until and not self._rests:
             return frozenset()
         now = monotonic()
-        for lesson in [lesson for lesson, until in lessons.items() if until <= now]:
-            del lessons[lesson]
-            self._reporter.change("it no longer holds that %s at %s " + lesson.value, target.model, target.prefix)
-        return frozenset(lessons)
+        resting = [lesson for lesson in _ROUTES if self._rests.get(_Route(target, lesson, credentials), 0) > now]
+        return self._shared(target).union(resting)
 
     def corrected(self, target: Target, model: Model) -> Model:
         context = self._contexts.get(target)
@@ -56,7 +65,7 @@ class Lessons:
         return replace(model, context=min(model.context, context.tokens))
 
     def learn(self, target: Target, lesson: Lesson) -> None:
-        if lesson in self.about(target) or not _can_be_kept(target):
+        if lesson in self._shared(target) or not _can_be_kept(target):
             return
         _make_room(self._until, target)
         is_lasting = lesson in _LASTING
@@ -64,11 +73,9 @@ class Lessons:
         how_long = "" if is_lasting else f" for {_SECONDS // 60} minutes"
         self._reporter.change(f"%s at %s {lesson.value}{how_long}", target.model, target.prefix)
 
-    def doubt(self, target: Target, lesson: Lesson) -> None:
-        """A lasting lesson may no longer hold, so it ends as any other does."""
-        lessons = self._until.get(target, {})
-        if lesson in lessons:
-            lessons[lesson] = min(lessons[lesson], monotonic() + _SECONDS)
+    def forget(self, target: Target, lesson: Lesson) -> None:
+        if self._until.get(target, {}).pop(lesson, None):
+            self._reporter.change("it no longer holds that %s at %s " + lesson.value, target.model, target.prefix)
 
     def learn_context(self, target: Target, tokens: int) -> None:
         if not _can_be_kept(target):
@@ -80,29 +87,45 @@ class Lessons:
         _make_room(self._contexts, target)
         self._contexts[target] = _Context(tokens, monotonic() + _SECONDS)
 
-    def note_completions(self, target: Target, status: int) -> None:
-        """A 400, 401 or 429 says something of one request or one client, and so nothing of the route."""
-        if status == 200:
-            self._failures.pop(target, None)
-        elif _is_failure_of_the_route(status) and _can_be_kept(target):
-            self._note_failure(target)
+    def note_success(self, target: Target, route: Lesson, credentials: bytes) -> None:
+        """`route` is the lesson that would leave it alone."""
+        self._failures.pop(_Route(target, route, credentials), None)
+        self._failures.pop(_Route(target, route, None), None)
 
-    def _note_failure(self, target: Target) -> None:
-        failures = self._failures.pop(target, 0) + 1
-        if failures >= _FAILURES_RUNNING:
-            self.learn(target, Lesson.COMPLETIONS)
-            return
-        _make_room(self._failures, target)
-        self._failures[target] = failures
+    def note_failure(self, target: Target, route: Lesson, credentials: bytes, status: int) -> None:
+        """Only a route that is missing is so for every client. A 400, 401 or 429 says nothing of the route.
+
+        The status is 0 where the app raised, and 200 where the answer was of no use.
+        """
+        if status in NO_SUCH_ROUTE:
+            if self._fails_again(_Route(target, route, None)):
+                self.learn(target, route)
+        elif status in (0, 200) or status >= 500:
+            own = _Route(target, route, credentials)
+            if self._fails_again(own):
+                is_lasting = status == 200 and route is Lesson.PROMPT
+                _make_room(self._rests, own)
+                self._rests[own] = monotonic() + (_SECONDS if is_lasting else _REST_SECONDS)
+
+    def _fails_again(self, route: _Route) -> bool:
+        """Counts the failure. Returns whether that was one too many."""
+        failures = self._failures.pop(route, 0) + 1
+        if failures < _FAILURES_RUNNING and _can_be_kept(route.target):
+            _make_room(self._failures, route)
+            self._failures[route] = failures
+        return failures >= _FAILURES_RUNNING
+
+    def _shared(self, target: Target) -> frozenset[Lesson]:
+        lessons = self._until.get(target, {})
+        now = monotonic()
+        for lesson in [lesson for lesson, until in lessons.items() if until <= now]:
+            self.forget(target, lesson)
+        return frozenset(lessons)
 
 
-def _make_room(known: dict[Target, Any], target: Target) -> None:
-    if target not in known and len(known) >= _MAX_TARGETS:
+def _make_room(known: dict[K, Any], key: K) -> None:
+    if key not in known and len(known) >= _MAX_TARGETS:
         del known[next(iter(known))]
-
-
-def _is_failure_of_the_route(status: int) -> bool:
-    return status in (0, 404, 405) or status >= 500  # 0: the app raised before it answered
 
 
 def _can_be_kept(target: Target) -> bool:

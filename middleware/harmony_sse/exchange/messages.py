@@ -22,6 +22,7 @@ ABOUT_BODY = (
 CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
 REQUEST_ID = b"x-request-id"
 REPEAT = "harmony_sse.repeat"  # in the scope of each request but the first that one client request causes
+QUESTION = "prompt"  # its value in one that only asks for the upstream's prompt
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
 
@@ -100,6 +101,11 @@ class Scopes:
         scope = self.original() if is_own else self.beside(route)
         scope["headers"] = _request_headers(scope["headers"], size)
         return scope
+
+    def for_question(self, route: str, size: int) -> Scope:
+        scope = self.beside(route)
+        headers = with_json_body(without(scope["headers"], b"accept-encoding"), size)
+        return {**scope, "headers": headers, REPEAT: QUESTION}
 
 
 def local_scope(method: str, path: str, headers: Headers) -> Scope:

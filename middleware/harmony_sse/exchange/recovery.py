@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+
 from msgspec.structs import replace
 
 from ..harmony.ending import Ending
 from ..pipeline.reply import Reply
 from ..repairs import Result, Step
 from ..request.plan import Plan
-from ..request.upstream_request import Prepared, Progress, RecoveryStep
+from ..request.upstream_request import Prepared, Progress, RecoveryStep, Shown
 from .allowance import Allowance
 from .background import in_thread
 
+Ask = Callable[[Prepared], Awaitable[Shown]]
+
 
 class Recovery:
-    def __init__(self, plan: Plan, reply: Reply, ending: Ending, allowance: Allowance) -> None:
+    def __init__(self, plan: Plan, reply: Reply, ending: Ending, allowance: Allowance, ask: Ask) -> None:
+        self._ask = ask
         self.ending = ending  # of the latest generation
         self._plan = plan
         self._reply = reply
@@ -75,12 +80,28 @@ class Recovery:
             self._allowance.owe_an_uncapped_turn(self._reply.progress())
 
     async def _prepare(self, step: RecoveryStep, progress: Progress) -> Prepared | None:
+        if step == "resume":
+            progress = await self._with_prompt(progress)
+        if not self.ending.recoverable:
+            return None
         prepared = await in_thread(self._plan.recover, step, self._allowance.first, progress)  # it may render a prompt
         if prepared:
             self._under_way = step
             self._is_free = self._allowance.free_step is not None
             self._allowance.spend()
         return prepared
+
+    async def _with_prompt(self, progress: Progress) -> Progress:
+        """Asks the upstream for it, where it has not come with the turn."""
+        first = self._allowance.first
+        question = await in_thread(self._plan.question_before_resume, first, progress)
+        shown = await self._ask(question) if question else None
+        if shown is None or not shown.prompt:
+            return progress
+        self._reply.note_prompt(shown.prompt, first.client_body)
+        if self._reply.has_sent_a_call:  # to a tool that the upstream had added
+            self.ending = Ending("tool_calls")
+        return self._reply.progress()
 
     def _generated_nothing(self, ending: Ending) -> bool:
         failure = ending.failure

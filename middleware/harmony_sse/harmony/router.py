@@ -312,8 +312,8 @@ class Router:
     def _addressed_body(self, header: Header, closed: bool) -> Body:
         turn = self.turn
         is_final = header.channel == "final"
-        may_be_json_answer = turn.tools.json_answer and not is_final
-        if turn.tools.offered or may_be_json_answer:
+        is_undecided = (turn.tools.json_answer or turn.tools.may_grow) and not is_final
+        if turn.tools.offered or is_undecided:
             return Arguments(turn, header.recipient or "", header.body if closed else "")
         turn.repairs.add(Repair.CALL_WITHOUT_TOOLS)
         return Labelled(turn, Answer if is_final else Reasoning)

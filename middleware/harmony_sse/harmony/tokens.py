@@ -23,7 +23,8 @@ from .markers import (
 )
 from .router import Router
 
-NEXT_MESSAGE = (ID_OF[END], ID_OF[START], ASSISTANT_ID)
+TURN_START = (ID_OF[START], ASSISTANT_ID)
+NEXT_MESSAGE = (ID_OF[END], *TURN_START)
 NO_TEXT = b"\xff"  # a byte that no text holds
 _CONTINUATION_BYTES = frozenset(bytes([byte]) for byte in range(0x80, 0xC0))  # of UTF-8
 _MAX_NUMBERED_BYTES = 16 << 20
@@ -36,6 +37,10 @@ class Vocabulary:
 
     def decode(self, ids: Sequence[int]) -> bytes:
         return b"".join(map(self.bytes_of.__getitem__, ids))
+
+    def spell(self, ids: Sequence[int]) -> bytes:
+        """With the markers as text."""
+        return b"".join([MARKER_OF[id].encode() if id in MARKER_OF else self.bytes_of[id] for id in ids])
 
     def header(self, channel: str) -> list[int]:
         return [ID_OF[CHANNEL], *self.encode(channel), ID_OF[MESSAGE]]

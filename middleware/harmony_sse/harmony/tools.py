@@ -23,6 +23,8 @@ _read_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw
 class Tools(NamedTuple):
     names: frozenset[str] = frozenset()
     offered: bool = False
+    is_forbidden: bool = False  # by `tool_choice: "none"`
+    may_grow: bool = False  # the upstream's prompt, which may offer others, comes only as the turn ends
     parallel: bool = True
     streams: bool = False  # arguments go out as they come
     json_answer: bool = False  # the request wants JSON for an answer, so JSON need not be a call's arguments
@@ -52,6 +54,10 @@ class Tools(NamedTuple):
     def is_bad(self, name: str, arguments: str) -> bool:
         """Whether a strict client would die of the call."""
         return not self.declares(name) or not (name in self.bare_text or is_strict_json(mend_arguments(arguments)))
+
+    def with_added(self, names: set[str]) -> Tools:
+        """With those that the upstream has put into the prompt."""
+        return self._replace(names=self.names | names, offered=True) if names and not self.is_forbidden else self
 
     def as_identifiers(self) -> Tools | None:
         """For an engine that shows the model each name as an identifier. None where two would then be alike."""

@@ -454,6 +454,14 @@ class Turn:
     def _forgive(self, *faults: Fault) -> None:
         self.faults = tuple(fault for fault in self.faults if fault not in faults)
 
+    def add_tools(self, names: set[str]) -> None:
+        """The upstream's prompt offers them. A call to one of them that has waited in reserve is a call after all."""
+        self.tools = self.tools.with_added(names)
+        items = self._reserve.items
+        if items and all(isinstance(item, Call) and item.name in names and self.tools.offered for item in items):
+            self.repairs.discard(Repair.CALL_WITHOUT_TOOLS)
+            self.use_reserve()
+
     # The reserve
 
     def reserve_arguments(self, text: str) -> None:

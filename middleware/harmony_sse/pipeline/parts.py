@@ -47,6 +47,7 @@ class Setup(NamedTuple):
     repairs: set[Repair]
     usage: Usage
     notes: Notes | None = None  # set where there is a memory
+    vocabulary: Vocabulary | None = None  # of the upstream's prompt
 
 
 class Source(ABC):

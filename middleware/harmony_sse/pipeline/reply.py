@@ -11,6 +11,7 @@ from contextlib import suppress
 from ..base.errors import STALLED, Failure, LimitExceeded, Refusal
 from ..harmony.ending import Ending, OnEmpty, StopSigns, of_all_choices
 from ..repairs import Repair
+from ..request.engine_prompt import added_tools
 from ..request.upstream_request import Progress, UpstreamRequest
 from . import facts
 from .choice import Choice
@@ -31,6 +32,7 @@ class Reply:
         self._choices: dict[int, Choice] = {}
         self._finishing: int | None = None  # the choice whose finish reason came last
         self._prompt: Sequence[int] | None = None  # the ids that come before the turn's
+        self._added_tools: set[str] = set()  # by the upstream, as its prompt shows
         self._made_sink: Sink | None = None
         self._side_filters = filters_for(parts.filters, setup)
         self._fast_path = FastPath(setup.settings.max_event_bytes, parts.envelopes)
@@ -70,6 +72,10 @@ class Reply:
         return any(choice.turn.answered or choice.turn.has_call for choice in self._choices.values())
 
     @property
+    def has_sent_a_call(self) -> bool:
+        return any(choice.turn.names for choice in self._choices.values())
+
+    @property
     def lacks_ids(self) -> bool:
         """Whether token ids were asked for, and text came without them."""
         readers = [choice.reader for choice in self._choices.values()]
@@ -98,6 +104,14 @@ class Reply:
             text=choice.sent_text,
             must_answer_next=choice.turn.must_answer_next(choice.reader.held),
         )
+
+    def note_prompt(self, prompt: Sequence[int], client_body: bytes) -> None:
+        """The upstream has shown what it made of the client's request."""
+        self._prompt = prompt
+        if vocabulary := self.setup.vocabulary:
+            self._added_tools = added_tools(prompt, vocabulary, self.setup.options.tools.names, client_body)
+        for choice in self._choices.values():
+            choice.turn.add_tools(self._added_tools)
 
     def begin(
         self, request: UpstreamRequest, *, streamed: bool | None = None, may_cancel: MayCancel | None = None
@@ -227,6 +241,7 @@ class Reply:
                 raise LimitExceeded("the number of choices", f"max_choices={limit}")
             generation = self._generation
             self._choices[index] = Choice(self.setup, self.parts, generation.request, generation.source)
+            self._choices[index].turn.add_tools(self._added_tools)
         return self._choices[index]
 
     def _apply(self, found: Sequence[Fact]) -> bytes:
@@ -283,7 +298,7 @@ class Reply:
             case facts.ResponseEnd():
                 self._generation.end(fact)
             case facts.PromptIds():
-                self._prompt = fact.ids
+                self.note_prompt(fact.ids, self._generation.request.client_body)
                 self.setup.usage.note_prompt(len(fact.ids))
             case facts.OtherOutput():
                 self._choice(fact.choice).turn.note_other_output(is_answer=fact.is_answer)

@@ -30,6 +30,9 @@ class Message(Struct, frozen=True):
     parts: tuple[str, ...] = ()  # of the text, where it came as several
 
 
+Messages = tuple[Message, ...]
+
+
 class Tool(Struct, frozen=True):
     name: str
     kind: str = "function"

@@ -10,6 +10,7 @@ from ..engines import Engine, Tap
 from .conversation import Conversation, Message
 from .options import Options
 from .refusals import Change, Changes
+from .upstream_request import Shown
 
 
 class RequestFormat(ABC):
@@ -36,6 +37,18 @@ class RequestFormat(ABC):
     def with_tap(self, request: Json, tap: Tap) -> Json | None:
         """None where the request asks for its tokens already."""
         return None
+
+    def with_prompt_shown(self, request: Json, engine: Engine) -> Json | None:
+        """None where the request asks for its prompt already, or the tap does."""
+        return None
+
+    def as_question(self, request: Json, engine: Engine, route: str, *, omitting: int = 0) -> Json:
+        """A request for nothing but the prompt, less that many messages at its end. Only chat has one."""
+        raise NotImplementedError
+
+    def shown_in(self, answer: bytes) -> Shown:
+        """Reads the 200 that such a request has got."""
+        raise NotImplementedError
 
     def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
         """Whether /v1/completions would do all that the engine's own route does. A resume needs less than that."""

@@ -22,9 +22,7 @@ from ..harmony.spellings import spelling_of
 from ..harmony.tools import Tools, mend_arguments
 from ..harmony.turn import Turn
 from ..settings import Settings
-from .conversation import Conversation, Message, PastCall
-
-Messages = tuple[Message, ...]
+from .conversation import Conversation, Message, Messages, PastCall
 
 # Leaked text is parsed in Python, marker by marker. Past these, the history goes on as it came.
 _MAX_CHARS = 1 << 20

@@ -15,21 +15,23 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..base.codec import Json, dumps, loads
-from ..engines import Tap
+from ..engines import PromptField, Tap
+from ..harmony.markers import ID_OF, MESSAGE
 from ..models import Model
 from ..settings import Settings
 from . import history, recall
-from .conversation import Conversation
+from .conversation import Conversation, Messages
+from .engine_prompt import after_last_user, up_to_last_user
 from .format import RequestFormat
 from .options import Options
-from .prompt import Library, as_the_engine_reads, render_prompt, render_turn
+from .prompt import Library, as_the_engine_reads, render_after, render_prompt, render_turn
 from .prompt_text import Unrenderable
 from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint
-from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, UpstreamRequest
+from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, Shown, UpstreamRequest
 from .ways import Ways
 
 _TIMED_OUT = (408, 504)
-_Cure = Callable[[history.Messages], history.Messages]
+_Cure = Callable[[Messages], Messages]
 _CURES_OF_HISTORY: dict[Change, _Cure] = {
     Change.DROP_REASONING_BESIDE_CONTENT: history.drop_reasoning_beside_content,
     Change.WRAP_ARGUMENTS: history.wrap_arguments,
@@ -63,15 +65,38 @@ class Plan(Struct, frozen=True):
 
     def is_slow(self, conversation: Conversation) -> bool:
         """Whether `first` would take too long for the event loop."""
-        return self.ways.begins_with_completions or history.is_slow_to_clean(conversation)
+        return (self.ways.begins_with_completions and self.ways.renders_prompt) or history.is_slow_to_clean(
+            conversation
+        )
 
     def first(self, conversation: Conversation) -> Prepared:
         ways = self.ways
         request = UpstreamRequest(self.format.route, self.body, may_resume=ways.may_resume, allowed=ways.changes)
         if ways.begins_with_completions and self.format.is_kept_by_completions(conversation.request, ways.engine):
             with suppress(Unrenderable):
-                return self._from_completions(conversation, request)
+                if ways.renders_prompt:
+                    return self._from_completions(conversation, request)
+                return self._first_question(conversation, request)
         return self._for_own_route(conversation, request)
+
+    def after_question(self, question: UpstreamRequest, shown: Shown) -> Prepared:
+        """The first generation, now that the upstream has been asked for its prompt."""
+        conversation = self._conversation()
+        request = replace(question, route=self.format.route, is_question=False, is_our_choice=False)
+        if not shown.prompt:
+            return self._for_own_route(conversation, replace(request, question_status=shown.status))
+        if not shown.has_ids:  # with them, the chat route loses nothing after all
+            with suppress(Unrenderable):
+                return self._from_completions(conversation, request, shown.prompt)
+        return self._for_own_route(conversation, request)
+
+    def question_before_resume(self, first: UpstreamRequest, progress: Progress) -> Prepared | None:
+        """None where a resume has its prompt, or cannot get one. It takes the chat route, so that a gateway sees it."""
+        if self._has_prompt(progress) or not self._may_ask(first, progress):
+            return None
+        fields, _ = self._changed(self._conversation(), first.allowed)
+        question = self.format.as_question(fields, self.model.engine, self.format.route)
+        return Prepared(UpstreamRequest(self.format.route, is_question=True), dumps(question))
 
     def instead(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
         """What to send when the upstream has refused the first request, or a stand-in for it."""
@@ -107,7 +132,8 @@ class Plan(Struct, frozen=True):
         if options.choices > 1 or is_out_of_budget:
             return []
         steps: list[RecoveryStep] = []
-        if first.may_resume and (progress.ids is not None or progress.text):
+        can_have_prompt = self._has_prompt(progress) or self._may_ask(first, progress)
+        if first.may_resume and can_have_prompt and (progress.ids is not None or progress.text):
             steps.append("resume")
         if options.may_be_retried and not progress.is_committed:
             steps.append("retry")
@@ -127,6 +153,26 @@ class Plan(Struct, frozen=True):
 
     def _conversation(self) -> Conversation:
         return self.read(loads(self.body))
+
+    def _has_prompt(self, progress: Progress) -> bool:
+        return bool(progress.prompt) or self.ways.renders_prompt
+
+    def _may_ask(self, first: UpstreamRequest, progress: Progress) -> bool:
+        """Not where the same question has been put already, and the reply came without a prompt."""
+        was_put = self.model.engine.prompt_field is PromptField.WITH_IDS and first.tap is not None
+        is_in_vain = was_put and progress.spent > 0
+        return self.ways.may_ask_for_prompt and Change.PROMPT in first.allowed and not is_in_vain
+
+    def _first_question(self, conversation: Conversation, request: UpstreamRequest) -> Prepared:
+        if not all(message.is_plain for message in conversation.messages):
+            raise Unrenderable("messages")
+        engine = self.model.engine
+        fields, _ = self._changed(conversation, request.allowed)
+        route = engine.tokenize_route or self.format.route
+        # The chat route is shown every message, as a gateway may refuse or redact any of them.
+        omitted = after_last_user(conversation.messages) if engine.tokenize_route else ()
+        question = self.format.as_question(fields, engine, route, omitting=len(omitted))
+        return Prepared(replace(request, route=route, is_question=True, is_our_choice=True), dumps(question))
 
     def _stand_in(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
         conversation = self._conversation()
@@ -150,7 +196,7 @@ class Plan(Struct, frozen=True):
                 made.add(change)
         return fields, frozenset(made)
 
-    def _changed_history(self, conversation: Conversation, allowed: Changes) -> tuple[history.Messages, set[Change]]:
+    def _changed_history(self, conversation: Conversation, allowed: Changes) -> tuple[Messages, set[Change]]:
         messages = conversation.messages
         if Change.HISTORY in allowed:
             messages = history.clean(conversation, self.options.tools, self.settings)
@@ -173,9 +219,11 @@ class Plan(Struct, frozen=True):
             fields = self.format.with_budget(fields, budget)
         return self._prepared(fields, replace(request, made=made, budget=budget), conversation.request)
 
-    def _from_completions(self, conversation: Conversation, request: UpstreamRequest) -> Prepared:
+    def _from_completions(
+        self, conversation: Conversation, request: UpstreamRequest, shown: Sequence[int] = ()
+    ) -> Prepared:
         fields, made = self._changed(conversation, request.allowed)
-        prompt = self._render(fields)
+        prompt = self._with_latest_turns(shown, fields) if shown else self._render(fields)
         request = replace(request, made=made, prompt_size=len(prompt), is_our_choice=self.settings.source == "auto")
         return self._for_completions(fields, request, prompt)
 
@@ -212,6 +260,10 @@ class Plan(Struct, frozen=True):
         if tap and (tapped := self.format.with_tap(fields, tap)):
             fields = tapped
             made |= {Change.TAP}
+        wants_prompt = Change.PROMPT in request.allowed and request.route != COMPLETIONS and self.ways.gets_prompt_last
+        if wants_prompt and (asking := self.format.with_prompt_shown(fields, self.model.engine)):
+            fields = asking
+            made |= {Change.PROMPT}
         if tap is Tap.LOGPROBS:
             request = replace(request, may_resume=False)  # no prompt can be made of those tokens
         # Of logprobs, only a stream has those of a turn that then fails.
@@ -224,7 +276,19 @@ class Plan(Struct, frozen=True):
         return Prepared(request, self.body if fields is original else dumps(fields))
 
     def _render(self, fields: Json) -> list[int]:
-        if self.library is None:
+        if self.library is None or not self.ways.renders_prompt:
             raise Unrenderable("library")
         conversation = as_the_engine_reads(self.format.read(fields), self.options, self.model.engine)
-        return render_prompt(conversation, self.library, self.model.context)
+        return render_prompt(conversation, self.model.engine, self.library, self.model.context)
+
+    def _with_latest_turns(self, shown: Sequence[int], fields: Json) -> Sequence[int]:
+        """Templates drop or damage what follows the last user message, so that is rendered here."""
+        engine = self.model.engine
+        if self.library is None or shown[-1] == ID_OF[MESSAGE]:  # a raw turn is read as beginning in a header
+            raise Unrenderable("template")
+        messages = as_the_engine_reads(self.format.read(fields), self.options, engine).messages
+        later = after_last_user(messages)
+        if not later:
+            return shown
+        head = shown if engine.tokenize_route else up_to_last_user(shown, messages, self.library.vocabulary)
+        return shown if head is None else render_after(head, later, engine, self.library, self.model.context)

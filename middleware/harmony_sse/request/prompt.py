@@ -1,4 +1,4 @@
-"""Renders a conversation as the token ids of a Harmony prompt, as vLLM does.
+"""Renders a conversation as the token ids of a Harmony prompt, as the engine would.
 
 The Harmony library writes the system message and describes the tools. The other messages are framed here,
 so that their text can be encoded in short steps.
@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from ..base.codec import dumps
 from ..engines import Engine
-from ..harmony.markers import CALL, CHANNEL, END, ID_OF, MESSAGE, START
-from ..harmony.tokens import NEXT_MESSAGE, Vocabulary
-from .conversation import Conversation, Message, Tool
+from ..harmony.markers import CALL, CHANNEL, CONSTRAIN, END, ID_OF, MESSAGE, START
+from ..harmony.tokens import NEXT_MESSAGE, TURN_START, Vocabulary
+from .conversation import Conversation, Message, Messages, PastCall, Tool
 from .options import Options
 from .prompt_text import PromptText, Unrenderable
 from .upstream_request import SentText
@@ -39,32 +39,44 @@ def as_the_engine_reads(conversation: Conversation, options: Options, engine: En
     shows_tools = options.tools.offered or engine.shows_forbidden_tools
     return replace(
         conversation,
-        messages=tuple(_with_parts_joined(message, engine.between_parts) for message in conversation.messages),
+        messages=tuple(_with_parts_joined(message, engine) for message in conversation.messages),
         effort=conversation.effort or engine.default_effort,
         tools=conversation.tools if shows_tools else (),
     )
 
 
-def _with_parts_joined(message: Message, separator: str) -> Message:
-    return replace(message, text=separator.join(message.parts)) if message.parts else message
+def _with_parts_joined(message: Message, engine: Engine) -> Message:
+    if not message.parts and not engine.strips_text:
+        return message
+    parts = message.parts or (message.text,)
+    return replace(message, text=engine.between_parts.join(map(str.strip, parts) if engine.strips_text else parts))
 
 
-def render_prompt(conversation: Conversation, library: Library, context: int) -> list[int]:
+def render_prompt(conversation: Conversation, engine: Engine, library: Library, context: int) -> list[int]:
     """The prompt, up to and including `<|start|>assistant`."""
-    history = conversation.messages
-    if not history or not all(message.is_plain for message in history):
+    if not conversation.messages:
         raise Unrenderable("messages")
     prompt = PromptText(library.vocabulary, context)
-    instructions = ""
-    if history[0].role in _INSTRUCTING_ROLES:
-        instructions = history[0].text
-        history = history[1:]
+    identity, instructions, history = _instructions_apart(conversation.messages, engine)
     system, tools = _system_and_tools(conversation, library.encoding, prompt)
-    prompt.add_ids(system)
-    if instructions or tools:
+    if identity:
+        _, _, rest = library.vocabulary.decode(system[system.index(ID_OF[MESSAGE]) + 1 : -1]).decode().partition("\n")
+        _message(prompt, "system", "", f"{identity}\n{rest}")
+    else:
+        prompt.add_ids(system)
+    if instructions or tools or engine.system_is_identity:
         _developer(prompt, instructions, tools)
-    _history(prompt, history)
-    prompt.add_ids(NEXT_MESSAGE[1:])
+    _history(prompt, history, engine)
+    return prompt.ids
+
+
+def render_after(head: Sequence[int], history: Messages, engine: Engine, library: Library, context: int) -> list[int]:
+    """A prompt of the engine's that ends in `<|start|>assistant`, with these messages before that."""
+    if tuple(head[-len(TURN_START) :]) != TURN_START:
+        raise Unrenderable("template")
+    prompt = PromptText(library.vocabulary, context)
+    prompt.add_ids(head[: -len(TURN_START)])
+    _history(prompt, history, engine)
     return prompt.ids
 
 
@@ -77,6 +89,22 @@ def render_turn(sent: SentText, vocabulary: Vocabulary, room: int) -> list[int]:
             turn.add_text(text)
             turn.add_ids(NEXT_MESSAGE)
     return turn.ids
+
+
+def _instructions_apart(messages: Messages, engine: Engine) -> tuple[str, str, Messages]:
+    """What stands for the model's identity, the instructions at the top, and the other messages."""
+    if not all(message.is_plain for message in messages):
+        raise Unrenderable("messages")
+    if engine.system_is_identity:
+        others = tuple(message for message in messages if message.role not in _INSTRUCTING_ROLES)
+        return _all_text_of("system", messages), _all_text_of("developer", messages), others
+    if messages[0].role in _INSTRUCTING_ROLES:
+        return "", messages[0].text, messages[1:]
+    return "", "", messages
+
+
+def _all_text_of(role: str, messages: Messages) -> str:
+    return "\n".join(message.text for message in messages if message.role == role and message.text)
 
 
 def _system_and_tools(conversation: Conversation, encoding: Any, prompt: PromptText) -> tuple[list[int], list[int]]:
@@ -140,14 +168,15 @@ def _developer(prompt: PromptText, instructions: str, tools: Sequence[int] = ())
     prompt.add_ids([*tools, ID_OF[END]])
 
 
-def _history(prompt: PromptText, history: Sequence[Message]) -> None:
+def _history(prompt: PromptText, history: Messages, engine: Engine) -> None:
+    """The messages, and the start of the turn that follows them."""
     # The model is trained to see its reasoning across tool calls, and never after an answer.
     last_answer = max((at for at, message in enumerate(history) if _is_answer(message)), default=-1)
     names: dict[str, str] = {}
     for at, message in enumerate(history):
         if message.role == "assistant":
             names |= {call.id: call.name for call in message.calls}
-            _assistant(prompt, message, keep_reasoning=at > last_answer)
+            _assistant(prompt, message, engine, keep_reasoning=at > last_answer)
         elif message.role == "tool":
             name = names.get(message.call_id) or message.name
             _message(prompt, f"functions.{name} to=assistant", "commentary", message.text)
@@ -157,23 +186,40 @@ def _history(prompt: PromptText, history: Sequence[Message]) -> None:
             _message(prompt, "user", "", message.text)
         else:
             raise Unrenderable("role")
+    prompt.add_ids(TURN_START)
 
 
-def _assistant(prompt: PromptText, message: Message, *, keep_reasoning: bool) -> None:
-    if message.text and message.calls:
-        _message(prompt, "assistant", "commentary", message.text)
-    if message.reasoning and keep_reasoning:
-        _message(prompt, "assistant", "analysis", message.reasoning)
+def _assistant(prompt: PromptText, message: Message, engine: Engine, *, keep_reasoning: bool) -> None:
+    reasoning = ("analysis", message.reasoning if keep_reasoning else "")
+    preamble = ("commentary", message.text if message.calls else "")
+    for channel, text in (preamble, reasoning) if engine.replays_preamble_first else (reasoning, preamble):
+        if text:
+            _message(prompt, "assistant", channel, text)
     if _is_answer(message):
         _message(prompt, "assistant", "final", message.text)
     for call in message.calls:
-        _message(prompt, f"assistant to=functions.{call.name}", "commentary json", call.arguments, CALL)
+        _call(prompt, call, engine)
 
 
-def _message(prompt: PromptText, role: str, channel: str, text: str, terminator: str = END) -> None:
+def _call(prompt: PromptText, call: PastCall, engine: Engine) -> None:
+    prompt.add_ids([ID_OF[START]])
+    prompt.add_text(f"assistant to=functions.{call.name}")
+    prompt.add_ids([ID_OF[CHANNEL]])
+    if engine.constrains_replayed_calls:
+        prompt.add_text("commentary ")
+        prompt.add_ids([ID_OF[CONSTRAIN]])
+        prompt.add_text("json")
+    else:
+        prompt.add_text("commentary json")
+    prompt.add_ids([ID_OF[MESSAGE]])
+    prompt.add_text(call.arguments)
+    prompt.add_ids([ID_OF[CALL]])
+
+
+def _message(prompt: PromptText, role: str, channel: str, text: str) -> None:
     _header(prompt, role, channel)
     prompt.add_text(text)
-    prompt.add_ids([ID_OF[terminator]])
+    prompt.add_ids([ID_OF[END]])
 
 
 def _header(prompt: PromptText, role: str, channel: str = "") -> None:

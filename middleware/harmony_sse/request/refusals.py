@@ -24,6 +24,7 @@ class Change(Enum):
     """Something that is done to a request, and that an upstream may refuse."""
 
     TAP = auto()
+    PROMPT = auto()
     STREAM = auto()
     HISTORY = auto()
     RESTORE = auto()
@@ -46,13 +47,15 @@ class Lesson(Enum):
     TAP = "refuses the field that asks for token ids, so the tap is off"
     NO_IDS = "sends no token ids, so chat is served from /v1/completions"
     COMPLETIONS = "refuses requests to /v1/completions, so nothing is resumed or served from there"
+    PROMPT = "does not show its prompt when it is asked, so no generation can start from that"
     REASONING_CONTENT = "refuses `reasoning_content` in the history, so replayed reasoning is moved out of it"
     REASONING = "refuses `reasoning` in the history, so replayed reasoning is moved out of it"
 
 
 Changes = frozenset[Change]
 _WITHHOLDING = frozenset((Change.WITHHOLD_EXCLUSION, Change.WITHHOLD_STOP, Change.WITHHOLD_CAP))
-_OUTSIDE_HISTORY = _WITHHOLDING | {Change.TAP, Change.STREAM, Change.EFFORT}
+ASKING_FOR_IDS = frozenset((Change.TAP, Change.PROMPT))
+_OUTSIDE_HISTORY = _WITHHOLDING | ASKING_FOR_IDS | {Change.STREAM, Change.EFFORT}
 _USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RESTORE, Change.RENAME}
 _CURE_OF = {Lesson.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Lesson.REASONING: Change.AVOID_REASONING}
 
@@ -64,7 +67,7 @@ class StandIn(NamedTuple):
 
 def usual_changes(lessons: frozenset[Lesson]) -> Changes:
     changes = _USUAL | {_CURE_OF[lesson] for lesson in lessons if lesson in _CURE_OF}
-    return changes - {Change.TAP} if Lesson.TAP in lessons else changes
+    return changes - ASKING_FOR_IDS if Lesson.TAP in lessons else changes
 
 
 class Complaint:
@@ -111,7 +114,7 @@ class Complaint:
         # A field that is refused together with another is not refused for every client.
         is_alone = not names - {*_HISTORY_FIELDS, "nvext", "reasoning"}
         tap_fields = engines.LOGPROBS_FIELD if tap is Tap.LOGPROBS else engines.ID_FIELDS
-        if Change.TAP in made and tap_fields.search(self._text):
+        if made & ASKING_FOR_IDS and tap_fields.search(self._text):
             yield StandIn(frozenset(), Lesson.TAP if is_alone else None)
         if engines.NO_DESCRIPTION.search(self._text):
             yield StandIn(made | {Change.DESCRIBE_TOOLS})

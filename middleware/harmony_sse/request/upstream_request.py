@@ -41,6 +41,8 @@ class UpstreamRequest(Struct, frozen=True):
     refused: tuple[Changes, ...] = ()  # what was made of the requests that this one stands in for
     lesson: Lesson | None = None  # it holds if this stand-in succeeds
     completions_status: int | None = None  # with which /v1/completions failed, where this stands in for that
+    is_question: bool = False  # it only asks for the upstream's prompt
+    question_status: int | None = None  # with which no prompt came, where this stands in for what needed one
 
     # For /v1/completions.
     is_our_choice: bool = False  # no setting asked for this route, so it must not cost the client anything
@@ -57,6 +59,12 @@ class UpstreamRequest(Struct, frozen=True):
     def hides_ids(self) -> bool:
         """Whether token ids come that the client did not ask for."""
         return Change.TAP in self.made
+
+    @property
+    def hides_prompt(self) -> bool:
+        """Whether the client must not get the prompt's ids. Those of a resume hold the reasoning."""
+        comes_with_ids = self.hides_ids and self.tap is Tap.TOKEN_IDS
+        return comes_with_ids or Change.PROMPT in self.made or self.step is not None
 
     @property
     def is_streamed_for_us(self) -> bool:
@@ -90,6 +98,14 @@ class Prepared:
         body = self._body
         self._body = b""
         return body
+
+
+class Shown(NamedTuple):
+    """The upstream's answer to a question for its prompt."""
+
+    status: int  # 0 where it gave none
+    prompt: Sequence[int] = ()
+    has_ids: bool = False  # of its output too
 
 
 class SentText(NamedTuple):

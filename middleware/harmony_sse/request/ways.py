@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..engines import Engine, Preference, Tap
+from ..engines import Engine, Preference, PromptField, Tap
 from ..settings import Settings
 from .options import Options
 from .refusals import Change, Changes, Lesson, usual_changes
@@ -24,13 +26,21 @@ def for_engine(options: Options, engine: Engine, settings: Settings) -> Options:
     return replace(options, tools=as_shown)
 
 
+class Place(NamedTuple):
+    """What follows from the app that the middleware is mounted in. The defaults are the proxy's."""
+
+    may_have_guardrail: bool = False
+    may_skip_chat: bool = True  # a first generation may go to another route
+    may_use_completions: bool = True
+
+
 class Ways(Struct, frozen=True):
     options: Options
     settings: Settings
     engine: Engine
     lessons: frozenset[Lesson]
     has_library: bool
-    is_next_to_engine: bool  # no code of the host's own stands behind the chat route
+    place: Place = Place()
 
     @property
     def may_resume(self) -> bool:
@@ -42,7 +52,7 @@ class Ways(Struct, frozen=True):
         options = self.options
         settings = self.settings
         is_observing = settings.mode == "observe" and options.is_claimed_by_name
-        if not (self._can_resume or is_observing) or options.wants_run_on:
+        if not (self._can_resume_midway or is_observing) or options.wants_run_on:
             return None
         left_by_reserve = (
             options.budget - settings.answer_reserve if options.budget and settings.answer_reserve else None
@@ -68,8 +78,28 @@ class Ways(Struct, frozen=True):
     @property
     def begins_with_completions(self) -> bool:
         source = self.settings.source
-        is_wanted = source == "completions" or (source == "auto" and self._completions_lose_less)
-        return is_wanted and self._may_use_completions
+        has_a_prompt = self.renders_prompt or self.may_ask_for_prompt
+        is_wanted = source == "completions" or (self._completions_lose_less and has_a_prompt)
+        return is_wanted and self.place.may_skip_chat and self._may_use_completions
+
+    @property
+    def renders_prompt(self) -> bool:
+        """Whether a whole prompt may be rendered here. Any other raw generation starts from the upstream's own."""
+        is_known = not self.engine.has_template and not self.place.may_have_guardrail
+        return is_known or self.settings.source == "completions"
+
+    @property
+    def may_ask_for_prompt(self) -> bool:
+        """Whether the upstream may be sent a request for nothing but that."""
+        is_in_vain = not self.lessons.isdisjoint((Lesson.PROMPT, Lesson.TAP))
+        return self.engine.prompt_field is not None and not is_in_vain and not self.place.may_have_guardrail
+
+    @property
+    def gets_prompt_last(self) -> bool:
+        """Whether the chat route is asked to end its reply with its prompt."""
+        can_show_it = self.engine.prompt_field in (PromptField.NVEXT, PromptField.SGLEXT)
+        is_of_use = self._may_use_completions or (self.has_library and self.engine.tap and self.is_fit_for_tap)
+        return can_show_it and self._may_ask_for_ids and bool(is_of_use)
 
     @property
     def would_use_completions_without_ids(self) -> bool:
@@ -91,29 +121,48 @@ class Ways(Struct, frozen=True):
         return options.fits_completions and options.choices == 1 and not needs_a_grammar
 
     def tap_on(self, route: str) -> Tap | None:
-        is_on = self.settings.tap and self.settings.mode == "repair"
-        if not is_on or not self.is_fit_for_tap:
+        if not self._has_tap:
             return None
         tap = self.engine.completions_tap if route == COMPLETIONS else self.engine.tap
         return tap if self.has_library or tap is Tap.LOGPROBS else None
 
     @property
+    def _may_ask_for_ids(self) -> bool:
+        return self.settings.tap and self.settings.mode == "repair"
+
+    @property
+    def _has_tap(self) -> bool:
+        return self._may_ask_for_ids and self.is_fit_for_tap
+
+    @property
     def _can_resume(self) -> bool:
+        return self._can_resume_midway or (self._may_resume_with_a_prompt and self.gets_prompt_last)
+
+    @property
+    def _can_resume_midway(self) -> bool:
+        """Also a generation that is cancelled, and so never comes to its last chunk."""
+        gets_prompt_first = self.engine.prompt_field is PromptField.WITH_IDS and self._has_tap
+        has_a_prompt = self.renders_prompt or self.may_ask_for_prompt or gets_prompt_first
+        return self._may_resume_with_a_prompt and has_a_prompt
+
+    @property
+    def _may_resume_with_a_prompt(self) -> bool:
         return self.settings.resume and self._may_use_completions
 
     @property
     def _may_use_completions(self) -> bool:
-        has_the_route = self.engine.completions or self.settings.source == "completions"
+        is_fit = self.engine.completions and self.place.may_use_completions
+        has_the_route = is_fit or self.settings.source == "completions"
         is_open = has_the_route and self.has_library and Lesson.COMPLETIONS not in self.lessons
         return is_open and self.is_fit_for_completions
 
     @property
     def _may_choose(self) -> bool:
         """`resume=false` keeps every request off /v1/completions, and a gateway's chat route must not be skipped."""
-        return self.settings.source == "auto" and self.settings.resume and self.is_next_to_engine
+        return self.settings.source == "auto" and self.settings.resume and not self.place.may_have_guardrail
 
     @property
     def _completions_lose_less(self) -> bool:
         if self.would_use_completions_without_ids:
-            return not self.lessons.isdisjoint((Lesson.NO_IDS, Lesson.TAP))
+            return Lesson.NO_IDS in self.lessons
         return self._may_choose and self.engine.prefers_completions is Preference.ALWAYS

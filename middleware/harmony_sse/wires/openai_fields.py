@@ -126,6 +126,7 @@ def _offer(request: Json) -> Tools:
     return Tools(
         frozenset(_tool(entry).name for entry in (*entries, *in_namespaces)) - {""},
         offered=(bool(entries) or has_stored_prompt) and not is_forbidden,
+        is_forbidden=is_forbidden,
         parallel=request.get("parallel_tool_calls") is not False,
         json_answer=wants_json(request),
     )

@@ -15,14 +15,18 @@ def asking_for_ids(request: Json, tap: Tap) -> Json | None:
     """None where the request asks for them already."""
     if tap is Tap.LOGPROBS:
         return None if request.get("logprobs") else {**request, "logprobs": True}
-    nvext = as_object(request.get("nvext"))
-    fields = nvext.get("extra_fields")
-    fields = fields if isinstance(fields, list) else []
-    if request.get("return_token_ids") or _NVEXT_IDS in fields:
+    for_dynamo = with_nvext(request, "extra_fields", _NVEXT_IDS)
+    if request.get("return_token_ids") or for_dynamo is None:
         return None
-    if tap is Tap.NVEXT:
-        return {**request, "nvext": {**nvext, "extra_fields": [*fields, _NVEXT_IDS]}}
-    return {**request, "return_token_ids": True}
+    return for_dynamo if tap is Tap.NVEXT else {**request, "return_token_ids": True}
+
+
+def with_nvext(request: Json, key: str, word: str) -> Json | None:
+    """With the word in that list of Dynamo's. None where it stands there already."""
+    nvext = as_object(request.get("nvext"))
+    words = nvext.get(key)
+    words = words if isinstance(words, list) else []
+    return None if word in words else {**request, "nvext": {**nvext, key: [*words, word]}}
 
 
 def place_of_ids(chunk: Json, choice: Json) -> tuple[Json, str]:
@@ -38,14 +42,10 @@ def take_ids(chunk: Json, choice: Json, *, hide: bool) -> array[int]:
     ids = holder.pop(key, None) if hide else holder.get(key)
     if not holder and holder is not choice:
         del chunk["nvext"]
-    return _compact(ids)
+    return compact(ids)
 
 
-def take_prompt(chunk: Json, *, hide: bool) -> array[int]:
-    return _compact(chunk.pop("prompt_token_ids") if hide else chunk["prompt_token_ids"])
-
-
-def _compact(ids: object) -> array[int]:
+def compact(ids: object) -> array[int]:
     try:
         return array("I", ids if isinstance(ids, list) else ())
     except (TypeError, OverflowError):

@@ -12,8 +12,9 @@ from ...harmony.markers import TERMINATOR_IDS
 from ...request.conversation import Conversation, Message
 from ...request.options import Options
 from ...request.refusals import Change, Changes
+from ...request.upstream_request import Shown
 from .. import openai_fields
-from . import completions, finishing, history, ids
+from . import completions, finishing, history, ids, prompt_ids
 
 _STREAM_WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -77,6 +78,19 @@ class ChatRequest(openai_fields.OpenAIRequest):
 
     def with_tap(self, request: Json, tap: Tap) -> Json | None:
         return ids.asking_for_ids(request, tap)
+
+    def with_prompt_shown(self, request: Json, engine: Engine) -> Json | None:
+        return prompt_ids.asking_for_prompt(request, engine)
+
+    def as_question(self, request: Json, engine: Engine, route: str, *, omitting: int = 0) -> Json:
+        if omitting:
+            request = {**request, "messages": request["messages"][:-omitting]}
+        if route == self.route:
+            return prompt_ids.as_shortest_chat(request, engine)
+        return prompt_ids.as_tokenize_request(request)
+
+    def shown_in(self, answer: bytes) -> Shown:
+        return prompt_ids.shown_in(answer)
 
     def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
         return completions.loses_nothing(request, engine)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import engines
-from ...base.codec import Json, as_count, as_object, as_objects, as_text, load_object
+from ...base.codec import Json, as_count, as_object, as_objects, as_text, dumps, load_object
 from ...base.sse import data_of, event_of
 from ...harmony.delta import Delta
 from ...harmony.fields import Content
@@ -16,12 +16,15 @@ from ...pipeline.facts import Fact, Output
 from ...pipeline.parts import Setup, Source
 from ...pipeline.slots import Finder, Kind
 from ...repairs import Repair
+from ...request.refusals import Change
 from ...request.upstream_request import UpstreamRequest
 from ..openai_usage import CHAT_USAGE
-from . import ids
+from . import ids, prompt_ids
 from .chunk import Chunk, EmptyChunk, read_choice
 from .completions import respell_as_chat
 from .history import REASONING_KEYS
+
+_WORTH_A_CHUNK = ("choices", "usage", "sglext", "nvext")
 
 TEXT_SLOTS = dict.fromkeys(("content", *REASONING_KEYS, "text", "arguments"), Kind.TEXT)
 _ALWAYS = TEXT_SLOTS | {"usage": Kind.OBJECT, "obfuscation": Kind.OTHER}
@@ -42,9 +45,14 @@ class ChatSource(Source):
         self._request = request
         self._hides_ids = request.hides_ids
         self._is_for_the_client = not (request.step or self._hides_ids)  # its events can be fit to go out as they are
+        self._must_respell = Change.PROMPT in request.made  # the one that has held the prompt
 
     def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:
         found = self._read_envelope(payload, whole=False)
+        if found and self._must_respell:
+            if not any(map(payload.get, _WORTH_A_CHUNK)):
+                return found
+            raw = event_of(payload)
         choices = payload.get("choices")
         if type(choices) is list and len(choices) == 1 and type(choices[0]) is dict:
             found += self._facts_in(self._read(raw, payload, choices[0], may_repeat=True))
@@ -59,6 +67,8 @@ class ChatSource(Source):
         if not entries:
             return None
         found = self._read_envelope(payload, whole=True)
+        if found and self._must_respell:
+            body = dumps(payload)
         chunks = [self._read(body, payload, entry, whole=True) for entry in entries]
         for chunk in chunks:
             found += self._facts_in(chunk)
@@ -90,20 +100,15 @@ class ChatSource(Source):
         return delta
 
     def _read_envelope(self, payload: Json, *, whole: bool) -> list[Fact]:
+        """Notes the usage, and returns the prompt if that stands here."""
         request = self._request
         usage = payload.get("usage")
         if usage and type(usage) is dict:
             counts = self._setup.usage.note(CHAT_USAGE.read(usage))
             if counts.is_sum:
                 payload["usage"] = CHAT_USAGE.write(counts)
-        if request.step:
-            holder, key = engines.PROMPT_ID_FIELD
-            as_object(payload.get(holder)).pop(key, None)  # a resume's prompt holds the reasoning
-        if "prompt_token_ids" not in payload or not (request.vocabulary or request.step):
-            return []
-        prompt = ids.take_prompt(payload, hide=self._hides_ids or request.step is not None)
-        is_news = bool(prompt) and request.vocabulary is not None and request.prompt is None
-        return [facts.PromptIds(prompt)] if is_news else []
+        prompt = prompt_ids.take_prompt(payload, hide=request.hides_prompt)
+        return [facts.PromptIds(prompt)] if prompt and request.prompt is None else []
 
     def _read(self, raw: bytes, payload: Json, entry: Json, *, whole: bool = False, may_repeat: bool = False) -> Chunk:
         return read_choice(
