@@ -108,7 +108,7 @@ def test_a_salvaged_turn_has_the_usage_that_was_asked_for():
     asked = {"stream_options": {"include_usage": True}}
     error = (error_event("Unexpected token 200002 while expecting start token"), DONE)
     assert run(tapped(f"{FINAL}Hi<|end|>", error), request=asked, owner="vllm").turn["usage"] == usage(len(PROMPT), 7)
-    assert run([*stream(FINAL, "Hi<|end|>", finish=None), *error], request=asked).turn["usage"] == usage(0, 2)
+    assert run([*stream(FINAL, "Hi<|end|>", finish=None), *error], request=asked).turn["usage"] is None
 
 
 @pytest.mark.parametrize("name", ["bad-arguments.stream", "bad-arguments.whole"])

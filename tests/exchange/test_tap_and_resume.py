@@ -108,7 +108,8 @@ def test_resume_from_ids(wrote, ending, prompt, rest, expected, with_ids):
         1,
         False,
     )
-    assert result.turn["usage"] == usage(len(PROMPT), spent + len(tokens(rest)))
+    reasoning = {"completion_tokens_details": {"reasoning_tokens": 2}}
+    assert result.turn["usage"] == usage(len(PROMPT), spent + len(tokens(rest))) | reasoning
     assert not {"messages", "tools"} & set(sent)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..base.errors import LimitExceeded
+from .events import Reasoning
 from .header import Header
 from .markers import (
     ASSISTANT_ID,
@@ -76,7 +77,7 @@ class Numbering:
 
 
 class TokenReader:
-    __slots__ = ("_boundary", "_ids", "_partial", "router", "vocabulary")
+    __slots__ = ("_boundary", "_ids", "_partial", "_reasoning_count", "router", "vocabulary")
 
     def __init__(self, router: Router, vocabulary: Vocabulary) -> None:
         self.router = router
@@ -84,6 +85,7 @@ class TokenReader:
         self._ids = array("I")  # the turn so far, for a resume
         self._boundary = 0  # where the last body ended
         self._partial = b""  # a character that is split across tokens
+        self._reasoning_count = 0
 
     @property
     def is_mid_character(self) -> bool:
@@ -104,6 +106,12 @@ class TokenReader:
                     self._marker(token, offset + at)
                     start = at + 1
         self._text(ids[start:], last=False)
+
+    def take_reasoning_count(self) -> int:
+        """The tokens of reasoning since the last call."""
+        count = self._reasoning_count
+        self._reasoning_count = 0
+        return count
 
     def finish(self, *, natural: bool) -> None:
         self._drop_partial_character()
@@ -210,3 +218,5 @@ class TokenReader:
             text, used = utf_8_decode(data, "replace", last)
             self._partial = data[used:]
             self.router.text(text)
+            if self.router.flowing is Reasoning:
+                self._reasoning_count += len(ids)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -16,11 +17,13 @@ from .facts import Finish, MessageStart, Origin, Output, Skipped
 from .filter_chain import filters_for
 from .parts import Demand, Parts, Setup, Source
 
+_CHARS_A_TOKEN = 4  # in prose
+
 
 class Choice:
     __slots__ = (
-        "_earlier_deltas", "_is_interrupted", "_judged", "_on_empty", "ending", "filters", "finish", "is_closed",
-        "reader", "turn",
+        "_earlier_deltas", "_is_interrupted", "_judged", "_on_empty", "_usage", "ending", "filters", "finish",
+        "is_closed", "reader", "turn",
     )  # fmt: skip
 
     def __init__(self, setup: Setup, parts: Parts, request: UpstreamRequest, source: Source) -> None:
@@ -33,6 +36,7 @@ class Choice:
         self.ending: Ending | None = None  # once this generation has been judged
         self.is_closed = False  # the client has been given its ending
         self._on_empty = parts.on_empty
+        self._usage = setup.usage if setup.model.engine.counts_reasoning else None
         self._is_interrupted = False  # this generation was cancelled for a filter
         self._judged: Sequence[Event] = ()  # what came out as it was judged, and is still to be written
         self._earlier_deltas = 0  # of this generation's earlier messages, where each has a reader
@@ -66,6 +70,8 @@ class Choice:
         if output.ends_message:
             self.reader.flush()
         events = self.turn.take()
+        if self._usage and events:
+            self._usage.count_reasoning(self._reasoning_tokens(events, output))
         return self.filters.feed(events, output) if self.filters else events
 
     def catch_up(self, delta: Delta, count: int) -> None:
@@ -138,6 +144,15 @@ class Choice:
         self._earlier_deltas += self.reader.deltas
         self.reader = TurnReader(self.turn, start.content)
         self.turn.separate()
+
+    def _reasoning_tokens(self, events: list[Event], output: Output) -> int:
+        """Exact from token ids. Without them a delta counts as one, and a whole message is judged by its length."""
+        if tokens := self.reader.tokens:
+            return tokens.take_reasoning_count()
+        size = sum(len(event.text) for event in events if type(event) is Reasoning)
+        if output.ends_message:
+            return math.ceil(size / _CHARS_A_TOKEN)
+        return output.tokens if size else 0
 
     def _take_all(self) -> list[Event]:
         judged = self._judged

@@ -12,7 +12,7 @@ from ..base.errors import STALLED, Failure, LimitExceeded, Refusal
 from ..harmony.ending import Ending, OnEmpty, StopSigns, of_all_choices
 from ..repairs import Repair
 from ..request.engine_prompt import added_tools
-from ..request.upstream_request import Progress, UpstreamRequest
+from ..request.upstream_request import COMPLETIONS, Progress, UpstreamRequest
 from . import facts
 from .choice import Choice
 from .facts import Fact, Output
@@ -129,6 +129,7 @@ class Reply:
         elif streamed is not None and not (self.parts.is_bridged or request.is_streamed_for_us):
             self.streaming = streamed
         setup.usage.note_prompt(request.prompt_size)
+        setup.usage.note_route(is_raw=request.route == COMPLETIONS)
         setup.repairs.update(request.repairs)
         self._generation = Generation(request, source, setup.settings.max_event_bytes, may_cancel)
         self._fast_path = FastPath(setup.settings.max_event_bytes, self.parts.envelopes)

@@ -17,17 +17,23 @@ class Counts(Struct, frozen=True, gc=False):
     first_origin: object = None
     is_sum: bool = False  # it differs from `origin`, or there is none
 
+    @property
+    def lacks_the_prompt(self) -> bool:
+        """Whether it was made up here with nothing to tell the prompt's size. A 0 there would be billed as true."""
+        return self.is_sum and self.prompt is None
+
 
 class Usage:
-    __slots__ = ("_earlier_reasoning", "_first", "_generations", "earlier", "latest", "prompt")
+    __slots__ = ("_earlier_reasoning", "_first", "_is_raw", "_seen_reasoning", "earlier", "latest", "prompt")
 
     def __init__(self) -> None:
         self.prompt: int | None = None
         self.earlier = 0  # tokens from the generations before this one
         self.latest: Counts | None = None  # as the upstream has reported this generation
-        self._first = Counts()
+        self._first: Counts | None = None  # set once there is a second generation
         self._earlier_reasoning = 0
-        self._generations = 1
+        self._seen_reasoning = 0  # in this generation, as counted here
+        self._is_raw = False
 
     @property
     def reported(self) -> int | None:
@@ -37,10 +43,18 @@ class Usage:
     def note(self, counts: Counts) -> Counts:
         """Returns the usage to show."""
         self.latest = counts
-        return counts if self._generations == 1 else self._sum(counts)
+        is_true = self._first is None and counts.reasoning == self._reasoning
+        return counts if is_true else self._sum(counts)
 
     def note_prompt(self, size: int) -> None:
         self.prompt = self.prompt or size or None
+
+    def note_route(self, *, is_raw: bool) -> None:
+        """On a raw route the engine does not know which tokens are reasoning."""
+        self._is_raw = is_raw
+
+    def count_reasoning(self, tokens: int) -> None:
+        self._seen_reasoning += tokens
 
     def forget_prompt(self) -> None:
         """Nothing came of it, and the next generation has another."""
@@ -48,25 +62,36 @@ class Usage:
         self.latest = None
 
     def next_generation(self, generated: int) -> None:
-        if self.latest and self._generations == 1:
-            self._first = self.latest
-            self.prompt = self.latest.prompt
-        self._earlier_reasoning += self.latest.reasoning if self.latest else 0
+        if self._first is None:
+            self._first = self.latest or Counts()
+            self.prompt = self._first.prompt or self.prompt
+        self._earlier_reasoning += self._reasoning
         self.earlier += generated
         self.latest = None
-        self._generations += 1
+        self._seen_reasoning = 0
 
     def total(self, generated: int) -> Counts:
         """The usage of the whole response. Where the upstream gave none, `generated` stands in."""
         return self.note(self.latest) if self.latest else self._sum(Counts(generated=generated))
 
+    @property
+    def _reasoning(self) -> int:
+        """Of this generation."""
+        latest = self.latest
+        if latest is None:
+            return self._seen_reasoning
+        if latest.reasoning or not self._is_raw:
+            return latest.reasoning
+        return min(self._seen_reasoning, latest.generated or 0)
+
     def _sum(self, latest: Counts) -> Counts:
+        first = self._first or latest  # a later generation finds the prompt in the cache, which says nothing
         return Counts(
-            prompt=self.prompt or latest.prompt or 0,
+            prompt=self.prompt or latest.prompt or None,
             generated=self.earlier + (latest.generated or 0),
-            cached=self._first.cached,  # a later generation finds the prompt in the cache, which says nothing
-            reasoning=self._earlier_reasoning + latest.reasoning,
+            cached=first.cached,
+            reasoning=self._earlier_reasoning + self._reasoning,
             origin=latest.origin,
-            first_origin=self._first.origin,
+            first_origin=first.origin,
             is_sum=True,
         )

@@ -38,10 +38,6 @@ class RequestFormat(ABC):
         """None where the request asks for its tokens already."""
         return None
 
-    def with_prompt_shown(self, request: Json, engine: Engine) -> Json | None:
-        """None where the request asks for its prompt already, or the tap does."""
-        return None
-
     def as_question(self, request: Json, engine: Engine, route: str, *, omitting: int = 0) -> Json:
         """A request for nothing but the prompt, less that many messages at its end. Only chat has one."""
         raise NotImplementedError

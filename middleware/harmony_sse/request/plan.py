@@ -254,23 +254,19 @@ class Plan(Struct, frozen=True):
         return self._prepared(completion, replace(request, route=COMPLETIONS, budget=budget, prompt=array("I", prompt)))
 
     def _prepared(self, fields: Json, request: UpstreamRequest, original: Json | None = None) -> Prepared:
-        """Adds the tap, where there can be one. A request that is still the `original` keeps its bytes."""
+        """Adds the tap, and what else is asked for our sake. A request that is still the `original` keeps its bytes."""
         tap = self.ways.tap_on(request.route) if Change.TAP in request.allowed else None
         made = request.made
         if tap and (tapped := self.format.with_tap(fields, tap)):
             fields = tapped
             made |= {Change.TAP}
-        wants_prompt = Change.PROMPT in request.allowed and request.route != COMPLETIONS and self.ways.gets_prompt_last
-        if wants_prompt and (asking := self.format.with_prompt_shown(fields, self.model.engine)):
-            fields = asking
-            made |= {Change.PROMPT}
         if tap is Tap.LOGPROBS:
             request = replace(request, may_resume=False)  # no prompt can be made of those tokens
-        # Of logprobs, only a stream has those of a turn that then fails.
-        needs_a_stream = Change.STREAM in request.allowed and (tap is Tap.LOGPROBS or self.ways.may_end_early)
-        if needs_a_stream and (streamed := self.format.with_change(fields, Change.STREAM, made, self.model.engine)):
-            fields = streamed
-            made |= {Change.STREAM}
+        for change in self.ways.additions_on(request.route, tap):
+            is_allowed = change in request.allowed
+            if is_allowed and (changed := self.format.with_change(fields, change, made, self.model.engine)):
+                fields = changed
+                made |= {change}
         vocabulary = self.library.vocabulary if tap and self.library else None
         request = replace(request, tap=tap, vocabulary=vocabulary, made=made)
         return Prepared(request, self.body if fields is original else dumps(fields))

@@ -26,6 +26,7 @@ class Change(Enum):
     TAP = auto()
     PROMPT = auto()
     STREAM = auto()
+    RUNNING_USAGE = auto()
     HISTORY = auto()
     RESTORE = auto()
     RENAME = auto()
@@ -55,7 +56,7 @@ class Lesson(Enum):
 Changes = frozenset[Change]
 _WITHHOLDING = frozenset((Change.WITHHOLD_EXCLUSION, Change.WITHHOLD_STOP, Change.WITHHOLD_CAP))
 ASKING_FOR_IDS = frozenset((Change.TAP, Change.PROMPT))
-_OUTSIDE_HISTORY = _WITHHOLDING | ASKING_FOR_IDS | {Change.STREAM, Change.EFFORT}
+_OUTSIDE_HISTORY = _WITHHOLDING | ASKING_FOR_IDS | {Change.STREAM, Change.RUNNING_USAGE, Change.EFFORT}
 _USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RESTORE, Change.RENAME}
 _CURE_OF = {Lesson.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Lesson.REASONING: Change.AVOID_REASONING}
 

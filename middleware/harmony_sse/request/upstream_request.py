@@ -67,6 +67,10 @@ class UpstreamRequest(Struct, frozen=True):
         return comes_with_ids or Change.PROMPT in self.made or self.step is not None
 
     @property
+    def hides_running_usage(self) -> bool:
+        return Change.RUNNING_USAGE in self.made
+
+    @property
     def is_streamed_for_us(self) -> bool:
         """Whether a stream comes to a client that wants one body."""
         return Change.STREAM in self.made

@@ -71,7 +71,7 @@ class Ways(Struct, frozen=True):
         return changes - {Change.WITHHOLD_CAP} if self.reasoning_cap is None else changes
 
     @property
-    def may_end_early(self) -> bool:
+    def _may_end_early(self) -> bool:
         """Whether a generation may have to be cancelled, which takes a stream."""
         return bool(self.options.stop_strings) or self.reasoning_cap is not None
 
@@ -120,6 +120,19 @@ class Ways(Struct, frozen=True):
         needs_a_grammar = options.has_strict_tools and self.engine.strict_tools
         return options.fits_completions and options.choices == 1 and not needs_a_grammar
 
+    def additions_on(self, route: str, tap: Tap | None) -> list[Change]:
+        """What is asked of the upstream for our own sake, besides that tap. Each may depend on those before it."""
+        is_chat = route != COMPLETIONS
+        # Nothing else would tell the size of the prompt after a cancel.
+        needs_usage = self._may_end_early and self.engine.has_running_usage and not self._gets_prompt_first
+        wanted = {
+            Change.PROMPT: is_chat and self.gets_prompt_last,
+            # Of logprobs, only a stream has those of a turn that then fails.
+            Change.STREAM: tap is Tap.LOGPROBS or self._may_end_early,
+            Change.RUNNING_USAGE: is_chat and needs_usage,
+        }
+        return [change for change, is_wanted in wanted.items() if is_wanted]
+
     def tap_on(self, route: str) -> Tap | None:
         if not self._has_tap:
             return None
@@ -135,14 +148,17 @@ class Ways(Struct, frozen=True):
         return self._may_ask_for_ids and self.is_fit_for_tap
 
     @property
+    def _gets_prompt_first(self) -> bool:
+        return self.engine.prompt_field is PromptField.WITH_IDS and self._has_tap and self.has_library
+
+    @property
     def _can_resume(self) -> bool:
         return self._can_resume_midway or (self._may_resume_with_a_prompt and self.gets_prompt_last)
 
     @property
     def _can_resume_midway(self) -> bool:
         """Also a generation that is cancelled, and so never comes to its last chunk."""
-        gets_prompt_first = self.engine.prompt_field is PromptField.WITH_IDS and self._has_tap
-        has_a_prompt = self.renders_prompt or self.may_ask_for_prompt or gets_prompt_first
+        has_a_prompt = self.renders_prompt or self.may_ask_for_prompt or self._gets_prompt_first
         return self._may_resume_with_a_prompt and has_a_prompt
 
     @property

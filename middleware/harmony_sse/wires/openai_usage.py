@@ -37,6 +37,8 @@ class UsageFormat:
         if counts.reasoning:
             details = as_object(origin.get(self._generated_details))
             usage[self._generated_details] = {**details, "reasoning_tokens": counts.reasoning}
+            if "reasoning_tokens" in origin:  # SGLang has it in both places
+                usage["reasoning_tokens"] = counts.reasoning
         return usage
 
     def translate(self, counts: Counts) -> Json:

@@ -170,7 +170,7 @@ class MessageSink(Sink):
         if self._ids:
             holder, key = place_of_ids(body, {})
             holder[key] = self._ids
-        if usage:
+        if usage and not usage.lacks_the_prompt:
             body["usage"] = CHAT_USAGE.write(usage)
         return dumps(body)
 

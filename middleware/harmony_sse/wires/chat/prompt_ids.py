@@ -19,6 +19,7 @@ _STREAM_FIELDS = ("stream", "stream_options")
 
 
 def asking_for_prompt(request: Json, engine: Engine) -> Json | None:
+    """None where the request asks for it already, or the tap does."""
     if engine.prompt_field is PromptField.NVEXT:
         return ids.with_nvext(request, "extra_fields", _KEY)
     if engine.prompt_field is PromptField.SGLEXT and not request.get(_ASKS_SGLANG):

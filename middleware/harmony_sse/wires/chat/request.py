@@ -61,6 +61,10 @@ class ChatRequest(openai_fields.OpenAIRequest):
         match change:
             case Change.STREAM:
                 return None if request.get("stream") else request | _STREAM_WITH_USAGE
+            case Change.PROMPT:
+                return prompt_ids.asking_for_prompt(request, engine)
+            case Change.RUNNING_USAGE:
+                return _with_running_usage(request)
             case Change.WITHHOLD_STOP:
                 return finishing.without_stop_strings(request)
             case Change.WITHHOLD_CAP:
@@ -79,9 +83,6 @@ class ChatRequest(openai_fields.OpenAIRequest):
     def with_tap(self, request: Json, tap: Tap) -> Json | None:
         return ids.asking_for_ids(request, tap)
 
-    def with_prompt_shown(self, request: Json, engine: Engine) -> Json | None:
-        return prompt_ids.asking_for_prompt(request, engine)
-
     def as_question(self, request: Json, engine: Engine, route: str, *, omitting: int = 0) -> Json:
         if omitting:
             request = {**request, "messages": request["messages"][:-omitting]}
@@ -97,6 +98,14 @@ class ChatRequest(openai_fields.OpenAIRequest):
 
     def as_completion(self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
         return completions.completion_request(request, engine, prompt, budget, spent)
+
+
+def _with_running_usage(request: Json) -> Json | None:
+    """None where the client gets no usage, or has asked for this itself."""
+    options = as_object(request.get("stream_options"))
+    if not options.get("include_usage") or options.get("continuous_usage_stats"):
+        return None
+    return {**request, "stream_options": {**options, "continuous_usage_stats": True}}
 
 
 def _described(tool: Json) -> Json:

@@ -44,7 +44,8 @@ class ChatSource(Source):
         self._setup = setup
         self._request = request
         self._hides_ids = request.hides_ids
-        self._is_for_the_client = not (request.step or self._hides_ids)  # its events can be fit to go out as they are
+        # Whether its events can be fit to go out as they are.
+        self._is_for_the_client = not (request.step or self._hides_ids or request.hides_running_usage)
         self._must_respell = Change.PROMPT in request.made  # the one that has held the prompt
 
     def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:
@@ -105,7 +106,9 @@ class ChatSource(Source):
         usage = payload.get("usage")
         if usage and type(usage) is dict:
             counts = self._setup.usage.note(CHAT_USAGE.read(usage))
-            if counts.is_sum:
+            if request.hides_running_usage and payload.get("choices") and not whole:
+                del payload["usage"]
+            elif counts.is_sum:
                 payload["usage"] = CHAT_USAGE.write(counts)
         prompt = prompt_ids.take_prompt(payload, hide=request.hides_prompt)
         return [facts.PromptIds(prompt)] if prompt and request.prompt is None else []

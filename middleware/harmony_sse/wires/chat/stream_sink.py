@@ -97,7 +97,8 @@ class StreamSink(Sink):
         return self._choice(index, {}).close(events, ending, self._setup.model.engine)
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
-        if usage and self._setup.options.wants_usage and not self._tail.has_usage:
+        is_missing = self._setup.options.wants_usage and not self._tail.has_usage
+        if usage and is_missing and not usage.lacks_the_prompt:
             self._tail.add_usage(event_of({**self._envelope.fields, "choices": [], "usage": CHAT_USAGE.write(usage)}))
         error = event_of(ending.failure.body()) if ending.failure else b""
         return bytes(self._tail) + error + self._done

@@ -167,7 +167,7 @@ def _stop_fields(ending: Ending) -> Json:
 
 
 def _usage(counts: Counts) -> Json:
-    """Anthropic counts cached tokens apart from the input."""
+    """Anthropic counts cached tokens apart from the input. Its clients refuse a message that leaves a count out."""
     prompt = counts.prompt or 0
     cached = min(counts.cached, prompt)
     return {

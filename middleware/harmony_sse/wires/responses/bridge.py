@@ -82,7 +82,7 @@ class BridgeSink(Sink):
         return out if self._streaming else b""
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
-        fields = RESPONSES_USAGE.translate(usage) if usage else None
+        fields = RESPONSES_USAGE.translate(usage) if usage and not usage.lacks_the_prompt else None
         base = {
             "completed_at": int(time.time()) if status_of(ending) == "completed" else None,
             "store": bool(self._kept and self._notes and self._notes.are_kept),

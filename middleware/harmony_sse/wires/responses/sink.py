@@ -192,7 +192,9 @@ class InPlaceSink(Sink):
     def _usage(self, usage: Counts | None) -> Json | None:
         is_known = usage is not None and usage.origin is not None
         is_salvaged = Repair.SALVAGED in self._setup.repairs
-        return RESPONSES_USAGE.write(usage) if usage and (is_known or is_salvaged) else None
+        return (
+            RESPONSES_USAGE.write(usage) if usage and (is_known or is_salvaged) and not usage.lacks_the_prompt else None
+        )
 
 
 def _summary(output: list[Json]) -> list[tuple[object, ...]]:
