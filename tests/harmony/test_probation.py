@@ -153,3 +153,41 @@ def test_a_new_field_with_no_header_id_at_all_ends_the_trust():
 def test_a_stop_token_of_the_clients_own_would_come_back_from_the_ids(stop_tokens, is_tapped):
     result = ask(in_step(*THOUGHT), request={"stop_token_ids": stop_tokens})
     assert ("return_token_ids" in result.upstream.requests[0]) == is_tapped
+
+
+ABANDONED = f'{CALL}{{"port": wait, where'
+SECOND_THOUGHT = f"<|end|><|start|>assistant{ANALYSIS}Brest."
+REAL_CALL = f'<|end|>{CALL}{{"port":"Brest"}}<|call|>'
+GLUED = ABANDONED.removeprefix(CALL) + REAL_CALL.replace("<|start|>assistant", "").removesuffix("<|call|>")
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_a_call_that_dynamo_glues_to_an_abandoned_one_is_read_from_the_ids(streams):
+    steps = [*THOUGHT, ABANDONED, ({"reasoning": "\nBrest."}, SECOND_THOUGHT), (call_delta(GLUED, "tides"), REAL_CALL)]
+    whole = message(reasoning="Think.\nBrest.", **call_delta(GLUED, "tides"))
+    whole.content["choices"][0]["token_ids"] = tokens(f"{ANALYSIS}Think.<|end|>{ABANDONED}{SECOND_THOUGHT}{REAL_CALL}")
+    result = ask(in_step(*steps) if streams else whole, request={**TOOLS, "stream": streams})
+    reasoning = 'Think.\n{"port": wait, where\nBrest.'
+    assert result.brief == (reasoning, "", [("tides", '{"port":"Brest"}')], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("wrote", "reasoning", "content"),
+    [
+        ("Write `<|channel|>final<|message|>` first.", "Write `<|channel|>final<|message|>` first.", "Done."),
+        ("Write `<|channel|>final<|message|>` first.", "Write `", "` first.Done."),
+        ("<|channel|> opens a header.", "<|channel|> opens a header.", "Done."),
+        ("<|channel|> opens a header.", " opens a header.", "Done."),
+        ("End on <|end|> here.", "End on  here.", "Done."),
+    ],
+)
+def test_a_marker_that_the_model_only_spelled_is_text_whatever_the_engine_made_of_it(wrote, reasoning, content):
+    whole = message(reasoning=reasoning, content=content)
+    ids = [*tokens(ANALYSIS), *plain_tokens(wrote), *tokens(f"<|end|>{FINAL}Done.<|return|>")]
+    whole.content["choices"][0]["token_ids"] = ids
+    assert ask(whole, request={"stream": False}).brief == (wrote, "Done.", [], "stop")
+
+
+def test_an_answer_that_opens_like_a_header_word_keeps_the_trust():
+    steps = [*THOUGHT, FINAL, *said("content", "finally"), " y", "<|return|>"]
+    assert ask(in_step(*steps)).brief[1] == "finally y"

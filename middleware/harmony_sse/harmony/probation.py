@@ -10,16 +10,19 @@ Ids wait while either could still turn out, so that nothing goes out that the en
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
 from ..base.codec import loads
 from ..base.errors import LimitExceeded
 from .delta import CallDelta, Delta
-from .markers import FIRST_SPECIAL_ID, MARKER, PATIENCE
+from .markers import FIRST_SPECIAL_ID, MARKER, MESSAGE, PATIENCE
 from .tokens import Vocabulary
 from .tools import is_complete
 from .unmatched import Match, UnmatchedText, squeeze
+
+_UP_TO_LAST_BODY = re.compile(rf"\A.*{re.escape(MESSAGE)}", re.DOTALL)
 
 
 class EngineField(Enum):
@@ -113,6 +116,7 @@ class Probation:
     def _accept_text(self, delta: Delta) -> bool:
         """Returns whether the ids hold all of it."""
         self._note_spelling(delta)
+        self._unmatched.cut_at_spelled_markers()
         matches = self._matches(delta)
         if matches:
             self._unmatched.drop_through(max(matches))
@@ -160,9 +164,11 @@ class Probation:
             if not self._accept_name(call):
                 return None
             self.field = EngineField.CALL
-            if match := self._match_arguments(call.arguments):
+            # An engine can glue a call that was abandoned to the real one, markers and all.
+            last = _UP_TO_LAST_BODY.sub("", call.arguments)
+            if match := self._match_arguments(call.arguments) or self._match_arguments(last):
                 matches.append(match)
-            elif not self._allows_other_arguments(call.arguments):
+            elif not self._allows_other_arguments(last):
                 return None
         return matches
 

@@ -6,15 +6,17 @@ inside one stretch between two markers, or as several whole stretches, and white
 
 from __future__ import annotations
 
+import re
 from codecs import utf_8_decode
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .markers import CALL, CHANNEL, END, FIRST_SPECIAL_ID, MARKER_OF, MESSAGE, START
+from .markers import CALL, CHANNEL, END, FIRST_SPECIAL_ID, ID_OF, MARKER, MARKER_OF, MESSAGE, START
 from .tokens import Vocabulary
 
 _MAX_CHARS = 4 << 20  # more than a whole context; past it the text is forgotten
+_AT_MARKERS = re.compile(f"({MARKER.pattern})")
 _PLAIN_FINAL = (END, START, "assistant", CHANNEL, "final", MESSAGE)
 
 
@@ -95,23 +97,21 @@ class UnmatchedText:
                 start = at + 1
         self._add_text(ids[start:])
 
+    def cut_at_spelled_markers(self) -> None:
+        """Some engines take them for real ones. Call before `find`, as it moves what that gives."""
+        stretches = self._stretches()
+        if any(stretch.kind is _Kind.TEXT and MARKER.search(stretch.text) for stretch in stretches):
+            self._keep([piece for stretch in stretches for piece in _cut_at_markers(stretch)])
+
     def find(self, text: str) -> Match | None:
         """Where the engine's text, which must be squeezed and not empty, comes next."""
         stretches = self._stretches()
-        matched = 0  # characters of the text that whole stretches have matched
-        first = 0  # the stretch in which the match begins
-        for index, stretch in enumerate(stretches):
-            if not matched:
-                first = index
-            start = _start_of_rest(stretch, text, matched)
-            if start is not None:
-                end = start + len(text) - matched
-                is_at_start = first == 0 and start == 0
-                follows_bare_message = first > 0 and stretches[first - 1].kind is _Kind.BARE_MESSAGE
-                return Match(index, end, is_at_start, follows_bare_message)
-            if text.startswith(stretch.text, matched):
-                matched += len(stretch.text)
-        return None
+        if match := _across(stretches, text) or _inside_one(stretches, text):
+            return match
+        plain = MARKER.sub("", text)
+        if plain in ("", text):
+            return None
+        return _across(stretches, plain) or _inside_one(stretches, plain)
 
     def without_raw_tail(self, text: str) -> str:
         """The engine's text, less an end that only spells the last ids, marker and all."""
@@ -130,15 +130,7 @@ class UnmatchedText:
         matched, *stretches = self._stretches()[match.stretch :]
         if rest := matched.text[match.offset :]:
             stretches.insert(0, _Stretch(rest, _Kind.TEXT))
-        ends_in_text = bool(stretches) and stretches[-1].kind is _Kind.TEXT
-        if self._open and ends_in_text:
-            last = stretches.pop()
-            self._open = [last.text]
-        else:
-            self._open = []
-        self._closed = stretches
-        self._size = sum(len(stretch.text) for stretch in self._stretches())
-        self.has_bare_message &= any(stretch.kind is _Kind.BARE_MESSAGE for stretch in stretches)
+        self._keep(stretches)
 
     def forget_bare_message(self) -> None:
         self.has_bare_message = False
@@ -148,6 +140,17 @@ class UnmatchedText:
         self._open = []
         self._size = 0
         self.has_bare_message = False
+
+    def _keep(self, stretches: list[_Stretch]) -> None:
+        ends_in_text = bool(stretches) and stretches[-1].kind is _Kind.TEXT
+        if self._open and ends_in_text:
+            last = stretches.pop()
+            self._open = [last.text]
+        else:
+            self._open = []
+        self._closed = stretches
+        self._size = sum(len(stretch.text) for stretch in self._stretches())
+        self.has_bare_message &= any(stretch.kind is _Kind.BARE_MESSAGE for stretch in stretches)
 
     def _stretches(self) -> list[_Stretch]:
         if not self._open:
@@ -176,6 +179,41 @@ class UnmatchedText:
         self.has_bare_message |= is_bare
         if marker in (CHANNEL, MESSAGE):
             self._has_channel = marker == CHANNEL
+
+
+def _cut_at_markers(stretch: _Stretch) -> list[_Stretch]:
+    if stretch.kind is not _Kind.TEXT:
+        return [stretch]
+    pieces = filter(None, _AT_MARKERS.split(stretch.text))
+    return [_Stretch(piece, _Kind.MARKER if piece in ID_OF else _Kind.TEXT) for piece in pieces]
+
+
+def _across(stretches: list[_Stretch], text: str) -> Match | None:
+    matched = 0  # characters of the text that whole stretches have matched
+    first = 0  # the stretch in which the match begins
+    for index, stretch in enumerate(stretches):
+        if not matched:
+            first = index
+        start = _start_of_rest(stretch, text, matched)
+        if start is not None:
+            return _match(stretches, first, start, index, start + len(text) - matched)
+        if text.startswith(stretch.text, matched):
+            matched += len(stretch.text)
+    return None
+
+
+def _inside_one(stretches: list[_Stretch], text: str) -> Match | None:
+    """For a text that opens with a header's word, as "finally" does, and so has led `_across` astray."""
+    for index, stretch in enumerate(stretches):
+        start = _start_of_rest(stretch, text, 0)
+        if start is not None:
+            return _match(stretches, index, start, index, start + len(text))
+    return None
+
+
+def _match(stretches: list[_Stretch], first: int, start: int, last: int, end: int) -> Match:
+    follows_bare_message = first > 0 and stretches[first - 1].kind is _Kind.BARE_MESSAGE
+    return Match(last, end, first == 0 and start == 0, follows_bare_message)
 
 
 def _start_of_rest(stretch: _Stretch, text: str, matched: int) -> int | None:
