@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from harmony_sse import HarmonyMiddleware
+from harmony_sse.exchange.host import Forwarder
 from tests.support.harness import CHAT, FINAL, RESPONSES, THINK, Body, Upstream, post, request_with, run, stream
 from tests.support.responses import message_item, response_stream
 from tests.support.tapped import FAIL, completion, tapped
@@ -25,14 +26,14 @@ def replayed_call(arguments, **more):
     return {"messages": [GO, {"role": "assistant", "tool_calls": [call], **more}]}
 
 
-class Server:
+class Server(Forwarder):
     """One middleware, and clients that come one after another."""
 
     def __init__(self, owner="vllm", **settings):
         self.upstream = Upstream([], owner)
-        self.app = HarmonyMiddleware(self.serve, **settings)
+        self.app = HarmonyMiddleware(self, **settings)
 
-    async def serve(self, scope, receive, send):
+    async def __call__(self, scope, receive, send):
         if scope["path"].startswith("/v1/"):
             await self.upstream(scope, receive, send)
         else:

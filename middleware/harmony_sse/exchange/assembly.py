@@ -181,7 +181,10 @@ class Assembly:
         parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged, self._envelopes)
         repairs = set(translation.repairs if translation else ())
         tools = options.tools._replace(may_grow=plan.ways.gets_prompt_last and not options.tools.is_forbidden)
-        options = replace(options, tools=tools, reasoning_cap=plan.ways.reasoning_cap)
+        may_have_guardrail = plan.ways.place.may_have_guardrail
+        options = replace(
+            options, tools=tools, reasoning_cap=plan.ways.reasoning_cap, may_have_guardrail=may_have_guardrail
+        )
         vocabulary = plan.library.vocabulary if plan.library else None
         reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes, vocabulary))
         sniffer = None

@@ -24,6 +24,11 @@ _FELL_BACK = (
     "{engine} answered {answer} on /v1/completions, so a request went to its chat route, whose parser can lose text; "
     "`harmony-sse doctor` shows the engine's reason"
 )
+_WITHHELD = (
+    "the token ids held text that the reply left out. That was taken for a guardrail's doing, so the turn went out as "
+    "it came. If no guardrail stands between harmony-sse and the engine, say so with engine={engine} "
+    "(HARMONY_SSE_ENGINE={engine})"
+)
 _NO_PROMPT = (
     "{engine} did not show its prompt (it answered {status}), so a request had only its chat route, and no resume; "
     "if the upstream is a gateway, move harmony-sse next to the engine"
@@ -71,6 +76,9 @@ class Learner:
             self._note_route(Lesson.COMPLETIONS, 200, has_worked=True)
         if request.hides_ids:
             self._note_tap(request, has_failed=self._job.reply.lacks_ids)
+        if self._job.reply.has_withheld:
+            self._reporter.count_unprotected("withheld")
+            self._reporter.warn_once(_WITHHELD.format(engine=self._job.target.engine))
         self._note_protection(request)
 
     def note_failed_turn(self) -> None:

@@ -183,7 +183,9 @@ def _judge(reader: TurnReader, stop: StopSigns) -> Ending:
         return Ending(failure=failure)
     if stop.reason and not stop.is_natural and not turn.ended:
         return Ending(stop.reason)
-    return _natural_ending(turn, stop)
+    ending = _natural_ending(turn, stop)
+    is_only_empty = ending.recoverable and not ending.failure and not turn.has_reserve
+    return Ending("stop") if is_only_empty and reader.may_be_empty else ending
 
 
 def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:

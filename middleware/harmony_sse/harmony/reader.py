@@ -9,6 +9,7 @@ from .delta import Delta
 from .engine_text import EngineText
 from .events import Flowing, Reasoning
 from .fields import Content
+from .gate import Gate, State
 from .markers import CALL, CHANNEL, END, ID_OF, MARKER_OF, MESSAGE
 from .router import Router
 from .tap import Tap
@@ -18,10 +19,16 @@ from .turn import Turn
 
 
 class TurnReader:
-    __slots__ = ("_tap", "_text", "deltas", "id_count", "turn")
+    __slots__ = ("_gate", "_tap", "_text", "deltas", "id_count", "turn")
 
     def __init__(
-        self, turn: Turn, content: Content, vocabulary: Vocabulary | None = None, tokens: TokenReader | None = None
+        self,
+        turn: Turn,
+        content: Content,
+        vocabulary: Vocabulary | None = None,
+        tokens: TokenReader | None = None,
+        *,
+        may_have_guardrail: bool = False,
     ) -> None:
         """`vocabulary`: token ids were requested. `tokens` has read the turn so far, where a resume continues it."""
         self.turn = turn
@@ -29,6 +36,7 @@ class TurnReader:
         self.id_count = 0
         self._text = EngineText(turn, content)
         self._tap = Tap(turn, vocabulary, raw=content is Content.RAW, tokens=tokens) if vocabulary else None
+        self._gate = Gate(vocabulary) if vocabulary and may_have_guardrail else None
         if tokens and not vocabulary:
             self._text.continue_raw(tokens.router, stripped=False)
 
@@ -36,6 +44,17 @@ class TurnReader:
     def tokens(self) -> TokenReader | None:
         """The ids of the whole turn, where they are known."""
         return self._tap.tokens if self._tap else None
+
+    @property
+    def has_withheld(self) -> bool:
+        """Whether the ids held text that the deltas left out, and it was taken for a guardrail's doing."""
+        return self._gate is not None and self._gate.has_withheld
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether a guardrail may have taken the turn's answer or call."""
+        gate = self._gate
+        return gate is not None and gate.may_have_taken_the_result(tools_are_offered=self.turn.tools.offered)
 
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
@@ -71,7 +90,7 @@ class TurnReader:
 
     def flowing(self, delta: Delta) -> Flowing | None:
         """What more deltas like this one would become, if they had plain text."""
-        if not delta.is_plain:
+        if not delta.is_plain or (self._gate and self._gate.is_waiting):
             return None
         return self._tap.flowing(delta) if self._tap else self._text.flowing(delta)
 
@@ -94,13 +113,16 @@ class TurnReader:
         if delta.has_text:
             self.deltas += count
         self.id_count += len(delta.ids)
-        self._read(delta)
+        if self._gate:
+            self._read_past_gate(self._gate.admit(delta))
+        else:
+            self._read(delta)
 
     def distrust_ids(self) -> None:
         """The engine says that it has withheld something, which the ids must not bring back."""
-        if self._tap:
-            self._tap.hand_over(self._text)
-            self._tap = None
+        self._hand_over()
+        if self._gate:
+            self._read_past_gate(self._gate.shut())
 
     def lose_ids(self) -> None:
         """The next ids cannot be read, so only the engine's own deltas are left."""
@@ -128,6 +150,8 @@ class TurnReader:
 
     def flush(self) -> None:
         """Nothing more comes from this generation. Bodies stay open, as a resume may continue them."""
+        if self._gate:
+            self._read_past_gate(self._gate.flush())
         if self._tap:
             self._tap.flush(self._text)
         self._text.flush()
@@ -154,9 +178,22 @@ class TurnReader:
         """The engine's error holds the rest of the turn, as raw text that begins between two messages."""
         self.abandon()
         self._tap = None
+        self._gate = None
         self._text = EngineText(self.turn, Content.RAW)
         self.read(Delta(content=text))
         self.flush()
+
+    def _read_past_gate(self, deltas: list[Delta]) -> None:
+        if self._gate and self._gate.state is State.SHUT:
+            self._hand_over()
+            self.turn.stop_keeping_text()  # a resume would pass the guardrail by
+        for delta in deltas:
+            self._read(delta)
+
+    def _hand_over(self) -> None:
+        if self._tap:
+            self._tap.hand_over(self._text)
+            self._tap = None
 
     def _read(self, delta: Delta) -> None:
         if self._tap is None:

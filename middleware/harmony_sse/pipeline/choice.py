@@ -11,6 +11,7 @@ from ..harmony.delta import Delta
 from ..harmony.ending import Ending, OnEmpty, StopSigns, conclude, give_up, worse_reason
 from ..harmony.events import Answer, Event, Reasoning
 from ..harmony.reader import TurnReader
+from ..harmony.tokens import TokenReader
 from ..harmony.turn import Turn
 from ..request.upstream_request import SentText, UpstreamRequest
 from .facts import Finish, MessageStart, Origin, Output, Skipped
@@ -22,15 +23,16 @@ _CHARS_A_TOKEN = 4  # in prose
 
 class Choice:
     __slots__ = (
-        "_earlier_deltas", "_is_interrupted", "_judged", "_on_empty", "_usage", "ending", "filters", "finish",
-        "is_closed", "reader", "turn",
+        "_earlier_deltas", "_is_interrupted", "_judged", "_may_have_guardrail", "_on_empty", "_usage", "ending",
+        "filters", "finish", "is_closed", "reader", "turn",
     )  # fmt: skip
 
     def __init__(self, setup: Setup, parts: Parts, request: UpstreamRequest, source: Source) -> None:
         self.turn = Turn(setup.options.tools, setup.settings, setup.repairs, keeps_text=request.may_resume)
         if "\n" in setup.options.stop_strings:
             self.turn.join_answers_with(" ")  # a line break that the model never wrote must not end the answer
-        self.reader = TurnReader(self.turn, source.content, source.vocabulary)
+        self._may_have_guardrail = setup.options.may_have_guardrail
+        self.reader = self._reader_for(source)
         self.filters = filters_for(parts.filters, setup)
         self.finish: Finish | None = None  # as the upstream has said it
         self.ending: Ending | None = None  # once this generation has been judged
@@ -115,7 +117,7 @@ class Choice:
             self.reader.abandon()
         if request.step == "resume" and self.turn.transcript:
             self.turn.transcript.clear()  # from here on it is part of the prompt
-        self.reader = TurnReader(self.turn, source.content, source.vocabulary, tokens)
+        self.reader = self._reader_for(source, tokens)
         if request.answer_header:
             self.reader.begin_in_answer(request.answer_header)
         self.finish = None
@@ -138,6 +140,11 @@ class Choice:
             return events, ending
         held, ending = self.filters.finish(ending)
         return events + held, ending
+
+    def _reader_for(self, source: Source, tokens: TokenReader | None = None) -> TurnReader:
+        return TurnReader(
+            self.turn, source.content, source.vocabulary, tokens, may_have_guardrail=self._may_have_guardrail
+        )
 
     def _start_message(self, start: MessageStart) -> None:
         self.reader.finish(natural=False, suspect=start.follows_a_cut)

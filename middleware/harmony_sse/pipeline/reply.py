@@ -72,6 +72,11 @@ class Reply:
         return any(choice.turn.answered or choice.turn.has_call for choice in self._choices.values())
 
     @property
+    def has_withheld(self) -> bool:
+        """Whether a guardrail seems to have kept back some of this generation."""
+        return any(choice.reader.has_withheld for choice in self._choices.values())
+
+    @property
     def has_sent_a_call(self) -> bool:
         return any(choice.turn.names for choice in self._choices.values())
 

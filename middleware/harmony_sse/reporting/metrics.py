@@ -12,7 +12,9 @@ from .causes import CAUSES
 if TYPE_CHECKING:
     from prometheus_client import Counter
 
-Unprotected = Literal["not_claimed", "not_json", "too_large", "own_route", "no_vocabulary", "no_tap", "no_token_ids"]
+Unprotected = Literal[
+    "not_claimed", "not_json", "too_large", "own_route", "no_vocabulary", "no_tap", "no_token_ids", "withheld"
+]
 
 _APIS = ("chat", "responses", "messages")
 _NO_CAUSE = "none"

@@ -27,6 +27,7 @@ class Options(Struct, frozen=True):
     reasoning_field: str = "auto"
 
     # What may be done for it.
+    may_have_guardrail: bool = False  # between the engine and us
     may_be_retried: bool = True
     may_be_tapped: bool = False
     fits_completions: bool = False  # a rendered prompt would give all that it relies on

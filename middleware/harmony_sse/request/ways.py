@@ -136,6 +136,8 @@ class Ways(Struct, frozen=True):
     def tap_on(self, route: str) -> Tap | None:
         if not self._has_tap:
             return None
+        if route == COMPLETIONS and self.place.may_have_guardrail:
+            return None  # its text is the whole turn, less only what a guardrail has taken
         tap = self.engine.completions_tap if route == COMPLETIONS else self.engine.tap
         return tap if self.has_library or tap is Tap.LOGPROBS else None
 
