@@ -6,6 +6,8 @@ import json
 import anyio
 import openai_harmony as harmony
 import pytest
+from starlette.applications import Starlette
+from starlette.routing import Route
 
 from harmony_sse import HarmonyMiddleware
 from tests.support.harness import (
@@ -19,6 +21,7 @@ from tests.support.harness import (
     HarmonyError,
     Proxied,
     Server,
+    Upstream,
     call_delta,
     chunk,
     encoding,
@@ -213,6 +216,15 @@ def calling(owner):
 def test_a_tool_that_the_upstream_added_is_offered(owner, form):
     result = run(showing(owner, adding(DECLARED[form]), calling(owner)), owner=owner)
     assert (result.brief, len(result.upstream.requests)) == (("Think.", "", [("tides", "{}")], "tool_calls"), 1)
+
+
+@OWNERS
+def test_also_in_a_gateway_that_cannot_resume(owner):
+    upstream = Upstream([showing(owner, adding(DECLARED["as types"]), calling(owner))], owner)
+    app = HarmonyMiddleware(Starlette(routes=[Route("/{path:path}", upstream)]))
+    result = anyio.run(post, app, request_with())
+    assert (result.brief[2], len(upstream.requests)) == ([("tides", "{}")], 1)
+    assert owner != "sglang" or upstream.requests[0]["return_input_ids_in_sglext"]
 
 
 def test_also_where_only_a_question_shows_it():

@@ -98,8 +98,9 @@ class Ways(Struct, frozen=True):
     def gets_prompt_last(self) -> bool:
         """Whether the chat route is asked to end its reply with its prompt."""
         can_show_it = self.engine.prompt_field in (PromptField.NVEXT, PromptField.SGLEXT)
-        is_of_use = self._may_use_completions or (self.has_library and self.engine.tap and self.is_fit_for_tap)
-        return can_show_it and self._may_ask_for_ids and bool(is_of_use)
+        shows_added_tools = self.is_fit_for_tap and (self.engine.tap is not None or self.place.may_have_guardrail)
+        is_of_use = self._may_use_completions or (self.has_library and shows_added_tools)
+        return can_show_it and self._may_ask_for_ids and is_of_use
 
     @property
     def would_use_completions_without_ids(self) -> bool:
