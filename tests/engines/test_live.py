@@ -49,9 +49,10 @@ SLOW_RESUME = [
     {"when": "[slow]", "ends_with": "final<|message|>", "say": "word " * 500, "delay": 0.05},
     {"when": "[slow]", "say": "<|channel|>analysis<|message|>Think.<|return|>"},
 ]
+UNPREFIXED_CALL = {"when": "[python]", "say": "<|channel|>analysis to=python<|message|>{}<|call|>"}
 
 
-@rigs(VLLM, flags=MOUNTED, rules=SLOW_RESUME)
+@rigs(VLLM, flags=MOUNTED, rules=[*SLOW_RESUME, UNPREFIXED_CALL])
 class TestMounted:
     def test_every_live_case_from_the_first_request_on(self, rig):
         assert not score(f"{rig.engine} mounted", rig.url)
@@ -64,6 +65,16 @@ class TestMounted:
         request = {"messages": asking(f"Case {name};")["messages"], "tools": tools("tide_times"), "stream": True}
         reply = httpx.post(f"{rig.url}/invocations", json=request)
         assert [call["name"] for call in check.assemble_stream(reply.content)["tool_calls"]] == ["tide_times"]
+
+    @pytest.mark.parametrize("path", ["/v1/chat/completions", "/invocations"])
+    @pytest.mark.parametrize("stream", [True, False])
+    def test_stock_vllm_is_not_taken_for_a_gateway(self, rig, path, stream):
+        """Its parser drops this well-formed call, which in a gateway would be a guardrail's doing."""
+        reply = httpx.post(rig.url + path, json=asking("[python]", tools=tools("python"), stream=stream))
+        turn = (check.assemble_stream if stream else check.assemble_json)(reply.content)
+        assert turn["tool_calls"] == [{"name": "python", "arguments": "{}"}]
+        assert "guardrail" not in rig.log
+        assert 'reason="withheld"} 0' in httpx.get(f"{rig.url}/metrics").text
 
     def test_repairs_show_in_the_log_and_metrics_of_vllm(self, rig):
         assert "outcome=repaired" in rig.log

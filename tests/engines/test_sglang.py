@@ -3,6 +3,7 @@ import re
 import httpx
 import pytest
 
+from tests.support import histories
 from tests.support.harness import FINAL, THINK
 from tests.support.rigs import ANY_PROMPT, Rig, asking, check_the_bridge, doctor, live, rigs, score
 from tests.support.servers import ROOT, proxy, wait_for
@@ -14,6 +15,10 @@ RULES = [
     {"when": "[slow]", "say": FINAL + "word " * 500, "delay": 0.05},
     {"when": "[spelled]", "say": f"{THINK}{FINAL}Stop at the capital of Norway.<|return|>"},
 ]
+TEMPLATE = (
+    "<|start|>system<|message|>House rules. Reasoning: {{ reasoning_effort }}<|end|>"
+    "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}<|start|>assistant"
+)
 
 
 def check_every_case_and_the_doctor(label, rig):
@@ -60,9 +65,21 @@ class TestWithEagle:
         assert "takes at most 131068 tokens" in check_every_case_and_the_doctor("with EAGLE3", rig)
 
 
+def test_its_template_and_default_effort_reach_the_model_and_so_does_replayed_reasoning(tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(TEMPLATE)
+    flags = ("--chat-template", template, "--default-chat-template-kwargs", '{"reasoning_effort":"high"}')
+    with Rig(tmp_path, SGLANG[0], (*PARSERS, *flags), rules=RULES) as rig, proxy(rig.url) as front:
+        assert live.ask(front.url, {"model": "gpt-oss", **histories.REQUESTS["after a call"]})["content"] == "Hello."
+        (prompt,) = rig.printed("prompt")
+    assert prompt["text"].startswith("<|start|>system<|message|>House rules. Reasoning: high<|end|>")
+    assert re.search(r"Use the tool\..*Looking\..*Brest.*06:10", prompt["text"])
+
+
 def test_every_live_case_mounted_by_the_documented_launcher(tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/engines.md").read_text(), re.DOTALL)
     launcher = tmp_path / "launch.py"
     launcher.write_text(next(code for code in snippets if "sglang" in code))
     with Rig(tmp_path, SGLANG[0], (*PARSERS, "--launcher", launcher)) as rig:
         assert not score("sglang-1.0.1 mounted", rig.url)
+        assert "guardrail" not in rig.log
