@@ -106,6 +106,15 @@ def test_where_none_came_the_chat_route_is_asked_for_one_token(owner, first):
     assert "max_completion_tokens" not in question
 
 
+@pytest.mark.parametrize("tap", [True, False])
+def test_a_request_that_needed_a_cure_is_still_resumed(tap):
+    refusal = Body({"error": {"message": "1 validation error for ToolDescription\ndescription"}}, 400)
+    request = {"stream": False, "tools": tools("tides")}
+    result = run(refusal, HarmonyError(HEADER_ERROR), completion(TURN), request=request, owner="vllm", tap=tap)
+    assert result.upstream.questions[0]["tools"][0]["function"]["description"] == ""
+    assert result.repairs == {"resumed"}
+
+
 @pytest.mark.parametrize("answer", [Body({}, 403), Body({}, 404), stream("No."), RuntimeError()])
 @OWNERS
 def test_with_no_prompt_of_the_upstreams_the_turn_is_retried(owner, answer):

@@ -178,7 +178,8 @@ class Plan(Struct, frozen=True):
         conversation = self._conversation()
         tried = (*refused.refused, refused.made)
         for stand_in in complaint.stand_ins(refused.made, refused.tap, conversation.request):
-            request = replace(refused, allowed=stand_in.changes, refused=tried, lesson=stand_in.lesson)
+            may_ask = refused.allowed & {Change.PROMPT} if stand_in.changes else frozenset()  # for a resume, later
+            request = replace(refused, allowed=stand_in.changes | may_ask, refused=tried, lesson=stand_in.lesson)
             prepared = self._for_own_route(conversation, request)
             if prepared.request.made not in tried:
                 return prepared
