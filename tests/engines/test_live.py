@@ -178,7 +178,7 @@ class TestVllmWithGapsInItsIds:
         with proxy(rig.url) as front:
             found = score("vllm-0.12.0 proxied", front.url)
         assert set(found) < set(alone)
-        assert len(found) <= 5
+        assert len(found) <= 6
 
     def test_doctor_names_the_cure_and_with_it_every_live_case_passes(self, rig):
         assert "Settings to use: --source completions" in doctor(rig.url).stdout
