@@ -123,7 +123,7 @@ def check_both_paths(script, **options):
     ours, theirs = ([list(map(value_of, events_in(packet))) for packet in r.packets] for r in (fast, general))
     assert (ours, fast.reports) == (theirs, general.reports)
     assert set(events_in(general.body)) & set(script) <= set(events_in(fast.body))
-    assert taken > 0 or options.get("request", {}).get("include_reasoning") is False
+    return taken
 
 
 @pytest.mark.parametrize("form", ["parsed", "both", "raw", *TAPPED])
@@ -160,7 +160,7 @@ def test_chat(form, client, thought, rest, calls, separators):
     options = {"request": TOOLS, **CLIENTS[client], "owner": "vllm" if form in TAPPED else None}
     if form == "own ids" and "path" not in options:
         options["request"] = options["request"] | {"return_token_ids": True}
-    check_both_paths(script, **options)
+    assert check_both_paths(script, **options) or client == "excluded"
 
 
 @settings(max_examples=settings.default.max_examples // 2)
@@ -213,13 +213,6 @@ def one_token_an_event(text, form):
 def test_headers_that_come_one_token_an_event(form, client, rest, end):
     script = [chunk({"role": "assistant"}), *one_token_an_event(THINK[:-7] + rest, form), *end]
     check_both_paths(script, owner="vllm" if form == "tapped" else None, retries=0, **CLIENTS[client])
-
-
-@pytest.mark.parametrize("form", ["raw", "tapped"])
-def test_all_of_a_usual_header_but_its_first_token_takes_the_fast_path(form):
-    played = streams.chat("vLLM", form, streams.Turn("Think", "Hi"))
-    fast, general, taken = both_paths(played.packets, owner=played.cards)
-    assert (fast.body, taken) == (general.body, len(tokens("analysis<|message|>" + FINAL)))
 
 
 OPENINGS = st.lists(st.sampled_from(["a", "l", "final", "\n", " ", "\ufffd", " b"]), min_size=1, max_size=5)

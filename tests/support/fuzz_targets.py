@@ -16,7 +16,6 @@ from harmony_sse.harmony.ending import OnEmpty
 from harmony_sse.harmony.header import opens_with_header
 from harmony_sse.harmony.markers import MARKERS
 from harmony_sse.models import Model
-from harmony_sse.pipeline.envelopes import Envelopes
 from harmony_sse.pipeline.parts import Parts, Setup
 from harmony_sse.pipeline.reply import Reply
 from harmony_sse.pipeline.usage import Usage
@@ -96,9 +95,7 @@ def sse(data):
     cut = [event for at in range(0, len(data), size) for event in framer.feed(data[at : at + size])]
     assert [d for d in map(data_of, cut) if d] == [d for d in map(data_of, whole) if d]
     for wire in NATIVE:
-        parts = Parts(
-            wire.api, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, False, Envelopes()
-        )
+        parts = Parts(wire.api, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, False)
         options = replace(OPTIONS, excludes_reasoning=len(data) % 5 == 0)
         reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage()))
         reply.begin(UpstreamRequest(wire.native.request.route))
@@ -155,7 +152,7 @@ def bridged(wire, data):
     except (Refusal, NeedsRoute):
         return
     options = chat.NATIVE.request.options(load_object(dumps(translation.chat)))
-    parts = Parts(wire.api, chat.NATIVE.sources, FILTERS, translation.sink, OnEmpty.ERROR, True, Envelopes())
+    parts = Parts(wire.api, chat.NATIVE.sources, FILTERS, translation.sink, OnEmpty.ERROR, True)
     reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage(), Notes("")))
     reply.begin(UpstreamRequest(chat.WIRE.route))
     reply.feed(SEEDS["sse"][0])

@@ -9,7 +9,7 @@ from ..request.prompt import Library
 from ..request.upstream_request import COMPLETIONS
 from ..settings import Settings
 from ..wires.chat.ids import take_ids
-from .pasted import Unreadable
+from .forms.found import Unreadable
 from .recorded import Answered, Recording, repaired
 
 _FIELDS = ("role", "reasoning", "reasoning_content", "content", "tool_calls")

@@ -89,7 +89,7 @@ def demo(serve: bool, port: int | None) -> None:
 @click.option("--case", "as_case", is_flag=True, help="Print a recorded turn as a conformance case.")
 def replay(file: BinaryIO, tools: str, no_tools: bool, as_json: bool, as_case: bool) -> None:
     """Repair a recorded turn, a saved stream or response, raw Harmony or token ids, from FILE or standard input."""
-    from .pasted import Unreadable
+    from .forms.found import Unreadable
     from .replay import run
 
     logging.getLogger("harmony_sse").setLevel(logging.ERROR)

@@ -21,7 +21,7 @@ from ..reporting.recording import DONE, MARK, VERSION
 from ..request.prompt import Library
 from ..request.upstream_request import COMPLETIONS
 from ..settings import Settings
-from .pasted import Unreadable
+from .forms.found import Unreadable
 from .seen import Seen, assemble
 
 _MAX_REPAIRED_BYTES = 256 << 20

@@ -21,7 +21,8 @@ from ..middleware import HarmonyMiddleware
 from ..repairs import Report
 from ..settings import Settings
 from .display import comparison
-from .pasted import Pasted, Unreadable, read_pasted
+from .forms.found import Pasted, Unreadable
+from .pasted import read_pasted
 from .recorded import recording_in
 from .seen import Seen, assemble
 from .show_recording import show_recording

@@ -18,7 +18,6 @@ from ..harmony.ending import OnEmpty
 from ..memory.memory import Memory, owner_of
 from ..memory.visit import Visit
 from ..models import Model
-from ..pipeline.envelopes import Envelopes
 from ..pipeline.parts import Parts, Setup
 from ..pipeline.reply import Reply
 from ..pipeline.usage import Usage
@@ -86,7 +85,6 @@ class Assembly:
         self._lessons = lessons
         self._reporter = reporter
         self._discovery = Discovery(app, settings, reporter)
-        self._envelopes = Envelopes()
         has_memory = settings.memory != "off" and settings.mode == "repair"
         self._memory = Memory(settings, reporter) if has_memory else None
 
@@ -178,7 +176,7 @@ class Assembly:
         sink = translation.sink if translation else upstream.sink_for(course.request)
         on_empty = wire.on_empty or OnEmpty[settings.on_empty.upper()]
         is_bridged = translation is not None
-        parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged, self._envelopes)
+        parts = Parts(wire.api, upstream.sources, FILTERS, sink, on_empty, is_bridged)
         repairs = set(translation.repairs if translation else ())
         tools = options.tools._replace(may_grow=plan.ways.gets_prompt_last and not options.tools.is_forbidden)
         may_have_guardrail = plan.ways.place.may_have_guardrail

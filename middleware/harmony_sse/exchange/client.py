@@ -9,7 +9,8 @@ from starlette.types import Message, Receive, Send
 
 from ..base.codec import Json, dumps
 from ..base.errors import Failure
-from .messages import ABOUT_BODY, EVENT_STREAM, Headers, is_event_stream, with_json_body, without
+from ..wires.wire import Headers
+from .messages import ABOUT_BODY, EVENT_STREAM, is_event_stream, with_json_body, without
 
 _MAX_STRAY_MESSAGES = 8  # the body has been read, so there should be none before a disconnect
 

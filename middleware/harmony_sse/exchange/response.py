@@ -17,8 +17,9 @@ from ..harmony.ending import Ending
 from ..pipeline.generation import MayCancel
 from ..pipeline.reply import Reply
 from ..request.upstream_request import UpstreamRequest
+from ..wires.wire import Headers
 from .inflate import READABLE, Inflater
-from .messages import Headers, header, is_event_stream
+from .messages import header, is_event_stream
 
 _CUT_OFF = Failure("the upstream's response was cut off", "upstream_error")
 

@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 from .header import Header, Segment, late_word, read_header
-from .markers import CHANNEL, CHANNELS, CONSTRAIN, END, MESSAGE, PATIENCE, START
+from .markers import CHANNEL, CONSTRAIN, PATIENCE, START
 from .quotes import Quotes, Style
 from .turn import Turn
 
 _MAY_OPEN_A_QUOTE = "\"'`~"
-_OPENINGS = (CHANNEL, f"{END}{START}assistant{CHANNEL}")
-_USUAL = frozenset(f"{opening}{channel}{MESSAGE}" for opening in _OPENINGS for channel in CHANNELS)
-_HEADER_MARKER = f"{re.escape(CHANNEL)}|{re.escape(CONSTRAIN)}"
-_STILL_OPEN = re.compile(rf"(?:{re.escape(END + START)}|{re.escape(CHANNEL)})(?:[\w .=/-]++|{_HEADER_MARKER})*+")
-
-
-def says_nothing(text: str) -> bool:
-    """Whether the text is a usual header, or plain words of one that is still open. No event can come of either.
-
-    It decides only what may wait. The router still reads the text, and a test holds the two together.
-    """
-    return text in _USUAL or (len(text) < PATIENCE and _STILL_OPEN.fullmatch(text) is not None)
 
 
 class OpenHeader:
@@ -37,9 +23,6 @@ class OpenHeader:
     def lacks_a_word(self) -> bool:
         """Whether it ends in a marker that should have a word after it."""
         return bool(self._segments) and self._segments[-1] in ((CHANNEL, ""), (CONSTRAIN, ""))
-
-    def is_only(self, marker: str) -> bool:
-        return self._segments == [(marker, "")] and not self.awaits_late_word
 
     @property
     def awaits_late_word(self) -> bool:

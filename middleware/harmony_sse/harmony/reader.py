@@ -10,7 +10,7 @@ from .engine_text import EngineText
 from .events import Flowing, Reasoning
 from .fields import Content
 from .gate import Gate, State
-from .markers import CALL, CHANNEL, END, ID_OF, MARKER_OF, MESSAGE
+from .markers import CALL, CHANNEL, ID_OF, MESSAGE
 from .router import Router
 from .tap import Tap
 from .tokens import TokenReader, Vocabulary
@@ -93,14 +93,6 @@ class TurnReader:
         if not delta.is_plain or (self._gate and self._gate.is_waiting):
             return None
         return self._tap.flowing(delta) if self._tap else self._text.flowing(delta)
-
-    def marker_before_header(self, delta: Delta) -> str | None:
-        """The marker that the delta was, if a header's other tokens are all that should follow it."""
-        marker = self._only_token_in(delta)
-        if marker is None or marker not in (END, CHANNEL):
-            return None
-        routers = self._routers()
-        return marker if len(routers) == 1 and routers[0].has_only(marker) else None
 
     def begin_in_answer(self, header: Sequence[int]) -> None:
         """The prompt of this raw generation ends in a `final` header, whose ids these are."""
@@ -200,13 +192,6 @@ class TurnReader:
             self._text.read(delta)
         elif not self._tap.read(delta, self._text):
             self._tap = None
-
-    def _only_token_in(self, delta: Delta) -> str | None:
-        """Its text, where there is no tap. Else the marker whose id is all that it has."""
-        if self._tap is None:
-            return delta.text if delta.is_plain and not delta.ids else None
-        is_one_id = len(delta.ids) == 1 and not delta.has_text
-        return MARKER_OF.get(delta.ids[0]) if is_one_id else None
 
     def _routers(self) -> list[Router]:
         tokens = self.tokens

@@ -100,14 +100,6 @@ class Router:
         has_begun_another = self._broken is not None and self._broken.recipient is not None
         return bool(self.turn.names) and self.turn.is_sealed and not has_begun_another
 
-    def has_only(self, marker: str) -> bool:
-        """Whether nothing is open but this marker: the <|end|> of a message, or a <|channel|> that begins one."""
-        if self.turn.ended or self._waiting:
-            return False
-        if self._header:
-            return marker == CHANNEL and self._header.is_only(marker)
-        return marker == END and self._is_cleanly_between
-
     def quotes(self) -> Quotes | None:
         """The quotes of the body that a marker would interrupt."""
         if self.turn.ended:

@@ -14,10 +14,11 @@ from time import monotonic
 from ..base.codec import Json, as_object, dumps, load_object
 from ..base.errors import LimitExceeded
 from ..exchange.background import Background, in_thread
-from ..exchange.messages import CREDENTIALS, Headers, header
+from ..exchange.messages import CREDENTIALS, header
 from ..reporting.reporter import Reporter
 from ..request.recall import Key
 from ..settings import Settings
+from ..wires.wire import Headers
 from .stores import LocalStore, RedisStore, Store, Unavailable
 
 VERSION = 1

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from ..harmony.events import Answer, Event, Flowing, HeldArguments, Reasoning
 from .choice import Choice
-from .envelopes import Envelopes
-from .facts import Output, Skipped
-from .header_template import HeaderTemplate
-from .learning import header_template_of, template_of
+from .facts import Output
+from .learning import template_of
 from .parts import Sink, Source
 from .templates import MAX_VALUES, Flow, Splice, Template
 
@@ -17,25 +15,20 @@ _MAX_PAUSE = 1000  # events
 class FastPath:
     """Keeps the template for a stream's present envelope, and learns a new one when that changes."""
 
-    __slots__ = ("_header", "_is_allowed", "_kind", "_known", "_pause", "_skip", "_template")
+    __slots__ = ("_is_allowed", "_kind", "_pause", "_skip", "_template")
 
-    def __init__(self, max_event_bytes: int, known: Envelopes) -> None:
-        self._known = known
+    def __init__(self, max_event_bytes: int) -> None:
         self._is_allowed = max_event_bytes >= MAX_VALUES  # a batch of text, however it is escaped, takes less
         self._template: Template | None = None
-        self._header: HeaderTemplate | None = None
         self._skip = 0  # events to let by before learning again
         self._pause = 0
         self._kind: Flowing | None = None  # of the events that those two are about
 
-    def leave(self) -> Skipped | bytes | None:
-        """Call before the general path touches the choice. Returns a header or an event that it must take first."""
-        if header := self._header:
-            self._header = None
-            return header.gathered()
+    def leave(self) -> bytes:
+        """Call before the general path touches the choice. Returns an event that it must take first."""
         template = self._template
         if template is None:
-            return None
+            return b""
         template.catch_up()
         return template.take_waiting()
 
@@ -43,10 +36,6 @@ class FastPath:
         """The splice for the events after `output`, of which the general path has just made `events`."""
         if not self._is_allowed:
             return None
-        if not events and (marker := choice.reader.marker_before_header(output.delta)):
-            flow = Flow(source, choice, choice.reader, None, sink.style)
-            self._header = header_template_of(output, marker, flow, sink, self._known)
-            return self._header.splice if self._header else None
         kind = choice.reader.flowing(output.delta)
         if kind is None or events != _plain_events(kind, output.delta.text):
             return None
@@ -78,7 +67,7 @@ class FastPath:
             # Where no two events are alike, learning must not cost more than it saves.
             self._skip = self._pause
             self._pause = min(self._pause * 4 + 1, _MAX_PAUSE)
-        self._template = template_of(output, events, flow, sink, self._known)
+        self._template = template_of(output, events, flow, sink)
         return self._template
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from ..base.codec import loads
 from ..harmony.events import Event
-from .envelopes import Envelopes, Key
 from .facts import Output
-from .header_template import HeaderTemplate
 from .parts import Sink
 from .slots import Finder, Kind, Layout, Pattern, Shape, Slot
 from .templates import MAX_VALUES, Flow, Template
@@ -14,43 +12,19 @@ from .templates import MAX_VALUES, Flow, Template
 _MAX_ENVELOPE = 2048  # bytes
 
 
-def template_of(output: Output, events: list[Event], flow: Flow, sink: Sink, known: Envelopes) -> Template | None:
-    finder = flow.source.finder_for(output) if len(output.raw) <= MAX_VALUES else None
+def template_of(output: Output, events: list[Event], flow: Flow, sink: Sink) -> Template | None:
+    is_tapped = flow.choice.reader.tokens is not None
+    if bool(output.delta.ids) != is_tapped or len(output.raw) > MAX_VALUES:
+        return None
+    finder = flow.source.finder_for(output)
     shortcut = sink.fast_path(output, events) if finder else None
     if finder is None or shortcut is None:
         return None
-    shape = _shape_of(output, shortcut.rewritten, finder, flow, known)
-    return Template(shape, output.delta, flow, shortcut) if shape else None
-
-
-def header_template_of(output: Output, marker: str, flow: Flow, sink: Sink, known: Envelopes) -> HeaderTemplate | None:
-    """Only where the sink writes nothing for such an event, and it holds nothing but its token."""
-    finder = flow.source.finder_for(output) if len(output.raw) <= _MAX_ENVELOPE else None
-    shortcut = sink.fast_path(output, []) if finder else None
-    if finder is None or shortcut is None or shortcut.render is None:
-        return None
-    shape = _shape_of(output, b"", finder, flow, known)
-    if shape is None or shape.layout.places.total != 1:
-        return None
-    tokens = flow.choice.reader.tokens
-    return HeaderTemplate(shape.layout, output, marker, tokens.vocabulary if tokens else None, shortcut.render)
-
-
-def _shape_of(output: Output, rewritten: bytes, finder: Finder, flow: Flow, known: Envelopes) -> Shape | None:
-    is_tapped = flow.choice.reader.tokens is not None
-    if bool(output.delta.ids) != is_tapped:
-        return None
-    key = Key(finder, flow.kind, is_tapped, bool(output.delta.text), bool(rewritten))
-    stamp = flow.source.stamp_of(output)
-    if stamp and (shape := known.recall(key, stamp, output, rewritten)):
-        return shape
     try:
-        shape = _find_shape(output, rewritten, finder, needs_ids=is_tapped and not flow.source.numbers_tokens)
+        shape = _find_shape(output, shortcut.rewritten, finder, needs_ids=is_tapped and not flow.source.numbers_tokens)
     except ValueError:
         return None
-    if stamp and shape:
-        known.keep(key, stamp, shape)
-    return shape
+    return Template(shape, output.delta, flow, shortcut) if shape else None
 
 
 def _find_shape(output: Output, rewritten: bytes, finder: Finder, *, needs_ids: bool) -> Shape | None:
@@ -61,7 +35,7 @@ def _find_shape(output: Output, rewritten: bytes, finder: Finder, *, needs_ids: 
     copied = finder.slots_in(rewritten, text)
     if not _are_copies(copied, rewritten, slots, output.raw):
         return None
-    return Shape(Layout.of(output.raw, slots), Pattern.of(rewritten, copied, slots) if rewritten else None)
+    return Shape(Layout(output.raw, slots), Pattern.of(rewritten, copied, slots) if rewritten else None)
 
 
 def _are_copies(copied: list[Slot], rewritten: bytes, slots: list[Slot], raw: bytes) -> bool:

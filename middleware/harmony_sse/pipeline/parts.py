@@ -20,7 +20,6 @@ from ..request.options import Options
 from ..request.recall import Notes
 from ..request.upstream_request import UpstreamRequest
 from ..settings import Settings
-from .envelopes import Envelopes, Stamp
 from .facts import Fact, Origin, Output, SideEvent
 from .slots import Finder
 from .usage import Counts, Usage
@@ -82,10 +81,6 @@ class Source(ABC):
 
     def finder_for(self, output: Output) -> Finder | None:
         """For the slots of an event that it has just read. None where more like it cannot do without `feed`."""
-        return None
-
-    def stamp_of(self, output: Output) -> Stamp | None:
-        """What sets this response's events apart from another's. None if their shape is not to be kept for that."""
         return None
 
     def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
@@ -197,7 +192,7 @@ class Sink(ABC):
         return None
 
     def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
-        """For what it was just fed: one text, or none for a header or held arguments. None if it has no short way."""
+        """For what it was just fed: one text, or none for held arguments. None if it has no short way."""
         return None
 
 
@@ -215,4 +210,3 @@ class Parts(NamedTuple):
     sink: MakeSink
     on_empty: OnEmpty
     is_bridged: bool  # the client's wire format is not the upstream's
-    envelopes: Envelopes  # shared by all requests

@@ -35,7 +35,7 @@ class Reply:
         self._added_tools: set[str] = set()  # by the upstream, as its prompt shows
         self._made_sink: Sink | None = None
         self._side_filters = filters_for(parts.filters, setup)
-        self._fast_path = FastPath(setup.settings.max_event_bytes, parts.envelopes)
+        self._fast_path = FastPath(setup.settings.max_event_bytes)
         self._splice: Splice | None = None
         self._unsent = b""  # what the fast path still held when the generation failed
         self._has_ended = False  # for the client
@@ -137,7 +137,7 @@ class Reply:
         setup.usage.note_route(is_raw=request.route == COMPLETIONS)
         setup.repairs.update(request.repairs)
         self._generation = Generation(request, source, setup.settings.max_event_bytes, may_cancel)
-        self._fast_path = FastPath(setup.settings.max_event_bytes, self.parts.envelopes)
+        self._fast_path = FastPath(setup.settings.max_event_bytes)
         self._prompt = request.prompt
         self._finishing = None
         return out
@@ -389,6 +389,4 @@ class Reply:
         out = self._unsent
         self._unsent = b""
         waiting = self._fast_path.leave()
-        if isinstance(waiting, Output):
-            return out + self._write(waiting)
         return out + self._apply(self._generation.facts_in(waiting)) if waiting else out

@@ -97,23 +97,10 @@ class Layout:
 
     __slots__ = ("gaps", "head", "places", "size", "tail")
 
-    def __init__(self, parts: list[bytes], places: Places) -> None:
-        self.places = places
-        self.head, *self.gaps, self.tail = parts
+    def __init__(self, event: bytes, slots: list[Slot]) -> None:
+        self.places = Places.of(slots)
+        self.head, *self.gaps, self.tail = _around(slots, event)
         self.size = len(self.head) + len(self.tail)
-
-    @classmethod
-    def of(cls, event: bytes, slots: list[Slot]) -> Layout:
-        return cls(_around(slots, event), Places.of(slots))
-
-    @property
-    def parts(self) -> list[bytes]:
-        return [self.head, *self.gaps, self.tail]
-
-    def inside(self, event: bytes) -> bytes | None:
-        """What stands between head and tail. None where the event lacks either."""
-        rest = event.removeprefix(self.head).removesuffix(self.tail)
-        return rest if len(event) - len(rest) == self.size else None
 
     def cut(self, rest: bytes) -> Values:
         """From what stands between head and tail to the values. A wrong cut gives one that is no JSON value."""
@@ -125,7 +112,7 @@ class Layout:
         return values
 
     def fits(self, event: bytes) -> bool:
-        return self.inside(event) is not None
+        return len(event) >= self.size and event.startswith(self.head) and event.endswith(self.tail)
 
 
 class Pattern(NamedTuple):

@@ -36,7 +36,7 @@ class Flow(NamedTuple):
     source: Source
     choice: Choice
     reader: object  # the choice gets a new one for each generation, or message
-    kind: Flowing | None  # what the turn makes of it; None for a header
+    kind: Flowing  # what the turn makes of it
     style: object  # the sink's
 
 

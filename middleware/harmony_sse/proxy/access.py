@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 from starlette.types import Scope
 
 from ..base.errors import Failure
-from ..exchange.messages import CREDENTIALS, Headers, header
+from ..exchange.messages import CREDENTIALS, header
+from ..wires.wire import Headers
 
 _WRONG_KEY = Failure("this proxy needs its client key, as a bearer token or in x-api-key", "invalid_api_key", 401)
 _OTHER_ORIGIN = Failure(

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from starlette.types import Scope
 from yarl import URL
 
-from ..exchange.messages import CREDENTIALS, Headers, header, is_event_stream, without
+from ..exchange.messages import CREDENTIALS, header, is_event_stream, without
+from ..wires.wire import Headers
 from .access import is_preflight
 
 _HOP_BY_HOP = (

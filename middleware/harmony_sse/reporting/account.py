@@ -8,10 +8,11 @@ from time import monotonic
 from typing import NamedTuple
 
 from ..base.errors import Failure
-from ..exchange.messages import REQUEST_ID, Headers, header
+from ..exchange.messages import REQUEST_ID, header
 from ..harmony.ending import Ending
 from ..pipeline.reply import Reply
 from ..repairs import Cause, Outcome, Repair, Report, Result, Step
+from ..wires.wire import Headers
 from .causes import HARMLESS, cause_of_failure, cause_of_turn
 from .metrics import Times
 from .reporter import Reporter

@@ -11,7 +11,6 @@ from ...harmony.delta import Delta
 from ...harmony.fields import Content
 from ...harmony.markers import TERMINATOR_IDS
 from ...pipeline import facts
-from ...pipeline.envelopes import Stamp
 from ...pipeline.facts import Fact, Output
 from ...pipeline.parts import Setup, Source
 from ...pipeline.slots import Finder, Kind
@@ -89,11 +88,6 @@ class ChatSource(Source):
         if not self._setup.options.excludes_reasoning:
             return _SLOTS
         return _SLOTS_WITH_HIDDEN_IDS if self._hides_ids else _SLOTS_WITHOUT_COPIES
-
-    def stamp_of(self, output: Output) -> Stamp | None:
-        payload = Chunk.of(output).payload
-        id = as_text(payload.get("id")).removeprefix("chat")  # a completion's own bytes lack that
-        return Stamp.of(id, as_count(payload.get("created")) or 0)
 
     def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
         if self._setup.usage.latest and (usage := as_object(as_object(load_object(data_of(last) or b"")).get("usage"))):
