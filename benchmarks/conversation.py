@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 
 from benchmarks.proxy import nginx_for, summary
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.cli.seen import assemble
+from harmony_sse.cli.display import assemble
 from tests.support import streams
 from tests.support.servers import on_uvicorn, proxy
 

@@ -13,8 +13,8 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from benchmarks.timing import interleaved, spread
 from harmony_sse import HarmonyMiddleware
 from harmony_sse.base.sse import event_of
+from harmony_sse.cli.display import assemble
 from harmony_sse.cli.pasted import read_pasted
-from harmony_sse.cli.seen import assemble
 from tests.support import streams
 from tests.support.harness import encoding
 from tests.support.inprocess import REQUEST, call, engine, output

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 
-from harmony_sse.cli.seen import assemble
+from harmony_sse.cli.display import assemble
 from harmony_sse.proxy.relay import Relay
 from tests.support import environments, streams
 from tests.support.harness import FINAL

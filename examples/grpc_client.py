@@ -4,7 +4,7 @@ import sys
 
 import grpc
 
-from harmony_sse.grpc.stubs import SERVICE, ChatReply, ChatRequest
+from harmony_sse.grpc.convert import SERVICE, ChatReply, ChatRequest
 
 with grpc.insecure_channel(sys.argv[1]) as channel:
     create = channel.unary_unary(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from harmony_sse.cli.seen import assemble
+from harmony_sse.cli.display import assemble
 from tests.support import captures
 from tests.support.harness import Body, Server, run, tools
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harmony_sse.cli.seen import assemble
+from harmony_sse.cli.display import assemble
 from tests.support import captures, corpus
 from tests.support.harness import comparable, run, tokens
 

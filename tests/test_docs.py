@@ -13,7 +13,7 @@ import openai_harmony
 import pytest
 
 from harmony_sse import Settings
-from harmony_sse.reporting.causes import CAUSES
+from harmony_sse.telemetry.causes import CAUSES
 from tests.support.rigs import MOUNTED, PARSERS
 from tests.support.servers import ROOT, Process, free_port
 from tests.support.vocabulary import FOLDER

@@ -29,20 +29,10 @@ tool_call_shape cut_call finish_reason response_shape unfinished_stream history 
 not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call restored_reasoning
 stop_string forced_call loop reasoning_cap"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
-# Each layer imports only from itself and from the layers before it.
-LAYERS = [
-    "base repairs engines models settings",
-    "harmony",
-    "request",
-    "pipeline",
-    "filters",
-    "wires",
-    "exchange memory reporting",
-    "middleware",
-    "grpc",
-    "proxy",
-    "cli __init__ __main__",
-]
+# Each imports only from itself and from those before it, so no folders make a circle.
+LAYERS = """engines repairs settings base harmony harmony/grammar harmony/read parser request stream stream/filters
+apis/api apis/openai_fields apis/translating apis/chat apis/responses apis/messages apis
+background telemetry memory upstream asgi middleware grpc proxy cli/pasted cli __init__ __main__"""
 DOES_IO = {"anyio", "asyncio", "trio", "starlette", "socket", "subprocess", "threading", "aiohttp", "http", "pathlib"}
 
 
@@ -79,22 +69,24 @@ def test_metric_names():
     }
 
 
-def layer_of(name):
-    return next(at for at, layer in enumerate(LAYERS) if name in layer.split())
+def layer_of(parts):
+    layers = LAYERS.split()
+    return layers.index(next(name for name in ("/".join(parts[:2]), parts[0]) if name in layers))
 
 
 @pytest.mark.parametrize("file", sorted(PACKAGE.rglob("*.py")), ids=lambda file: str(file.relative_to(PACKAGE)))
 def test_imports_point_one_way_and_the_core_does_no_io(file):
     parts = file.relative_to(PACKAGE).with_suffix("").parts
-    own, outside = layer_of(parts[0]), set()
+    own, outside = layer_of(parts), set()
     for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-            assert layer_of((node.module or node.names[0].name).split(".")[0]) <= own
-        elif isinstance(node, ast.ImportFrom) and not node.level:
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = [*parts[: -node.level], *(node.module.split(".") if node.module else ())]
+            assert max(layer_of([*module, alias.name]) for alias in node.names) <= own
+        elif isinstance(node, ast.ImportFrom):
             outside.add(node.module.split(".")[0])
         elif isinstance(node, ast.Import):
             outside |= {alias.name.split(".")[0] for alias in node.names}
-    assert own >= layer_of("exchange") or not outside & DOES_IO
+    assert own >= layer_of(["background"]) or not outside & DOES_IO
 
 
 def test_importing_the_package_loads_no_extra():

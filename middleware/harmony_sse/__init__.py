@@ -1,8 +1,8 @@
 """Repairs gpt-oss (Harmony) chat streams, so that reasoning, content and tool calls land in the right fields."""
 
 from .harmony.events import Answer, End, Reasoning, ToolCall
-from .harmony.parser import HarmonyParser
 from .middleware import HarmonyMiddleware
+from .parser import HarmonyParser
 from .repairs import Repair, Report
 from .settings import Settings
 

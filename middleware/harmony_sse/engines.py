@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
-from .base.codec import Json
-
+DEFAULT_CONTEXT = 131_072  # both gpt-oss models
 _RAW_OUTPUT = {"skip_special_tokens": False}
 _RAW_AND_STOPPING = {**_RAW_OUTPUT, "stop_token_ids": [200002, 200012]}
 
@@ -136,7 +136,7 @@ class Engine:
     # Its /v1/completions.
     completions: bool = False  # whether it is fit for a rendered prompt
     completions_tap: Tap | None = None
-    raw_fields: Json = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep the markers
+    raw_fields: dict[str, Any] = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep the markers
     chat_only_fields: tuple[str, ...] = ()  # that it would refuse, ignore or answer less well
     max_top_logprobs: int | None = None  # where it gives fewer than chat does
     prefers_completions: Preference = Preference.NEVER
@@ -242,3 +242,12 @@ ENGINES = {engine.name: engine for engine in (VLLM, DYNAMO, SGLANG, TENSORRT_LLM
 
 def engine_signed(owned_by: object) -> Engine:
     return next((engine for engine in ENGINES.values() if owned_by in engine.signatures), GENERIC)
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """What is known about one model of the upstream."""
+
+    engine: Engine = GENERIC
+    names: tuple[str, ...] = ()  # its own, and those of the model that it stands for or adapts
+    context: int = DEFAULT_CONTEXT

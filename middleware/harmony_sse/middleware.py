@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .exchange.dispatch import Dispatcher
-from .exchange.paths import wire_at
+from .apis import api_at
+from .asgi.dispatch import Dispatcher
 from .settings import Settings
 
 
@@ -35,11 +35,11 @@ class HarmonyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope["type"] == "http" and scope["method"] == "POST"
-        wire = wire_at(scope["path"], self.settings.paths) if is_post else None
+        api = api_at(scope["path"], self.settings.paths) if is_post else None
         if self._problem:
             await self._refuse_to_start(self._problem, scope, receive, send)
-        elif wire:
-            await self._dispatcher.serve(wire, scope, receive, send)
+        elif api:
+            await self._dispatcher.serve(api, scope, receive, send)
         else:
             if scope["type"] == "lifespan":
                 self._dispatcher.assembly.libraries.warm_up()

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.cli.test_commands import invoke
-from tests.reporting.test_recording import record
 from tests.support.harness import CALL, DONE, FINAL, HEADER_ERROR, THINK, Body, error_event, message, stream, tools
 from tests.support.tapped import FAIL, completion, tapped
+from tests.telemetry.test_recording import record
 
 TESTS = Path(__file__).parents[1]
 SAMPLE = TESTS / "data/recording-version-1.json"

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 from harmony_sse.cli.commands import commands
 from harmony_sse.cli.pasted import read_pasted
-from harmony_sse.cli.vocabulary import local_library
-from harmony_sse.exchange import library
+from harmony_sse.upstream import vocabulary
+from harmony_sse.upstream.vocabulary import local_library
 from tests.support import captures
 from tests.support.harness import CALL, FINAL, THINK, encoding, message, stream, tokens
 from tests.support.responses import message_item, response_stream
@@ -345,7 +345,7 @@ def test_only_a_control_token_is_a_marker_in_a_list_of_ids():
 
 
 def test_a_slow_vocabulary_is_waited_for(monkeypatch):
-    loaded = library._load()
+    loaded = vocabulary._load()
     delays = [0.2]
 
     def load_slowly():
@@ -353,12 +353,12 @@ def test_a_slow_vocabulary_is_waited_for(monkeypatch):
             time.sleep(delays.pop())
         return loaded
 
-    monkeypatch.setattr(library, "_load", load_slowly)
+    monkeypatch.setattr(vocabulary, "_load", load_slowly)
     assert local_library() is loaded
 
 
 def test_ids_without_a_vocabulary(monkeypatch):
-    monkeypatch.setattr("harmony_sse.cli.vocabulary.is_local", lambda: False)
+    monkeypatch.setattr("harmony_sse.upstream.vocabulary.is_local", lambda: False)
     saved = json.dumps({"choices": [{"message": MESSAGE, "token_ids": IDS}]})
     result = invoke("replay", "--json", data=f"{saved}\n{saved}")
     assert (result.exit_code, result.stderr.count("token ids are ignored")) == (0, 1)

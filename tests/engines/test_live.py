@@ -4,10 +4,10 @@ import grpc
 import httpx
 import pytest
 
+from harmony_sse.apis.chat.request import ChatRequest
 from harmony_sse.engines import VLLM as VLLM_ENGINE
-from harmony_sse.grpc import stubs
+from harmony_sse.grpc import convert
 from harmony_sse.request.prompt import render_prompt
-from harmony_sse.wires.chat.request import ChatRequest
 from tests.conformance import check
 from tests.support import corpus, histories
 from tests.support.harness import encoding, tools
@@ -134,13 +134,13 @@ class TestBehindTheProxy:
     def test_every_live_case_over_grpc(self, rig):
         port = free_port()
         with proxy(rig.url, "--grpc-port", port), grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-            method = channel.unary_unary(f"/{stubs.SERVICE}/CreateChatCompletion")
+            method = channel.unary_unary(f"/{convert.SERVICE}/CreateChatCompletion")
             for case in LIVE:
                 names = case.get("request", {}).get("tools", [])
-                request = stubs.ChatRequest(
+                request = convert.ChatRequest(
                     **asking(live.prompt_of(case)), tools=[{"function": {"name": n}} for n in names]
                 )
-                message = stubs.ChatReply.FromString(method(request.SerializeToString())).choices[0].message
+                message = convert.ChatReply.FromString(method(request.SerializeToString())).choices[0].message
                 calls = [{"name": c.function.name, "arguments": c.function.arguments} for c in message.tool_calls]
                 assert (message.content, live.comparable(calls)) == expected(case), case["id"]
 

@@ -7,7 +7,7 @@ import pytest
 from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from harmony_sse.grpc import stubs
+from harmony_sse.grpc import convert
 from tests.support import engine
 from tests.support.harness import THINK
 from tests.support.servers import free_port, proxy, serving, wait_for
@@ -23,15 +23,15 @@ def address():
         yield f"127.0.0.1:{port}"
 
 
-def call(address, request, method="CreateChatCompletion", reply=stubs.ChatReply, **options):
+def call(address, request, method="CreateChatCompletion", reply=convert.ChatReply, **options):
     with grpc.insecure_channel(address) as channel:
         return reply.FromString(
-            channel.unary_unary(f"/{stubs.SERVICE}/{method}")(request.SerializeToString(), **options)
+            channel.unary_unary(f"/{convert.SERVICE}/{method}")(request.SerializeToString(), **options)
         )
 
 
 def saying(text, **fields):
-    return stubs.ChatRequest(**{"model": "gpt-oss", "messages": [{"role": "user", "content": text}], **fields})
+    return convert.ChatRequest(**{"model": "gpt-oss", "messages": [{"role": "user", "content": text}], **fields})
 
 
 def test_a_stop_string_ends_the_answer_and_is_named(address):
@@ -79,7 +79,9 @@ def test_a_call_with_tools_and_history(address):
 
 
 def test_completions_pass_through(address):
-    choice = call(address, stubs.TextRequest(prompt="a", logprobs=True), "CreateCompletion", stubs.TextReply).choices[0]
+    choice = call(
+        address, convert.TextRequest(prompt="a", logprobs=True), "CreateCompletion", convert.TextReply
+    ).choices[0]
     assert (choice.text, list(choice.logprobs.tokens), choice.prompt_logprobs[1].token_map[7].rank) == (THINK, ["x"], 1)
     assert LOG[-1] == {"prompt": "a", "logprobs": 1}
 
@@ -114,7 +116,7 @@ def test_a_deadline_stops_the_upstream(address):
 
 def test_health(address):
     with grpc.insecure_channel(address) as channel:
-        for service in ("", stubs.SERVICE):
+        for service in ("", convert.SERVICE):
             answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
             assert answer.status == health_pb2.HealthCheckResponse.SERVING
 
@@ -134,7 +136,7 @@ def test_a_second_proxy_cannot_share_the_port(address):
 
 
 def test_the_compiled_descriptor_is_up_to_date(tmp_path):
-    folder = Path(stubs.__file__).parent
+    folder = Path(convert.__file__).parent
     command = ["-m", "grpc_tools.protoc", f"-I{folder}", f"--descriptor_set_out={tmp_path}/out", "service.proto"]
     subprocess.run([sys.executable, *command], check=True)
     fresh, shipped = (

@@ -3,7 +3,7 @@
 import pytest
 
 from harmony_sse import Answer, End, HarmonyParser, Reasoning, Repair, ToolCall
-from harmony_sse.harmony import header
+from harmony_sse.harmony.grammar import header
 from harmony_sse.harmony.tools import Tools
 from tests.support.harness import CALL, FINAL, PREAMBLE, THINK
 

@@ -8,7 +8,7 @@ from starlette.responses import StreamingResponse
 from starlette.routing import Route
 
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.exchange.messages import fetch, local_scope
+from harmony_sse.upstream.calls import fetch, local_scope
 
 WROTE = ["<|channel|>analysis<|message|>", "a", "b", "c", "<|end|><|channel|>final<|message|>", "Hi", "<|return|>"]
 

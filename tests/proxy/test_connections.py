@@ -4,8 +4,8 @@ import asyncio
 import gc
 import weakref
 
-from harmony_sse.exchange.messages import fetch, local_scope
 from harmony_sse.proxy.relay import Relay
+from harmony_sse.upstream.calls import fetch, local_scope
 from tests.support.harness import CHAT
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"

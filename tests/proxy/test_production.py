@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from harmony_sse.cli.commands import commands
 from harmony_sse.proxy import failures
-from harmony_sse.proxy.forwarding import Destination
+from harmony_sse.proxy.forwarding import BaseUrl
 from tests.conformance import check
 from tests.support import engine
 from tests.support.harness import CHAT, Upstream, request_with, stream
@@ -122,7 +122,7 @@ def test_a_private_authority(tmp_path):
     ],
 )
 def test_an_upstream_with_any_base_path(base, chat, other):
-    destination = Destination(f"http://127.0.0.1:1{base}")
+    destination = BaseUrl(f"http://127.0.0.1:1{base}")
     scopes = [{"raw_path": path.encode(), "query_string": b""} for path in (CHAT, "/health")]
     assert [destination.url_for(scope).path for scope in scopes] == [chat, other]
 

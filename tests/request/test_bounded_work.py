@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from harmony_sse.request.prompt_text import PromptText
+from harmony_sse.request.prompt import PromptText
 from tests.support import corpus
 from tests.support.harness import CALL, CHAT, FINAL, RESPONSES, plain_tokens, request_with, run, stream, tools
 from tests.support.messages import MESSAGES

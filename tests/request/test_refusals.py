@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.exchange.host import Forwarder
+from harmony_sse.upstream.host import Forwarder
 from tests.support.harness import CHAT, FINAL, RESPONSES, THINK, Body, Upstream, post, request_with, run, stream
 from tests.support.responses import message_item, response_stream
 from tests.support.tapped import FAIL, completion, tapped
@@ -63,7 +63,7 @@ def test_a_wrong_prefix_teaches_nothing_about_the_right_one():
 
 
 def test_a_failed_look_up_never_replaces_a_good_one(monkeypatch):
-    monkeypatch.setattr("harmony_sse.exchange.discovery._REFRESH_SECONDS", 0)
+    monkeypatch.setattr("harmony_sse.upstream.discovery._REFRESH_SECONDS", 0)
     server = Server()
     assert server.taps()
     server.upstream.owner = None
@@ -81,7 +81,7 @@ def test_one_that_names_the_tap_is_for_that_model_and_for_a_while(caplog, monkey
     server.ask(refusal("Unsupported: return_token_ids"), HI)
     assert [server.taps(), server.taps(), server.taps({"model": "gpt-oss-2"})] == [False, False, True]
     assert caplog.text.count("gpt-oss at /v1/ refuses the field that asks for token ids") == 1
-    monkeypatch.setattr("harmony_sse.exchange.lessons.monotonic", lambda: 1e12)
+    monkeypatch.setattr("harmony_sse.upstream.limits.monotonic", lambda: 1e12)
     assert [server.taps(), server.taps()] == [True, True]
     assert caplog.text.count("no longer") == 1
 

@@ -6,7 +6,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.exchange import lessons
+from harmony_sse.upstream import limits
 from tests.support import captures
 from tests.support.harness import (
     CALL,
@@ -198,9 +198,9 @@ def test_an_engine_that_was_down_keeps_its_route():
 
 def test_a_dynamo_with_no_ids_is_served_from_completions_until_it_has_some(caplog, monkeypatch):
     server = Server(either, either, either, tapped(TURN), tapped(TURN), owner="nvidia")
-    now = lessons.monotonic()
+    now = limits.monotonic()
     for hours in range(5):
-        monkeypatch.setattr(lessons, "monotonic", lambda hours=hours: now + 3600 * hours)
+        monkeypatch.setattr(limits, "monotonic", lambda hours=hours: now + 3600 * hours)
         if hours == 3:
             server.upstream.shows_prompt = tapped("<|channel|>")
         assert server.ask().brief == GOOD

@@ -10,10 +10,10 @@ from pathlib import Path
 from tests.support.servers import ROOT
 
 FOLDER = ROOT / ".mutants"
-RULES = ["harmony", "request", "pipeline", "filters", "wires", "exchange"]
+RULES = ["harmony", "request", "stream", "apis", "upstream", "asgi"]
 # A mutant lives in the test's own process, so tests that start another cannot see it. The corpus is too slow.
 SKIPPED = ["cli", "proxy", "grpc", "test_hosts.py", "test_docs.py", "test_surface.py", "test_settings.py"]
-SKIPPED += ["harmony/test_corpus.py", "request/test_bounded_work.py", "pipeline/test_limits.py"]
+SKIPPED += ["harmony/test_corpus.py", "request/test_bounded_work.py", "stream/test_limits.py"]
 # mutmut's exit codes for a test that failed, hung or crashed.
 KILLED = (1, 3, 24, -24, 36, 152, 255, -9, -11)
 

@@ -10,7 +10,7 @@ from collections import Counter
 
 import aiohttp
 
-from harmony_sse.cli.seen import assemble
+from harmony_sse.cli.display import assemble
 from tests.support.harness import (
     CALL,
     FINAL,

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import openai_harmony
 
 from harmony_sse import Answer, Reasoning, Settings, ToolCall
-from harmony_sse.exchange.library import Loader
-from harmony_sse.harmony.delta import Delta
-from harmony_sse.harmony.ending import StopSigns, conclude, give_up
-from harmony_sse.harmony.fields import Content
+from harmony_sse.harmony.events import Delta
 from harmony_sse.harmony.markers import MARKER, MARKERS
-from harmony_sse.harmony.reader import TurnReader
+from harmony_sse.harmony.read.ending import StopSigns, conclude, give_up
+from harmony_sse.harmony.read.engine_text import Content
+from harmony_sse.harmony.read.reader import TurnReader
 from harmony_sse.harmony.tools import Tools
 from harmony_sse.harmony.turn import Turn
+from harmony_sse.upstream.vocabulary import Loader
 from tests.conformance import check
 from tests.support.harness import encoding, plain_tokens, tokens
 

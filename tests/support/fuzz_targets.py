@@ -7,25 +7,24 @@ from functools import partial
 from msgspec.structs import replace
 
 from harmony_sse import Settings
+from harmony_sse.apis import APIS, chat, messages, responses
+from harmony_sse.apis.api import Context, NeedsRoute
 from harmony_sse.base.codec import dumps, load_object
 from harmony_sse.base.errors import Refusal
 from harmony_sse.base.sse import Framer, data_of, is_done
-from harmony_sse.engines import ENGINES
-from harmony_sse.filters import FILTERS
-from harmony_sse.harmony.ending import OnEmpty
-from harmony_sse.harmony.header import opens_with_header
+from harmony_sse.engines import ENGINES, Model
+from harmony_sse.harmony.grammar.header import opens_with_header
 from harmony_sse.harmony.markers import MARKERS
-from harmony_sse.models import Model
-from harmony_sse.pipeline.parts import Parts, Setup
-from harmony_sse.pipeline.reply import Reply
-from harmony_sse.pipeline.usage import Usage
-from harmony_sse.request.options import Options
+from harmony_sse.harmony.read.ending import OnEmpty
+from harmony_sse.request.conversation import Options
 from harmony_sse.request.plan import Plan
 from harmony_sse.request.recall import Notes
+from harmony_sse.request.routing import Routing
 from harmony_sse.request.upstream_request import UpstreamRequest
-from harmony_sse.request.ways import Ways
-from harmony_sse.wires import WIRES, chat, messages, responses
-from harmony_sse.wires.wire import Context, NeedsRoute
+from harmony_sse.stream.filters import FILTERS
+from harmony_sse.stream.protocols import Parts, Setup
+from harmony_sse.stream.reply import Reply
+from harmony_sse.stream.usage import Usage
 from tests.support import corpus
 from tests.support.harness import CALL, FINAL, THINK, call_delta, request_with, stream, tools, usage
 from tests.support.responses import call_item, message_item, reasoning_item, response_stream
@@ -41,7 +40,7 @@ HISTORY = [
     {"role": "tool", "name": "t", "content": "x"},
 ]
 ITEMS = [message_item(THINK)[0], reasoning_item("a")[0], call_item("tides", "{}")[0]]
-NATIVE = [wire for wire in WIRES if wire.native]
+NATIVE = [wire for wire in APIS if wire.native]
 AS_CODEX = {
     "model": "m",
     "previous_response_id": None,
@@ -95,7 +94,7 @@ def sse(data):
     cut = [event for at in range(0, len(data), size) for event in framer.feed(data[at : at + size])]
     assert [d for d in map(data_of, cut) if d] == [d for d in map(data_of, whole) if d]
     for wire in NATIVE:
-        parts = Parts(wire.api, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, False)
+        parts = Parts(wire.name, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, False)
         options = replace(OPTIONS, excludes_reasoning=len(data) % 5 == 0)
         reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage()))
         reply.begin(UpstreamRequest(wire.native.request.route))
@@ -133,7 +132,7 @@ def request(data):
             before = dumps(asked)
             for format in (wire.native.request for wire in NATIVE):
                 options, model = format.options(asked), Model(ENGINES["sglang"])
-                ways = Ways(options, SETTINGS, model.engine, frozenset(), has_library=False)
+                ways = Routing(options, SETTINGS, model.engine, frozenset(), has_library=False)
                 plan = Plan(data, format, options, SETTINGS, model, None, ways)
                 assert others(load_object(plan.first(plan.read(asked)).take_body())) == others(asked)
             assert dumps(asked) == before
@@ -152,13 +151,13 @@ def bridged(wire, data):
     except (Refusal, NeedsRoute):
         return
     options = chat.NATIVE.request.options(load_object(dumps(translation.chat)))
-    parts = Parts(wire.api, chat.NATIVE.sources, FILTERS, translation.sink, OnEmpty.ERROR, True)
+    parts = Parts(wire.name, chat.NATIVE.sources, FILTERS, translation.sink, OnEmpty.ERROR, True)
     reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage(), Notes("")))
-    reply.begin(UpstreamRequest(chat.WIRE.route))
+    reply.begin(UpstreamRequest(chat.API.route))
     reply.feed(SEEDS["sse"][0])
     assert reply.finish(reply.close(reply.conclude()[1])[1])
     assert dumps(asked) == before
 
 
 TARGETS = {"sse": sse, "parser": parser, "request": request}
-TARGETS |= {wire.api: partial(bridged, wire) for wire in (responses.WIRE, messages.WIRE)}
+TARGETS |= {wire.name: partial(bridged, wire) for wire in (responses.API, messages.API)}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import anyio
 
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.exchange.host import Forwarder
+from harmony_sse.upstream.host import Forwarder
 from tests.conformance import check
 from tests.support.vocabulary import FOLDER
 

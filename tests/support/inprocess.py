@@ -5,8 +5,9 @@ import gc
 import json
 import tracemalloc
 
-from harmony_sse.exchange.host import Forwarder
-from harmony_sse.exchange.messages import local_scope, with_json_body
+from harmony_sse.base.http import with_json_body
+from harmony_sse.upstream.calls import local_scope
+from harmony_sse.upstream.host import Forwarder
 
 REQUEST = {"model": "gpt-oss", "messages": [{"role": "user", "content": "Go."}], "stream": True}
 

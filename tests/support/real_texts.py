@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.harmony.header import opens_with_header
+from harmony_sse.harmony.grammar.header import opens_with_header
 from harmony_sse.harmony.markers import TERMINATORS
 from tests.support.harness import (
     CALL,

@@ -47,7 +47,7 @@ def is_about(failure: Failure, request: bytes) -> bool:
     return wording is not None and wording[0].encode() in request
 
 
-def complaint_in(payload: Json) -> str:
+def error_text_in(payload: Json) -> str:
     """What an error response says, in OpenAI's shape, Dynamo's or FastAPI's."""
     failure = failure_in(payload)
     return failure.message if failure else str(payload.get("message") or payload.get("detail") or "")
@@ -58,7 +58,7 @@ def refusal_in(status: int, body: bytes) -> Failure:
     payload = load_object(body) or {}
     if failure := failure_in(payload):
         return replace(failure, status=status)
-    said = complaint_in(payload) or body[:_MAX_TEXT].decode(errors="replace").strip()
+    said = error_text_in(payload) or body[:_MAX_TEXT].decode(errors="replace").strip()
     return Failure(said or f"the upstream answered {status}", "upstream_error", status)
 
 

@@ -89,7 +89,7 @@ def demo(serve: bool, port: int | None) -> None:
 @click.option("--case", "as_case", is_flag=True, help="Print a recorded turn as a conformance case.")
 def replay(file: BinaryIO, tools: str, no_tools: bool, as_json: bool, as_case: bool) -> None:
     """Repair a recorded turn, a saved stream or response, raw Harmony or token ids, from FILE or standard input."""
-    from .forms.found import Unreadable
+    from .pasted.found import Unreadable
     from .replay import run
 
     logging.getLogger("harmony_sse").setLevel(logging.ERROR)
@@ -117,8 +117,8 @@ def doctor(url: str, model: str | None, api_key: str | None, ca_file: str, timeo
     if api_key and not api_key.strip().isprintable():
         raise click.UsageError("the API key holds a control character")
     from .doctor import run
-    from .upstream import Upstream
+    from .probe import Connection
 
     logging.getLogger("harmony_sse").setLevel(logging.ERROR)
-    all_is_well = run(Upstream(url, api_key, timeout, tls), model, settings)
+    all_is_well = run(Connection(url, api_key, timeout, tls), model, settings)
     sys.exit(0 if all_is_well else 1)

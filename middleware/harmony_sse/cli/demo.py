@@ -15,8 +15,7 @@ from rich.console import Console
 
 from ..repairs import Report
 from .demo_engine import MODEL, SCENES, TOOLS, build
-from .display import comparison
-from .seen import Seen, assemble
+from .display import Seen, assemble, comparison
 
 _MAX_SHOWN = 65  # characters of reasoning
 

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..base.codec import Json, as_objects, as_text, load_object
 from ..harmony.markers import ID_OF
-from ..harmony.tokens import Vocabulary
+from ..harmony.read.tokens import Vocabulary
 from ..middleware import HarmonyMiddleware
 from ..repairs import Report
 from ..request.prompt import Library
@@ -33,7 +33,7 @@ class HarmonyError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Turn:
+class Script:
     reasoning: str = ""
     content: str = ""
     raises: str = ""
@@ -44,38 +44,41 @@ class Turn:
 @dataclass(frozen=True)
 class Scene:
     title: str
-    turns: tuple[Turn, ...]  # a second one is what a retry gets
+    scripts: tuple[Script, ...]  # a second one is what a retry gets
 
 
 SCENES = {
     "raw": Scene(
         "Raw <|channel|> text that runs on past its end",
         (
-            Turn(
+            Script(
                 content="<|channel|>analysis<|message|>Twelve twelves.<|end|><|start|>assistant<|channel|>final"
                 "<|message|>It is 144.<|return|><|start|>user<|message|>Thanks!"
             ),
         ),
     ),
-    "empty": Scene("Reasoning with no content", (Turn("Twelve twelves."), Turn("That is a gross.", "It is 144."))),
+    "empty": Scene("Reasoning with no content", (Script("Twelve twelves."), Script("That is a gross.", "It is 144."))),
     "error": Scene(
         "A duplicated to= raises HarmonyError mid-stream",
         (
-            Turn(
+            Script(
                 "Look it up.", raises='unexpected tokens remaining in message header: Some("to=functions.tide_times")'
             ),
-            Turn(content=_CALL),
+            Script(content=_CALL),
         ),
     ),
     "lost": Scene(
         "The engine drops a call, and its token ids bring it back",
-        (Turn("Look it up.", wrote=f"<|channel|>analysis<|message|>Look it up.<|end|>{_CALL}"),),
+        (Script("Look it up.", wrote=f"<|channel|>analysis<|message|>Look it up.<|end|>{_CALL}"),),
     ),
     "loop": Scene(
         "Reasoning that loops until the budget is spent",
-        (Turn("Twelve twelves. " + "Wait, let me check that. " * 1600, finish="length"), Turn(content="It is 144.")),
+        (
+            Script("Twelve twelves. " + "Wait, let me check that. " * 1600, finish="length"),
+            Script(content="It is 144."),
+        ),
     ),
-    "healthy": Scene("A healthy stream, unchanged", (Turn("Twelve twelves.", "It is 144."),)),
+    "healthy": Scene("A healthy stream, unchanged", (Script("Twelve twelves.", "It is 144."),)),
 }
 
 
@@ -121,15 +124,15 @@ async def _chat(request: Request) -> Response:
     body = load_object(await request.body()) or {}
     scene = _scene_named_in(body)
     attempts = request.scope.get("attempts", [])
-    turn = scene.turns[min(len(attempts), len(scene.turns) - 1)]
-    attempts.append(turn)
-    ids = {"token_ids": _encode(turn.wrote)} if turn.wrote and body.get("return_token_ids") else {}
+    script = scene.scripts[min(len(attempts), len(scene.scripts) - 1)]
+    attempts.append(script)
+    ids = {"token_ids": _encode(script.wrote)} if script.wrote and body.get("return_token_ids") else {}
     if body.get("stream"):
-        return EventSourceResponse(_stream(turn, ids))
-    if turn.raises:
-        raise HarmonyError(turn.raises)
-    message = {"role": "assistant", "reasoning": turn.reasoning or None, "content": turn.content or None}
-    return JSONResponse(_envelope("chat.completion", {"message": message, "finish_reason": turn.finish, **ids}))
+        return EventSourceResponse(_stream(script, ids))
+    if script.raises:
+        raise HarmonyError(script.raises)
+    message = {"role": "assistant", "reasoning": script.reasoning or None, "content": script.content or None}
+    return JSONResponse(_envelope("chat.completion", {"message": message, "finish_reason": script.finish, **ids}))
 
 
 def _scene_named_in(body: Json) -> Scene:
@@ -141,17 +144,17 @@ def _scene_named_in(body: Json) -> Scene:
     return SCENES["raw"]
 
 
-async def _stream(turn: Turn, ids: Json) -> AsyncIterator[str]:
+async def _stream(script: Script, ids: Json) -> AsyncIterator[str]:
     deltas = [{"role": "assistant"}]
-    deltas += [{"reasoning": word} for word in _words(turn.reasoning)]
-    deltas += [{"content": word} for word in _words(turn.content)]
+    deltas += [{"reasoning": word} for word in _words(script.reasoning)]
+    deltas += [{"content": word} for word in _words(script.content)]
     for delta in deltas:
         yield json.dumps(_envelope("chat.completion.chunk", {"delta": delta, "finish_reason": None, **ids}))
         ids = {}
         await anyio.sleep(0.005 if len(deltas) < 100 else 0)
-    if turn.raises:
-        raise HarmonyError(turn.raises)
-    yield json.dumps(_envelope("chat.completion.chunk", {"delta": {}, "finish_reason": turn.finish}))
+    if script.raises:
+        raise HarmonyError(script.raises)
+    yield json.dumps(_envelope("chat.completion.chunk", {"delta": {}, "finish_reason": script.finish}))
     yield "[DONE]"
 
 

@@ -13,16 +13,15 @@ from rich.console import Console
 from rich.text import Text
 
 from ..base.codec import Json, as_object, load_object
-from ..base.upstream_errors import complaint_in
+from ..base.upstream_errors import error_text_in
 from ..engines import ENGINES, GENERIC, HOSTED, Engine, Preference
-from ..exchange.library import Loader
-from ..harmony.header import opens_with_header
-from ..harmony.spellings import spelling_of
-from ..models import models_in
+from ..harmony.grammar.header import opens_with_header
+from ..harmony.read.spellings import spelling_of
 from ..settings import Settings
+from ..upstream.discovery import models_in
+from ..upstream.vocabulary import Loader
 from .display import printable
-from .trial import Leg, Outcome, Trial
-from .upstream import Upstream
+from .probe import Connection, EngineReply, Probe, ProbeResult
 
 _Verdict = Literal["ok", "note", "problem"]
 _STYLE = {"ok": "green", "note": "yellow", "problem": "bold red"}
@@ -43,7 +42,7 @@ _WITHOUT_TAP = "what the engine's parser drops is lost, and a wrong turn that lo
 _WITHOUT_RESUME = "a failed turn is generated again from the start, and is an error once its answer has begun"
 
 
-def run(upstream: Upstream, model: str | None, settings: Settings) -> bool:
+def run(upstream: Connection, model: str | None, settings: Settings) -> bool:
     """Returns whether all is well."""
 
     async def examine() -> bool:
@@ -54,7 +53,7 @@ def run(upstream: Upstream, model: str | None, settings: Settings) -> bool:
 
 
 class _Doctor:
-    def __init__(self, upstream: Upstream, model: str | None, settings: Settings) -> None:
+    def __init__(self, upstream: Connection, model: str | None, settings: Settings) -> None:
         self._upstream = upstream
         self._model = model
         self._settings = replace(settings, mode="repair", metrics=False, memory="off", record="", on_empty="pass")
@@ -96,18 +95,18 @@ class _Doctor:
 
     async def _check_features(self) -> None:
         self._check_library()
-        trial = Trial(self._upstream, self._settings)
-        greeting = await trial.ask(self._request("Say hello."))
+        probe = Probe(self._upstream, self._settings)
+        greeting = await probe.ask(self._request("Say hello."))
         if not self._check_answer(greeting):
             return
-        call = await trial.ask(self._request("What time is it? Use the tool.", tools=[_TOOL]))
+        call = await probe.ask(self._request("What time is it? Use the tool.", tools=[_TOOL]))
         # The first request may have shown the middleware a better route.
-        has_moved = bool(call.legs) and not call.turn.is_chat
+        has_moved = bool(call.replies) and not call.turn.is_chat
         way = call if has_moved else greeting
         if way.turn.is_chat:
-            await self._check_chat_route(way, trial)
+            await self._check_chat_route(way, probe)
         else:
-            self._check_completions_route(way.turn, has_asked_twice=greeting.legs[0].status == 400)
+            self._check_completions_route(way.turn, has_asked_twice=greeting.replies[0].status == 400)
         self._check_call(call)
         self._check_retry()
         flags = " ".join(self._flags) or "the defaults"
@@ -130,7 +129,7 @@ class _Doctor:
         else:
             self._say("ok", "vocabulary", "loaded")
 
-    def _check_answer(self, outcome: Outcome) -> bool:
+    def _check_answer(self, outcome: ProbeResult) -> bool:
         """Returns whether the engine gave a turn at all."""
         if self._has_failed("chat", outcome):
             return False
@@ -140,8 +139,8 @@ class _Doctor:
             self._say("problem", "chat", "the answer was lost: the reply has no content")
         return True
 
-    def _has_failed(self, topic: str, outcome: Outcome) -> bool:
-        if outcome.status != 200 or not outcome.legs:
+    def _has_failed(self, topic: str, outcome: ProbeResult) -> bool:
+        if outcome.status != 200 or not outcome.replies:
             self._say("problem", topic, _complaint_in(outcome.status, outcome.body))
         elif error := outcome.seen.error:
             self._say("problem", topic, error)
@@ -149,15 +148,15 @@ class _Doctor:
             return False
         return True
 
-    def _check_completions_route(self, leg: Leg, *, has_asked_twice: bool) -> None:
-        if not leg.has_markers:
+    def _check_completions_route(self, reply: EngineReply, *, has_asked_twice: bool) -> None:
+        if not reply.has_markers:
             self._say("problem", "route", "/v1/completions gives its text with the markers stripped")
             self._flags.append("--source chat")
             return
         self._say("ok", "route", "/v1/completions, so the engine's parsers are skipped")
         if has_asked_twice:
             self._say("note", "context", "the engine takes fewer tokens than /v1/models says, and is asked for those")
-        if leg.has_tokens:
+        if reply.has_tokens:
             self._say("ok", "tap", "works")
         else:
             self._say("note", "tap", "no token ids come, so an answer that spells a marker unquoted is cut there")
@@ -166,8 +165,8 @@ class _Doctor:
         else:
             self._say("note", "resume", "switched off")
 
-    async def _check_chat_route(self, outcome: Outcome, trial: Trial) -> None:
-        first = outcome.legs[0]
+    async def _check_chat_route(self, outcome: ProbeResult, probe: Probe) -> None:
+        first = outcome.replies[0]
         if outcome.question:
             self._say(
                 "problem", "route", f"chat, as the engine did not show its prompt: {_why_no_prompt(outcome.question)}"
@@ -178,7 +177,7 @@ class _Doctor:
             self._say("problem", "route", f"chat, as /v1/completions fails: {_why(first)}")
         loses_text = self._check_tap(outcome.turn)
         self._check_parsers(outcome.turn)
-        if not await self._check_resume(trial):
+        if not await self._check_resume(probe):
             return
         if loses_text:
             has_own_way = self._engine.prefers_completions is not Preference.NEVER and self._settings.source == "chat"
@@ -186,12 +185,12 @@ class _Doctor:
         elif self._engine.damages_history:
             self._say("note", "agents", f"its chat route damages replayed calls and reasoning: use {_USE_COMPLETIONS}")
 
-    def _check_tap(self, leg: Leg) -> bool:
+    def _check_tap(self, reply: EngineReply) -> bool:
         """Returns whether the engine's parser can lose text."""
-        if leg.has_tokens:
+        if reply.has_tokens:
             self._say("ok", "tap", "works")
             return False
-        if opens_with_header(leg.seen.content):
+        if opens_with_header(reply.seen.content):
             self._say("ok", "tap", "not needed, as the engine drops nothing")
             return False
         if not self._engine.tap:
@@ -202,23 +201,23 @@ class _Doctor:
             self._say("problem", "tap", f"the tokens of a header did not come, so {_WITHOUT_TAP}")
         return True
 
-    def _check_parsers(self, leg: Leg) -> None:
-        seen = leg.seen
+    def _check_parsers(self, reply: EngineReply) -> None:
+        seen = reply.seen
         is_stripped = not seen.reasoning and spelling_of(seen.content) == "stripped"
-        if is_stripped and not leg.has_tokens:
+        if is_stripped and not reply.has_tokens:
             self._say("problem", "parsers", "off, with the markers stripped: headers can only be guessed")
         elif is_stripped or opens_with_header(seen.content):
             self._say("note", "parsers", "off, which does no harm: the middleware routes the text")
         else:
             self._say("ok", "parsers", "on")
 
-    async def _check_resume(self, trial: Trial) -> bool:
+    async def _check_resume(self, probe: Probe) -> bool:
         """Returns whether /v1/completions is fit for a rendered prompt."""
         request = self._request("Say hello.", tools=[_TOOL])  # with tools, the model writes the next header itself
         if self._engine is GENERIC and self._has_library:
             return await self._check_unknown_completions(request)
-        outcome = await trial.ask(request, fail_first=True) if self._engine.completions else None
-        resumes = [leg for leg in outcome.legs if not leg.is_chat] if outcome else []
+        outcome = await probe.ask(request, fail_first=True) if self._engine.completions else None
+        resumes = [reply for reply in outcome.replies if not reply.is_chat] if outcome else []
         if not resumes:
             self._say("note", "resume", f"none, so {_WITHOUT_RESUME}")
             return False
@@ -230,8 +229,8 @@ class _Doctor:
         return False
 
     async def _check_unknown_completions(self, request: Json) -> bool:
-        outcome = await Trial(self._upstream, replace(self._settings, source="completions")).ask(request)
-        is_fit = any(not leg.is_chat and leg.has_markers for leg in outcome.legs)
+        outcome = await Probe(self._upstream, replace(self._settings, source="completions")).ask(request)
+        is_fit = any(not reply.is_chat and reply.has_markers for reply in outcome.replies)
         self._say("note", "resume", f"works with {_USE_COMPLETIONS}" if is_fit else f"none, so {_WITHOUT_RESUME}")
         return is_fit
 
@@ -243,7 +242,7 @@ class _Doctor:
         else:
             self._say("ok", "retry", "on")
 
-    def _check_call(self, outcome: Outcome) -> None:
+    def _check_call(self, outcome: ProbeResult) -> None:
         if self._has_failed("tool calls", outcome):
             return
         engines = outcome.turn.seen
@@ -259,13 +258,13 @@ class _Doctor:
             self._say("ok", "tool calls", "they arrive")
 
 
-def _why(leg: Leg) -> str:
-    if leg.status != 200:
-        return _complaint_in(leg.status, leg.body)
-    return leg.seen.error or "no markers came back"
+def _why(reply: EngineReply) -> str:
+    if reply.status != 200:
+        return _complaint_in(reply.status, reply.body)
+    return reply.seen.error or "no markers came back"
 
 
-def _why_no_prompt(question: Leg) -> str:
+def _why_no_prompt(question: EngineReply) -> str:
     return "no ids came" if question.status == 200 else _complaint_in(question.status, question.body)
 
 
@@ -274,7 +273,7 @@ def _complaint_in(status: int, body: bytes) -> str:
 
 
 def _complaint(status: int, reply: Json) -> str:
-    complaint = complaint_in(reply)
+    complaint = error_text_in(reply)
     is_from_relay = as_object(reply.get("error")).get("code") in _NO_ANSWER
     if is_from_relay:
         return complaint

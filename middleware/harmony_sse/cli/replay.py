@@ -10,23 +10,24 @@ from typing import BinaryIO, NamedTuple
 
 import anyio
 from rich.console import Console
+from rich.text import Text
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import engines
 from ..base.codec import Json, as_object, as_objects, as_text, dumps
+from ..base.http import with_json_body
 from ..base.sse import DONE
-from ..exchange.messages import fetch, local_scope, with_json_body
 from ..middleware import HarmonyMiddleware
 from ..repairs import Report
+from ..request.prompt import Library
 from ..settings import Settings
-from .display import comparison
-from .forms.found import Pasted, Unreadable
+from ..upstream.calls import fetch, local_scope
+from ..upstream.vocabulary import NoVocabulary, local_library
+from .display import Seen, assemble, comparison, printable
 from .pasted import read_pasted
-from .recorded import recording_in
-from .seen import Seen, assemble
-from .show_recording import show_recording
-from .vocabulary import NoVocabulary, local_library
+from .pasted.found import Pasted, Unreadable
+from .recorded import Recording, case_of, recording_in, replayed
 
 _SETTINGS = Settings(engine="generic", retries=0, on_empty="pass", metrics=False)
 _MAX_REPAIRED_BYTES = 1 << 32
@@ -175,3 +176,35 @@ def _path_for(pasted: Pasted) -> str:
     first = pasted.payloads[0] if pasted.payloads else {}
     is_responses = as_text(first.get("type")).startswith("response.") or "output" in first
     return "/v1/responses" if is_responses else "/v1/chat/completions"
+
+
+def show_recording(recording: Recording, *, as_json: bool, as_case: bool) -> None:
+    library = None
+    try:
+        library = local_library()
+    except NoVocabulary as problem:
+        if any(b'token_ids":[' in answered.as_bytes() for answered in recording.responses):
+            _note(f"The saved token ids are ignored, because {problem}")
+    if any(answered.shortened for answered in recording.responses):
+        _note("A response was too long to record whole, so its end is missing here.")
+    if as_case:
+        print(json.dumps(case_of(recording, library)))
+    else:
+        _show(recording, library, as_json)
+
+
+def _show(recording: Recording, library: Library | None, as_json: bool) -> None:
+    before = assemble(recording.turns[0].as_bytes())
+    after, repairs = replayed(recording, library)
+    if as_json:
+        shown = {"input": "recording", "before": asdict(before), "after": asdict(after), "repairs": repairs}
+        print(json.dumps(shown | {"recorded": {"outcome": recording.outcome, "cause": recording.cause}}))
+        return
+    title = printable(f"{recording.model} on {recording.engine}, {recording.time}")
+    console = Console()
+    console.print(comparison(title, before, after, repairs))
+    console.print(Text(printable(f"At the time: {recording.outcome}, with the cause {recording.cause}.")))
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -5,27 +5,31 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib
+import json
+import logging
 import logging.config
 import os
 import signal
 import socket
 import sys
 import tempfile
+from datetime import UTC, datetime
+from typing import Any
 
 import uvicorn
 
+from ..apis.chat.request import ChatRequest
 from ..engines import ENGINES, GENERIC, Engine
-from ..exchange.library import Loader
-from ..models import models_in
 from ..proxy.options import ProxyOptions, tls_trusting
 from ..proxy.protocol import Protocol
-from ..request.options import Options
+from ..request.conversation import Options
+from ..request.routing import Routing
 from ..request.upstream_request import COMPLETIONS
-from ..request.ways import Ways
 from ..settings import Settings
-from ..wires.chat.request import ChatRequest
-from .logs import log_config
-from .upstream import Upstream
+from ..telemetry.reporter import FIELDS
+from ..upstream.discovery import models_in
+from ..upstream.vocabulary import Loader
+from .probe import Connection
 
 _VOCABULARY_SECONDS = 10
 _IDLE_SECONDS = 620  # a balancer must be the one to close a connection, and Google's keeps one for 600
@@ -109,8 +113,8 @@ def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
 def _route(engine: Engine | None, settings: Settings, *, has_library: bool) -> str:
     """Of an ordinary request, before anything has been learnt."""
     ordinary = Options(fits_completions=True)
-    ways = Ways(ordinary, settings, engine or GENERIC, frozenset(), has_library)
-    return COMPLETIONS if ways.begins_with_completions else ChatRequest.route
+    routing = Routing(ordinary, settings, engine or GENERIC, frozenset(), has_library)
+    return COMPLETIONS if routing.begins_with_completions else ChatRequest.route
 
 
 def _capability(step: str, engine: Engine | None, obstacle: str | None) -> str:
@@ -146,7 +150,7 @@ def _resume_obstacle(engine: Engine | None, settings: Settings) -> str | None:
 
 
 async def _detect(options: ProxyOptions, settings: Settings) -> tuple[Engine | None, str]:
-    async with Upstream(options.upstream, options.upstream_key, 2, tls_trusting(options.ca_file)) as upstream:
+    async with Connection(options.upstream, options.upstream_key, 2, tls_trusting(options.ca_file)) as upstream:
         status, listing = await upstream.ask("models")
     models = models_in(listing) if status == 200 else {}
     if not models and status != 404:
@@ -156,3 +160,30 @@ async def _detect(options: ProxyOptions, settings: Settings) -> tuple[Engine | N
     candidates = claimed or list(models.values())
     engine = candidates[0].engine if candidates else GENERIC
     return engine, f"engine: {engine.name}"
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, FIELDS, {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def log_config(level: str, form: str) -> dict[str, Any]:
+    """For `dictConfig`, which uvicorn calls in each worker."""
+    text = {"format": "%(asctime)s %(levelname)-7s %(message)s", "datefmt": "%Y-%m-%dT%H:%M:%S%z"}
+    logger = {"handlers": ["stderr"], "level": level.upper(), "propagate": False}
+    return {
+        "version": 1,
+        "disable_existing_loggers": False,
+        "formatters": {"lines": {"()": f"{__name__}.JsonLines"} if form == "json" else text},
+        "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "lines"}},
+        "loggers": dict.fromkeys(("harmony_sse", "uvicorn", "asyncio"), logger),
+    }

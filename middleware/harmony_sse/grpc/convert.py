@@ -1,18 +1,45 @@
-"""Protobuf messages to the JSON of the HTTP routes, and back."""
+"""Protobuf messages to the JSON of the HTTP routes, and back.
+
+The message classes come from `service.binpb`, which `make stubs` compiles, and live in a pool of their own. Generated
+modules would go into protobuf's global pool, where they clash with Matrix's, and would tie us to one protobuf version.
+"""
 
 from __future__ import annotations
 
 import math
+from importlib.resources import files
 from typing import Any
 
-from google.protobuf import json_format
+from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 
 from ..base.codec import Json, as_object, as_objects, as_text, load_object
 from ..base.errors import BadRequest
-from . import stubs
 
+PACKAGE = "matrix.app_server.llm"
+SERVICE = f"{PACKAGE}.OpenaiService"
 _FLOATS = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+
+def _load_pool() -> descriptor_pool.DescriptorPool:
+    compiled = files(__package__).joinpath("service.binpb").read_bytes()
+    pool = descriptor_pool.DescriptorPool()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
+        pool.Add(file)
+    return pool
+
+
+_pool = _load_pool()
+
+
+def _message(name: str) -> Any:
+    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"{PACKAGE}.{name}"))
+
+
+ChatRequest = _message("ChatRequest")
+ChatReply = _message("ChatReply")
+TextRequest = _message("TextRequest")
+TextReply = _message("TextReply")
 
 
 def chat_request(message: Any) -> Json:
@@ -46,7 +73,7 @@ def chat_reply(reply: Json) -> Any:
         if isinstance(message.get("function_call"), dict):
             message["function_call"] = [message["function_call"]]
         choices.append({**choice, "message": message})
-    return _filled(stubs.ChatReply(), {**reply, "choices": choices})
+    return _filled(ChatReply(), {**reply, "choices": choices})
 
 
 def text_reply(reply: Json) -> Any:
@@ -54,7 +81,7 @@ def text_reply(reply: Json) -> Any:
     for choice in as_objects(reply.get("choices")):
         positions = [{"token_map": position} for position in choice.get("prompt_logprobs") or ()]
         choices.append({**choice, "prompt_logprobs": positions})
-    return _filled(stubs.TextReply(), {**reply, "choices": choices})
+    return _filled(TextReply(), {**reply, "choices": choices})
 
 
 def _request(message: Any) -> Json:

@@ -14,9 +14,10 @@ from starlette.types import ASGIApp
 
 from ..base.codec import Json, dumps, load_object
 from ..base.errors import Refusal
-from ..base.upstream_errors import complaint_in, failure_in
-from ..exchange.messages import fetch, local_scope, with_json_body
-from . import convert, stubs
+from ..base.http import with_json_body
+from ..base.upstream_errors import error_text_in, failure_in
+from ..upstream.calls import fetch, local_scope
+from . import convert
 
 _Code = grpc.StatusCode
 _CODE_OF = {
@@ -36,7 +37,7 @@ async def serving(app: ASGIApp, address: str, limit: int, stopping: asyncio.Even
     server = _build_server(app, limit)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    await checks.set(stubs.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    await checks.set(convert.SERVICE, health_pb2.HealthCheckResponse.SERVING)
     server.add_insecure_port(address)
     await server.start()
 
@@ -56,11 +57,11 @@ async def serving(app: ASGIApp, address: str, limit: int, stopping: asyncio.Even
 def _build_server(app: ASGIApp, limit: int) -> grpc.aio.Server:
     size = min(limit, _MAX_MESSAGE_BYTES)
     options = [("grpc.max_receive_message_length", size), ("grpc.max_send_message_length", size)]
-    chat = _method(app, "/v1/chat/completions", stubs.ChatRequest, convert.chat_request, convert.chat_reply, limit)
-    text = _method(app, "/v1/completions", stubs.TextRequest, convert.text_request, convert.text_reply, limit)
+    chat = _method(app, "/v1/chat/completions", convert.ChatRequest, convert.chat_request, convert.chat_reply, limit)
+    text = _method(app, "/v1/completions", convert.TextRequest, convert.text_request, convert.text_reply, limit)
     methods = {"CreateChatCompletion": chat, "CreateCompletion": text}
     server = grpc.aio.server(options=options)
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(stubs.SERVICE, methods)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(convert.SERVICE, methods)])
     return server
 
 
@@ -97,5 +98,5 @@ def _code(status: int, reply: Json) -> grpc.StatusCode:
 
 
 def _details(status: int, reply: Json) -> str:
-    details = complaint_in(reply) or f"the upstream answered HTTP {status} with no usable reply"
+    details = error_text_in(reply) or f"the upstream answered HTTP {status} with no usable reply"
     return details[:_MAX_DETAILS].encode(errors="replace").decode()

@@ -21,12 +21,40 @@ from ..repairs import Repair
 from ..settings import Settings
 from .call import Call, new_call_id
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
+from .fallback import Fallback
 from .markers import PATIENCE
-from .reserve import Reserve
 from .tools import Tools, is_strict_object, mend_arguments
-from .transcript import Transcript
 
 _ARGUMENTS_MARGIN = 4096  # bytes; more than the fast path gathers before it hands them over
+
+
+class Transcript:
+    """The text that a turn has sent, kept for a resume that has no token ids to go by."""
+
+    __slots__ = ("_limit", "_texts")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._texts: dict[Text, bytearray] = {Reasoning: bytearray(), Answer: bytearray()}
+
+    @property
+    def is_too_long(self) -> bool:
+        return len(self._texts[Reasoning]) + len(self._texts[Answer]) > self._limit
+
+    def add(self, kind: Text, text: str) -> None:
+        self._texts[kind] += text.encode(errors="replace")
+
+    def text(self, kind: Text) -> str:
+        return self._texts[kind].decode()
+
+    def shorten(self, kind: Text, size: int) -> None:
+        """By that many bytes, and by what is then left of a character."""
+        text = self._texts[kind]
+        self._texts[kind] = bytearray(text[: max(len(text) - size, 0)].decode(errors="ignore").encode())
+
+    def clear(self) -> None:
+        for text in self._texts.values():
+            text.clear()
 
 
 class Phase(Enum):
@@ -58,9 +86,30 @@ class Fault(Enum):
 
 class Turn:
     __slots__ = (
-        "_answer", "_answer_joint", "_begun", "_call_ids", "_events", "_in_preamble", "_joining", "_open_calls",
-        "_overrun", "_reserve", "_sealed", "_written", "answer_size", "faults", "has_empty_answer", "has_reasoning",
-        "is_stopped", "names", "phase", "raw_calls", "repairs", "settings", "tools", "transcript",
+        "_answer",
+        "_answer_joint",
+        "_begun",
+        "_call_ids",
+        "_events",
+        "_fallback",
+        "_in_preamble",
+        "_joining",
+        "_open_calls",
+        "_overrun",
+        "_sealed",
+        "_written",
+        "answer_size",
+        "faults",
+        "has_empty_answer",
+        "has_reasoning",
+        "is_stopped",
+        "names",
+        "phase",
+        "raw_calls",
+        "repairs",
+        "settings",
+        "tools",
+        "transcript",
     )  # fmt: skip
 
     def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair], *, keeps_text: bool = False) -> None:
@@ -89,7 +138,7 @@ class Turn:
         self._call_ids: tuple[str, ...] = ()
         self._open_calls: list[Call] = []
         self._begun = 0
-        self._reserve = Reserve()
+        self._fallback = Fallback()
 
     # What is known
 
@@ -100,7 +149,7 @@ class Turn:
     @property
     def takes_text(self) -> bool:
         """Whether text would go out at once, with nothing before it."""
-        return self.phase is Phase.OPEN and not self._reserve.unsaid
+        return self.phase is Phase.OPEN and not self._fallback.unsaid
 
     @property
     def has_call(self) -> bool:
@@ -153,13 +202,13 @@ class Turn:
         return bool(self._events)
 
     @property
-    def has_reserve(self) -> bool:
-        return bool(self._reserve.items)
+    def has_fallback(self) -> bool:
+        return bool(self._fallback.items)
 
     @property
     def unsaid(self) -> list[str]:
         """Held text that will be reasoning if the turn is recovered."""
-        return self._reserve.unsaid
+        return self._fallback.unsaid
 
     def must_answer_next(self, held: list[str]) -> bool:
         """Whether a resume may force the answer. With tools offered, a call may have been lost."""
@@ -193,8 +242,8 @@ class Turn:
         if self.phase is not Phase.OPEN:
             self.drop(text)
         elif text:
-            if self._reserve.unsaid:
-                self._say_reserve()
+            if self._fallback.unsaid:
+                self._say_fallback()
             self._write(kind, text)
 
     def say_message(self, kind: Text, text: str, *, preamble: bool = False) -> None:
@@ -228,7 +277,7 @@ class Turn:
     def note_other_output(self, *, is_answer: bool = True) -> None:
         """Something that is no text and no call has gone out, such as a refusal or a built-in tool's work."""
         self.answer_size += 1
-        self._reserve.clear()
+        self._fallback.clear()
         if is_answer:
             self._answer = _Answer.OTHER
 
@@ -266,8 +315,8 @@ class Turn:
         if self.faults:
             self._forgive(Fault.NO_RESULT_YET)
         self._sealed = False
-        if self._reserve.items:
-            self._reserve.clear()
+        if self._fallback.items:
+            self._fallback.clear()
         if not self._in_preamble:
             self._answer = _Answer.FINAL
         elif self._answer is _Answer.NONE:
@@ -334,9 +383,9 @@ class Turn:
             self.begin_text(Answer)
             self._write(Answer, call.arguments)
         elif reserve and not self.answered:
-            self._reserve.add(call, call.arguments)
+            self._fallback.add(call, call.arguments)
         else:
-            self._say_reserve()
+            self._say_fallback()
             self._write_reasoning(call.arguments)
 
     def answer_with(self, call: Call) -> None:
@@ -354,7 +403,7 @@ class Turn:
 
     def note_call_marker(self) -> None:
         """`<|call|>` has closed the latest message, and that has been placed. The model meant it for a call."""
-        if self._reserve.drop_arguments():
+        if self._fallback.drop_arguments():
             self.lose_call()
         if not self.ended:
             self.phase = Phase.CALLING
@@ -390,7 +439,7 @@ class Turn:
         self.forget_call(call)
         self._note(Fault.HELD)
         self.repairs.add(Repair.BAD_CALL)
-        self._reserve.add(call, call.arguments)
+        self._fallback.add(call, call.arguments)
 
     def _streams(self, call: Call) -> bool:
         """An undeclared call waits, as it may prove to be none."""
@@ -436,8 +485,8 @@ class Turn:
             if arguments:
                 self._events.append(MoreArguments(call.index, arguments))
             return
-        self._say_reserve()
-        self._reserve.clear()
+        self._say_fallback()
+        self._fallback.clear()
         self._forgive(Fault.NO_CALL_YET, Fault.NO_RESULT_YET)
         index = len(self.names)
         has_own_id = bool(call.id) and call.id not in self._call_ids
@@ -457,32 +506,32 @@ class Turn:
     def add_tools(self, names: set[str]) -> None:
         """The upstream's prompt offers them. A call to one of them that has waited in reserve is a call after all."""
         self.tools = self.tools.with_added(names)
-        items = self._reserve.items
+        items = self._fallback.items
         if items and all(isinstance(item, Call) and item.name in names and self.tools.offered for item in items):
             self.repairs.discard(Repair.CALL_WITHOUT_TOOLS)
-            self.use_reserve()
+            self.use_fallback()
 
     # The reserve
 
-    def reserve_arguments(self, text: str) -> None:
+    def fall_back_on_arguments(self, text: str) -> None:
         """A call has lost its recipient."""
         self.repairs.add(Repair.LOST_RECIPIENT)
-        self._reserve.add(text, text)
+        self._fallback.add(text, text)
 
-    def reserve_call(self, call: Call) -> None:
+    def fall_back_on_call(self, call: Call) -> None:
         """The engine made a call of what has gone out here as reasoning."""
-        self._reserve.add(call, "")
+        self._fallback.add(call, "")
 
-    def discard_reserve(self) -> None:
+    def discard_fallback(self) -> None:
         """The generation ended in an error, so what it left in reserve is only reasoning."""
-        self._reserve.generation_failed()
+        self._fallback.generation_failed()
 
-    def use_reserve(self) -> bool:
+    def use_fallback(self) -> bool:
         """Nothing recovers the turn. Returns whether there was anything in reserve to send."""
-        if not self._reserve.items:
-            self._say_reserve()
+        if not self._fallback.items:
+            self._say_fallback()
             return False
-        for item in self._reserve.take():
+        for item in self._fallback.take():
             if isinstance(item, Call):
                 self._deliver(item)
             else:
@@ -490,8 +539,8 @@ class Turn:
                 self._write(Answer, item)
         return True
 
-    def _say_reserve(self) -> None:
-        texts = self._reserve.take_unsaid()
+    def _say_fallback(self) -> None:
+        texts = self._fallback.take_unsaid()
         for text in texts:
             self._write_reasoning(text)
         if texts:
@@ -524,5 +573,5 @@ class Turn:
         self._overrun = 0
         if self.has_reasoning and Reasoning not in self._written:
             self._written += (Reasoning,)  # so that a newline joins the next to it
-        self._reserve.next_generation()
+        self._fallback.next_generation()
         self.go_on()

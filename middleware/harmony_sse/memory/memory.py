@@ -7,18 +7,18 @@ credentials, the kind and the name. Its value is the JSON object {"version": 1, 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
-from ..base.codec import Json, as_object, dumps, load_object
+from ..background import Background, in_thread
+from ..base.codec import Json, as_object, as_text, dumps, load_object
 from ..base.errors import LimitExceeded
-from ..exchange.background import Background, in_thread
-from ..exchange.messages import CREDENTIALS, header
-from ..reporting.reporter import Reporter
-from ..request.recall import Key
+from ..base.http import CREDENTIALS, Headers, header
+from ..request.recall import Gaps, Key, Notes, Recalled
 from ..settings import Settings
-from ..wires.wire import Headers
+from ..telemetry.reporter import Reporter
 from .stores import LocalStore, RedisStore, Store, Unavailable
 
 VERSION = 1
@@ -126,3 +126,30 @@ def _entries_in(values: list[bytes | None]) -> list[Json | None]:
     """An entry of a later release counts as missing."""
     records = [load_object(value or b"") or {} for value in values]
     return [as_object(record.get("entry")) or None if record.get("version") == VERSION else None for record in records]
+
+
+class ClientMemory(NamedTuple):
+    """The entries of one owner."""
+
+    memory: Memory
+    owner: Owner
+
+    async def references(self, wanted: Callable[[Recalled], list[Key]]) -> Recalled:
+        """What the request refers to, and then what those entries refer to."""
+        recalled: dict[Key, Json | None] = {}
+        while keys := [key for key in wanted(recalled) if key not in recalled]:
+            found = await self.memory.recall(self.owner, keys, is_needed=True)
+            recalled |= found
+            if not found.keys() >= set(keys):
+                break
+        return recalled
+
+    async def reasoning(self, gaps: Gaps) -> dict[int, str]:
+        """By the place of the message that lacks it."""
+        recalled = await self.memory.recall(self.owner, list(gaps.keys.values()), is_needed=False)
+        texts = {at: as_text(as_object(recalled.get(key)).get("text")) for at, key in gaps.keys.items()}
+        return {at: text for at, text in texts.items() if text}
+
+    async def keep(self, notes: Notes | None) -> None:
+        if notes and notes.entries and await self.memory.keep(self.owner, notes.entries, is_needed=notes.are_needed):
+            notes.note_kept()

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import anyio
 
-from ..exchange.background import in_thread
+from ..background import in_thread
 
 T = TypeVar("T")
 

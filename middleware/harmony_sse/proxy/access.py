@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 from starlette.types import Scope
 
 from ..base.errors import Failure
-from ..exchange.messages import CREDENTIALS, header
-from ..wires.wire import Headers
+from ..base.http import CREDENTIALS, Headers, header
 
 _WRONG_KEY = Failure("this proxy needs its client key, as a bearer token or in x-api-key", "invalid_api_key", 401)
 _OTHER_ORIGIN = Failure(

@@ -18,14 +18,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..apis import api_for, chat
+from ..asgi.client import Client
 from ..base.errors import Failure, Refusal
-from ..exchange.client import Client
-from ..exchange.host import Forwarder
-from ..exchange.messages import fetch, local_scope
 from ..middleware import HarmonyMiddleware
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
-from ..wires import chat, wire_for
+from ..upstream.calls import fetch, local_scope
+from ..upstream.host import Forwarder
 from .access import objection_to
 from .options import ProxyOptions, tls_trusting
 from .relay import Relay
@@ -71,10 +71,10 @@ class Proxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "")
-        if path.endswith("/") and wire_for(path[:-1]):  # the engine would redirect the client past the proxy
+        if path.endswith("/") and api_for(path[:-1]):  # the engine would redirect the client past the proxy
             scope = {**scope, "path": path[:-1], "raw_path": scope["raw_path"].removesuffix(b"/")}
         if failure := self._objection_to(scope):
-            await Client(send, (wire_for(scope["path"]) or chat.WIRE).error_body).refuse(failure)
+            await Client(send, (api_for(scope["path"]) or chat.API).error_body).refuse(failure)
         else:
             await self._app(scope, receive, send)
 
@@ -108,7 +108,7 @@ class Proxy:
             yield
 
     def _serving_grpc(self, stopping: asyncio.Event) -> contextlib.AbstractAsyncContextManager[None]:
-        from ..grpc.server import serving  # it needs the extra `grpc`
+        from ..grpc.server import serving
 
         options = self._options
         host = f"[{options.host}]" if ":" in options.host else options.host

@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from starlette.types import Scope
 from yarl import URL
 
-from ..exchange.messages import CREDENTIALS, header, is_event_stream, without
-from ..wires.wire import Headers
+from ..base.http import CREDENTIALS, Headers, header, is_event_stream, without
 from .access import is_preflight
 
 _HOP_BY_HOP = (
@@ -19,7 +18,7 @@ _HOP_BY_HOP = (
 _VERSION = re.compile(r"/v\d+[a-z0-9]*(?:/|$)")
 
 
-class Destination:
+class BaseUrl:
     """A base path that names a version takes the place of a client's `/v1`. Any other stands before it."""
 
     def __init__(self, url: str) -> None:

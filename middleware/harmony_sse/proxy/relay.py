@@ -9,15 +9,15 @@ from collections.abc import AsyncIterator
 import aiohttp
 from starlette.types import Receive, Scope, Send
 
+from ..apis import api_for, chat
+from ..apis.api import Api
+from ..asgi.client import Client
 from ..base.errors import Failure, Refusal
-from ..exchange.client import Client
-from ..exchange.host import Forwarder
-from ..exchange.messages import header, is_event_stream
-from ..wires import chat, wire_for
-from ..wires.wire import Wire
+from ..base.http import header, is_event_stream
+from ..upstream.host import Forwarder
 from . import failures
 from .connections import Connections, Request
-from .forwarding import Destination, request_headers, response_headers
+from .forwarding import BaseUrl, request_headers, response_headers
 
 _BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
 
@@ -35,7 +35,7 @@ class Relay(Forwarder):
     ) -> None:
         """`transparent`: when the upstream cuts a stream, cut the client's too, and add no error event."""
         self._transparent = transparent
-        self._destination = Destination(upstream)
+        self._base_url = BaseUrl(upstream)
         self._key = key
         self._connections = Connections(connect_timeout, read_timeout, tls)
         self._open: set[_Call] = set()
@@ -45,16 +45,16 @@ class Relay(Forwarder):
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
-        wire = wire_for(scope["path"])
+        api = api_for(scope["path"])
         if failure := self._objection_to(scope):
-            await Client(send, (wire or chat.WIRE).error_body).refuse(failure)
+            await Client(send, (api or chat.API).error_body).refuse(failure)
             return
-        call = _Call(receive, send, wire or chat.WIRE, self._transparent)
+        call = _Call(receive, send, api or chat.API, self._transparent)
         sent = request_headers(scope, self._key)
         headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in sent]
         # Such a request leaves nothing behind in the upstream, so at worst a second one generates again.
         may_be_repeated = scope["path"].endswith("/completions") and not self._transparent
-        request = Request(scope["method"], self._destination.url_for(scope), headers, None, may_be_repeated)
+        request = Request(scope["method"], self._base_url.url_for(scope), headers, None, may_be_repeated)
         self._open.add(call)
         try:
             await call.run(self._connections, request)
@@ -84,11 +84,11 @@ class _Call:
     The body is relayed in the caller's task, which waits for a slow client. To stop that, the response is closed.
     """
 
-    def __init__(self, receive: Receive, send: Send, wire: Wire, transparent: bool) -> None:
-        self._wire = wire
+    def __init__(self, receive: Receive, send: Send, api: Api, transparent: bool) -> None:
+        self._api = api
         self._transparent = transparent
         self._receive = receive
-        self._client = Client(send, wire.error_body)
+        self._client = Client(send, api.error_body)
         self._uploaded = asyncio.Event()
         self._opening: asyncio.Task[None] | None = None
         self._response: aiohttp.ClientResponse | None = None
@@ -163,7 +163,7 @@ class _Call:
         elif not client.started:
             await client.refuse(failure)
         elif should_report and self._can_append_event():
-            await client.write(self._wire.error_ending(failure), last=True)
+            await client.write(self._api.error_ending(failure), last=True)
         else:
             raise Refusal(failure)  # a broken connection is the only honest ending left
 

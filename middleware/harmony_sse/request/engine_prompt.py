@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ..harmony.markers import ID_OF, START
-from ..harmony.tokens import TURN_START, Vocabulary
+from ..harmony.read.tokens import TURN_START, Vocabulary
 from .conversation import Messages
 
 _INSTRUCTING_ROLES = (b"system", b"developer")

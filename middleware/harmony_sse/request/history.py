@@ -13,12 +13,11 @@ from msgspec.structs import replace
 
 from ..base.codec import dumps, load_object
 from ..base.errors import LimitExceeded
-from ..harmony.delta import Delta
-from ..harmony.ending import StopSigns, conclude, give_up
-from ..harmony.events import Answer, Reasoning, ToolCall
-from ..harmony.fields import Content
-from ..harmony.reader import TurnReader
-from ..harmony.spellings import spelling_of
+from ..harmony.events import Answer, Delta, Reasoning, ToolCall
+from ..harmony.read.ending import StopSigns, conclude, give_up
+from ..harmony.read.engine_text import Content
+from ..harmony.read.reader import TurnReader
+from ..harmony.read.spellings import spelling_of
 from ..harmony.tools import Tools, mend_arguments
 from ..harmony.turn import Turn
 from ..settings import Settings

@@ -15,20 +15,16 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..base.codec import Json, dumps, loads
-from ..engines import PromptField, Tap
+from ..engines import Model, PromptField, Tap
 from ..harmony.markers import ID_OF, MESSAGE
-from ..models import Model
 from ..settings import Settings
 from . import history, recall
-from .conversation import Conversation, Messages
+from .conversation import Conversation, Messages, Options, RequestFormat
 from .engine_prompt import after_last_user, up_to_last_user
-from .format import RequestFormat
-from .options import Options
-from .prompt import Library, as_the_engine_reads, render_after, render_prompt, render_turn
-from .prompt_text import Unrenderable
-from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, Complaint
-from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, Shown, UpstreamRequest
-from .ways import Ways
+from .prompt import Library, Unrenderable, as_the_engine_reads, render_after, render_prompt, render_turn
+from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, ErrorResponse
+from .routing import Routing
+from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, ShownPrompt, UpstreamRequest
 
 _TIMED_OUT = (408, 504)
 _Cure = Callable[[Messages], Messages]
@@ -56,7 +52,7 @@ class Plan(Struct, frozen=True):
     settings: Settings
     model: Model
     library: Library | None
-    ways: Ways
+    routing: Routing
     remembered: Mapping[int, str] = field(default_factory=dict)  # reasoning, by the place of its message
 
     def read(self, request: Json) -> Conversation:
@@ -65,21 +61,21 @@ class Plan(Struct, frozen=True):
 
     def is_slow(self, conversation: Conversation) -> bool:
         """Whether `first` would take too long for the event loop."""
-        return (self.ways.begins_with_completions and self.ways.renders_prompt) or history.is_slow_to_clean(
+        return (self.routing.begins_with_completions and self.routing.renders_prompt) or history.is_slow_to_clean(
             conversation
         )
 
     def first(self, conversation: Conversation) -> Prepared:
-        ways = self.ways
-        request = UpstreamRequest(self.format.route, self.body, may_resume=ways.may_resume, allowed=ways.changes)
-        if ways.begins_with_completions and self.format.is_kept_by_completions(conversation.request, ways.engine):
+        routing = self.routing
+        request = UpstreamRequest(self.format.route, self.body, may_resume=routing.may_resume, allowed=routing.changes)
+        if routing.begins_with_completions and self.format.is_kept_by_completions(conversation.request, routing.engine):
             with suppress(Unrenderable):
-                if ways.renders_prompt:
+                if routing.renders_prompt:
                     return self._from_completions(conversation, request)
                 return self._first_question(conversation, request)
         return self._for_own_route(conversation, request)
 
-    def after_question(self, question: UpstreamRequest, shown: Shown) -> Prepared:
+    def after_question(self, question: UpstreamRequest, shown: ShownPrompt) -> Prepared:
         """The first generation, now that the upstream has been asked for its prompt."""
         conversation = self._conversation()
         request = replace(question, route=self.format.route, is_question=False, is_our_choice=False)
@@ -98,25 +94,25 @@ class Plan(Struct, frozen=True):
         question = self.format.as_question(fields, self.model.engine, self.format.route)
         return Prepared(UpstreamRequest(self.format.route, is_question=True), dumps(question))
 
-    def instead(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
+    def instead(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
         """What to send when the upstream has refused the first request, or a stand-in for it."""
         if refused.route != COMPLETIONS:
-            return self._stand_in(refused, complaint) if complaint.may_be_a_refusal else None
-        if smaller := self.with_smaller_budget(refused, complaint):
+            return self._stand_in(refused, error) if error.may_be_a_refusal else None
+        if smaller := self.with_smaller_budget(refused, error):
             return smaller
-        is_refused = complaint.status in (*REFUSED, *NO_SUCH_ROUTE)
-        may_have_generated = complaint.status in _TIMED_OUT
+        is_refused = error.status in (*REFUSED, *NO_SUCH_ROUTE)
+        may_have_generated = error.status in _TIMED_OUT
         if may_have_generated or not (is_refused or refused.is_our_choice):
             return None
         request = UpstreamRequest(self.format.route, self.body, allowed=refused.allowed)
-        return self._for_own_route(self._conversation(), replace(request, completions_status=complaint.status))
+        return self._for_own_route(self._conversation(), replace(request, completions_status=error.status))
 
-    def with_smaller_budget(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
+    def with_smaller_budget(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
         """The same request to /v1/completions once more, where the refusal names a limit."""
         prompt = refused.prompt
         if prompt is None or refused.context:
             return None
-        context = complaint.context_for(len(prompt) + len(refused.turn) + (refused.budget or 0))
+        context = error.context_for(len(prompt) + len(refused.turn) + (refused.budget or 0))
         if context is None:
             return None
         fields, _ = self._changed(self._conversation(), refused.allowed)
@@ -155,13 +151,13 @@ class Plan(Struct, frozen=True):
         return self.read(loads(self.body))
 
     def _has_prompt(self, progress: Progress) -> bool:
-        return bool(progress.prompt) or self.ways.renders_prompt
+        return bool(progress.prompt) or self.routing.renders_prompt
 
     def _may_ask(self, first: UpstreamRequest, progress: Progress) -> bool:
         """Not where the same question has been put already, and the reply came without a prompt."""
         was_put = self.model.engine.prompt_field is PromptField.WITH_IDS and first.tap is not None
         is_in_vain = was_put and progress.spent > 0
-        return self.ways.may_ask_for_prompt and Change.PROMPT in first.allowed and not is_in_vain
+        return self.routing.may_ask_for_prompt and Change.PROMPT in first.allowed and not is_in_vain
 
     def _first_question(self, conversation: Conversation, request: UpstreamRequest) -> Prepared:
         if not all(message.is_plain for message in conversation.messages):
@@ -174,12 +170,14 @@ class Plan(Struct, frozen=True):
         question = self.format.as_question(fields, engine, route, omitting=len(omitted))
         return Prepared(replace(request, route=route, is_question=True, is_our_choice=True), dumps(question))
 
-    def _stand_in(self, refused: UpstreamRequest, complaint: Complaint) -> Prepared | None:
+    def _stand_in(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
         conversation = self._conversation()
         tried = (*refused.refused, refused.made)
-        for stand_in in complaint.stand_ins(refused.made, refused.tap, conversation.request):
+        for stand_in in error.stand_ins(refused.made, refused.tap, conversation.request):
             may_ask = refused.allowed & {Change.PROMPT} if stand_in.changes else frozenset()  # for a resume, later
-            request = replace(refused, allowed=stand_in.changes | may_ask, refused=tried, lesson=stand_in.lesson)
+            request = replace(
+                refused, allowed=stand_in.changes | may_ask, refused=tried, limitation=stand_in.limitation
+            )
             prepared = self._for_own_route(conversation, request)
             if prepared.request.made not in tried:
                 return prepared
@@ -256,14 +254,14 @@ class Plan(Struct, frozen=True):
 
     def _prepared(self, fields: Json, request: UpstreamRequest, original: Json | None = None) -> Prepared:
         """Adds the tap, and what else is asked for our sake. A request that is still the `original` keeps its bytes."""
-        tap = self.ways.tap_on(request.route) if Change.TAP in request.allowed else None
+        tap = self.routing.tap_on(request.route) if Change.TAP in request.allowed else None
         made = request.made
         if tap and (tapped := self.format.with_tap(fields, tap)):
             fields = tapped
             made |= {Change.TAP}
         if tap is Tap.LOGPROBS:
             request = replace(request, may_resume=False)  # no prompt can be made of those tokens
-        for change in self.ways.additions_on(request.route, tap):
+        for change in self.routing.additions_on(request.route, tap):
             is_allowed = change in request.allowed
             if is_allowed and (changed := self.format.with_change(fields, change, made, self.model.engine)):
                 fields = changed
@@ -273,7 +271,7 @@ class Plan(Struct, frozen=True):
         return Prepared(request, self.body if fields is original else dumps(fields))
 
     def _render(self, fields: Json) -> list[int]:
-        if self.library is None or not self.ways.renders_prompt:
+        if self.library is None or not self.routing.renders_prompt:
             raise Unrenderable("library")
         conversation = as_the_engine_reads(self.format.read(fields), self.options, self.model.engine)
         return render_prompt(conversation, self.model.engine, self.library, self.model.context)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .. import engines
 from ..base.codec import as_text, load_object
-from ..base.upstream_errors import complaint_in, failure_in
+from ..base.upstream_errors import error_text_in, failure_in
 from ..engines import Tap
 
 REFUSED = (400, 422)
@@ -42,7 +42,7 @@ class Change(Enum):
     DESCRIBE_TOOLS = auto()
 
 
-class Lesson(Enum):
+class Limitation(Enum):
     """What holds for every client of an upstream. The values are for the log."""
 
     TAP = "refuses the field that asks for token ids, so the tap is off"
@@ -58,20 +58,20 @@ _WITHHOLDING = frozenset((Change.WITHHOLD_EXCLUSION, Change.WITHHOLD_STOP, Chang
 ASKING_FOR_IDS = frozenset((Change.TAP, Change.PROMPT))
 _OUTSIDE_HISTORY = _WITHHOLDING | ASKING_FOR_IDS | {Change.STREAM, Change.RUNNING_USAGE, Change.EFFORT}
 _USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RESTORE, Change.RENAME}
-_CURE_OF = {Lesson.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Lesson.REASONING: Change.AVOID_REASONING}
+_CURE_OF = {Limitation.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Limitation.REASONING: Change.AVOID_REASONING}
 
 
-class StandIn(NamedTuple):
+class Alternative(NamedTuple):
     changes: Changes  # none: the request as the client sent it
-    lesson: Lesson | None = None  # it holds if this request succeeds
+    limitation: Limitation | None = None  # it holds if this request succeeds
 
 
-def usual_changes(lessons: frozenset[Lesson]) -> Changes:
-    changes = _USUAL | {_CURE_OF[lesson] for lesson in lessons if lesson in _CURE_OF}
-    return changes - ASKING_FOR_IDS if Lesson.TAP in lessons else changes
+def usual_changes(limitations: frozenset[Limitation]) -> Changes:
+    changes = _USUAL | {_CURE_OF[limitation] for limitation in limitations if limitation in _CURE_OF}
+    return changes - ASKING_FOR_IDS if Limitation.TAP in limitations else changes
 
 
-class Complaint:
+class ErrorResponse:
     """An error response to the first request of a turn."""
 
     def __init__(self, status: int, body: bytes) -> None:
@@ -79,7 +79,7 @@ class Complaint:
         payload = (load_object(body) or {}) if len(body) <= _MAX_BODY else {}
         failure = self._failure = failure_in(payload)
         param = as_text(failure.original.get("param")) if failure and failure.original else ""
-        said = complaint_in(payload) or body[:_MAX_TEXT].decode(errors="replace")
+        said = error_text_in(payload) or body[:_MAX_TEXT].decode(errors="replace")
         self._text = engines.LIST_OF_FIELDS.sub("", f"{param} {said}"[:_MAX_TEXT].lower())
 
     @property
@@ -109,32 +109,32 @@ class Complaint:
         context = int(limit[1]) - reserved
         return context if 0 < context < asked else None
 
-    def stand_ins(self, made: Changes, tap: Tap | None, fields: Iterable[str]) -> Iterator[StandIn]:
+    def stand_ins(self, made: Changes, tap: Tap | None, fields: Iterable[str]) -> Iterator[Alternative]:
         """Other requests to try, best first. `made` was done to the refused one, which has these `fields`."""
         names = self._names(fields)
         # A field that is refused together with another is not refused for every client.
         is_alone = not names - {*_HISTORY_FIELDS, "nvext", "reasoning"}
         tap_fields = engines.LOGPROBS_FIELD if tap is Tap.LOGPROBS else engines.ID_FIELDS
         if made & ASKING_FOR_IDS and tap_fields.search(self._text):
-            yield StandIn(frozenset(), Lesson.TAP if is_alone else None)
+            yield Alternative(frozenset(), Limitation.TAP if is_alone else None)
         if engines.NO_DESCRIPTION.search(self._text):
-            yield StandIn(made | {Change.DESCRIBE_TOOLS})
+            yield Alternative(made | {Change.DESCRIBE_TOOLS})
         if field := self._reasoning_field():
-            lesson = field if is_alone and engines.UNKNOWN_FIELD.search(self._text) else None
+            limitation = field if is_alone and engines.UNKNOWN_FIELD.search(self._text) else None
             if made - _OUTSIDE_HISTORY:
-                yield StandIn(frozenset(), lesson)
-            yield StandIn(made | {_CURE_OF[field]}, lesson)
+                yield Alternative(frozenset(), limitation)
+            yield Alternative(made | {_CURE_OF[field]}, limitation)
         if self._may_be_about_arguments(names):
-            yield StandIn(made | {Change.WRAP_ARGUMENTS})
+            yield Alternative(made | {Change.WRAP_ARGUMENTS})
         if self._may_be_about(made, names):
-            yield StandIn(frozenset())
+            yield Alternative(frozenset())
         if engines.REASONING_BESIDE_CONTENT.search(self._text):
-            yield StandIn(made | {Change.DROP_REASONING_BESIDE_CONTENT})
+            yield Alternative(made | {Change.DROP_REASONING_BESIDE_CONTENT})
 
-    def _reasoning_field(self) -> Lesson | None:
+    def _reasoning_field(self) -> Limitation | None:
         if "reasoning_content" in self._text:
-            return Lesson.REASONING_CONTENT
-        return Lesson.REASONING if re.search(r"\breasoning\b(?!.effort)", self._text) else None
+            return Limitation.REASONING_CONTENT
+        return Limitation.REASONING if re.search(r"\breasoning\b(?!.effort)", self._text) else None
 
     def _names(self, fields: Iterable[str]) -> set[str]:
         """The request's fields that the complaint speaks of."""

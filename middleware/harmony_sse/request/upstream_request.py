@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from ..engines import Tap
-from ..harmony.tokens import Vocabulary
+from ..harmony.read.tokens import Vocabulary
 from ..repairs import Repair
-from .refusals import Change, Changes, Lesson
+from .refusals import Change, Changes, Limitation
 
 COMPLETIONS = "completions"
 RecoveryStep = Literal["resume", "retry"]
@@ -39,7 +39,7 @@ class UpstreamRequest(Struct, frozen=True):
     allowed: Changes = frozenset()  # none: it is the request as the client sent it
     made: Changes = frozenset()  # those of them that changed anything
     refused: tuple[Changes, ...] = ()  # what was made of the requests that this one stands in for
-    lesson: Lesson | None = None  # it holds if this stand-in succeeds
+    limitation: Limitation | None = None  # it holds if this stand-in succeeds
     completions_status: int | None = None  # with which /v1/completions failed, where this stands in for that
     is_question: bool = False  # it only asks for the upstream's prompt
     question_status: int | None = None  # with which no prompt came, where this stands in for what needed one
@@ -104,7 +104,7 @@ class Prepared:
         return body
 
 
-class Shown(NamedTuple):
+class ShownPrompt(NamedTuple):
     """The upstream's answer to a question for its prompt."""
 
     status: int  # 0 where it gave none

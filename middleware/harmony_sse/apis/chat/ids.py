@@ -1,0 +1,119 @@
+"""Token ids in chat, of the output and of the prompt: asking for them, finding them, and hiding them again."""
+
+from __future__ import annotations
+
+from array import array
+
+from ...base.codec import Json, as_object, as_objects, load_object, loads
+from ...base.sse import Framer, data_of
+from ...engines import Engine, PromptField, Tap
+from ...request.upstream_request import ShownPrompt
+from ..openai_fields import BUDGET_FIELDS
+
+_NVEXT_IDS = "completion_token_ids"
+KEYS = ("token_ids", _NVEXT_IDS)
+_PROMPT_KEY = "prompt_token_ids"
+_IN_AN_EXTENSION = {"nvext": _PROMPT_KEY, "sglext": "input_ids"}
+_ASKS_SGLANG = "return_input_ids_in_sglext"
+_ANNOTATION = "token_ids"
+_STREAM_FIELDS = ("stream", "stream_options")
+
+
+def asking_for_ids(request: Json, tap: Tap) -> Json | None:
+    """None where the request asks for them already."""
+    if tap is Tap.LOGPROBS:
+        return None if request.get("logprobs") else {**request, "logprobs": True}
+    for_dynamo = with_nvext(request, "extra_fields", _NVEXT_IDS)
+    if request.get("return_token_ids") or for_dynamo is None:
+        return None
+    return for_dynamo if tap is Tap.NVEXT else {**request, "return_token_ids": True}
+
+
+def with_nvext(request: Json, key: str, word: str) -> Json | None:
+    """With the word in that list of Dynamo's. None where it stands there already."""
+    nvext = as_object(request.get("nvext"))
+    words = nvext.get(key)
+    words = words if isinstance(words, list) else []
+    return None if word in words else {**request, "nvext": {**nvext, key: [*words, word]}}
+
+
+def place_of_ids(chunk: Json, choice: Json) -> tuple[Json, str]:
+    """The object and key that hold a choice's ids."""
+    nvext = chunk.get("nvext")
+    if isinstance(nvext, dict) and _NVEXT_IDS in nvext:
+        return nvext, _NVEXT_IDS
+    return choice, "token_ids"
+
+
+def take_ids(chunk: Json, choice: Json, *, hide: bool) -> array[int]:
+    holder, key = place_of_ids(chunk, choice)
+    ids = holder.pop(key, None) if hide else holder.get(key)
+    if not holder and holder is not choice:
+        del chunk["nvext"]
+    return compact(ids)
+
+
+def compact(ids: object) -> array[int]:
+    try:
+        return array("I", ids if isinstance(ids, list) else ())
+    except (TypeError, OverflowError):
+        return array("I")
+
+
+def asking_for_prompt(request: Json, engine: Engine) -> Json | None:
+    """None where the request asks for it already, or the tap does."""
+    if engine.prompt_field is PromptField.NVEXT:
+        return with_nvext(request, "extra_fields", _PROMPT_KEY)
+    if engine.prompt_field is PromptField.SGLEXT and not request.get(_ASKS_SGLANG):
+        return {**request, _ASKS_SGLANG: True}
+    return None
+
+
+def as_tokenize_request(request: Json) -> Json:
+    return {key: value for key, value in request.items() if key not in _STREAM_FIELDS}
+
+
+def as_shortest_chat(request: Json, engine: Engine) -> Json:
+    """Streamed, as an unstreamed turn that fails gives no prompt, and older Dynamo shows it only in a stream."""
+    left_out = (*_STREAM_FIELDS, *BUDGET_FIELDS, "min_tokens")
+    question = {key: value for key, value in request.items() if key not in left_out} | {"stream": True, "max_tokens": 1}
+    if engine.prompt_field is PromptField.NVEXT:
+        question = with_nvext(question, "annotations", _ANNOTATION) or question
+    question = asking_for_prompt(question, engine) or question
+    return (asking_for_ids(question, engine.tap) if engine.tap else None) or question
+
+
+def take_prompt(chunk: Json, *, hide: bool) -> array[int] | None:
+    """None where the chunk has none."""
+    if _PROMPT_KEY in chunk:
+        return compact(chunk.pop(_PROMPT_KEY) if hide else chunk[_PROMPT_KEY])
+    for name, key in _IN_AN_EXTENSION.items():
+        if key in (extension := as_object(chunk.get(name))):
+            prompt = extension.pop(key) if hide else extension[key]
+            if not extension:
+                del chunk[name]
+            return compact(prompt)
+    return None
+
+
+def shown_in(answer: bytes) -> ShownPrompt:
+    whole = load_object(answer)
+    events = [] if whole else Framer(len(answer) + 2).feed(answer + b"\n\n")
+    chunks = [whole] if whole else [load_object(data_of(event) or b"") or {} for event in events]
+    prompts = [
+        *map(_in_annotation, events),
+        *(take_prompt(chunk, hide=False) or compact(chunk.get("tokens")) for chunk in chunks),
+    ]
+    has_ids = any(take_ids(chunk, c, hide=False) for chunk in chunks for c in as_objects(chunk.get("choices")))
+    return ShownPrompt(200, next(filter(None, prompts), ()), has_ids)
+
+
+def _in_annotation(event: bytes) -> array[int] | None:
+    """`event: token_ids`, and a comment that holds a JSON list in a JSON string."""
+    fields = dict(line.partition(b":")[::2] for line in event.splitlines() if line)
+    if fields.get(b"event", b"").strip() != _ANNOTATION.encode():
+        return None
+    try:
+        return compact(loads(fields.get(b"", b"").strip(b' "')))
+    except ValueError:
+        return None

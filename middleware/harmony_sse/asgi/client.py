@@ -1,0 +1,89 @@
+"""The client's side of an exchange. It alone knows whether the client has left."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from starlette.types import Message, Receive, Send
+
+from ..base.codec import Json, dumps
+from ..base.errors import Failure
+from ..base.http import ABOUT_BODY, EVENT_STREAM, Headers, is_event_stream, with_json_body, without
+
+_MAX_STRAY_MESSAGES = 8  # the body has been read, so there should be none before a disconnect
+
+
+class _Phase(Enum):
+    WAITING = auto()
+    STARTED = auto()
+    ENDED = auto()
+
+
+class Client:
+    __slots__ = ("_error_body", "_phase", "gone", "headers", "send")
+
+    def __init__(self, send: Send, error_body: Callable[[Failure], Json] = Failure.body) -> None:
+        self.send = send
+        self._error_body = error_body
+        self.headers: Headers = []  # the upstream's, for whatever response is made here
+        self.gone = False
+        self._phase = _Phase.WAITING
+
+    @property
+    def started(self) -> bool:
+        return self._phase is not _Phase.WAITING
+
+    def use_headers(self, headers: Headers) -> None:
+        if not self.started:
+            self.headers = headers
+
+    def leave(self) -> None:
+        """Servers also report a disconnect once the response has ended, which is no leaving."""
+        if self._phase is not _Phase.ENDED:
+            self.gone = True
+
+    async def disconnects(self, receive: Receive) -> bool:
+        """Waits for it. Nothing else may read from the client: some servers tell one reader, once."""
+        for _ in range(_MAX_STRAY_MESSAGES):
+            try:
+                message = await receive()
+            except Exception:
+                break
+            if message["type"] == "http.disconnect":
+                self.leave()
+                return True
+        return False
+
+    async def forward(self, message: Message) -> None:
+        if self.gone or self._phase is _Phase.ENDED:
+            return
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        self._phase = _Phase.ENDED if is_last else _Phase.STARTED
+        try:
+            await self.send(message)
+        except OSError:  # how ASGI 2.4 servers say that the client has left
+            self.gone = True
+
+    async def open_stream(self) -> None:
+        if self.started:
+            return
+        headers = without(self.headers, *ABOUT_BODY)
+        if not is_event_stream(headers):
+            headers = [*without(headers, b"content-type"), (b"content-type", EVENT_STREAM)]
+        await self.forward({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        if data or last:
+            await self.open_stream()
+            await self.forward({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        await self.forward({"type": "http.response.start", "status": status, "headers": headers})
+        await self.forward({"type": "http.response.body", "body": body})
+
+    async def respond_json(self, status: int, body: bytes) -> None:
+        await self.respond(status, with_json_body(self.headers, len(body)), body)
+
+    async def refuse(self, failure: Failure) -> None:
+        await self.respond_json(failure.status, dumps(self._error_body(failure)))

@@ -1,0 +1,193 @@
+"""For a request to another model: its response is ours only if its first text opens with a Harmony marker."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from enum import Enum, auto
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..apis.api import Peeker
+from ..base.codec import load_object
+from ..base.errors import Refusal
+from ..base.http import READABLE, Inflater, header, is_event_stream
+from ..base.sse import Framer, data_of
+from ..harmony.markers import HEADER_MARKERS, PATIENCE
+from ..request.refusals import NO_SUCH_ROUTE
+from ..stream.reply import Reply
+from ..telemetry.metrics import Unprotected
+from .attempt import Attempt
+from .client import Client
+
+_MAX_HELD = 1 << 20  # bytes; a stream with no text by then is left alone
+_MAX_REMEMBERED = 1 << 16
+
+
+class Owner(Enum):
+    UNKNOWN = auto()
+    OURS = auto()
+    NOT_OURS = auto()
+
+
+class Sniffer:
+    """Holds the response until it is known whose it is."""
+
+    reason: Unprotected = "not_claimed"  # if it passes
+
+    def __init__(self, peeker: Peeker, max_body_bytes: int) -> None:
+        self.start: Message = {}
+        self.is_stream = False
+        self.held = bytearray()
+        self._max_body_bytes = max_body_bytes
+        self._framer = Framer(_MAX_HELD)
+        self._text = ""
+        self._peeker = peeker
+
+    @property
+    def holds_only_textless_events(self) -> bool:
+        return self.is_stream and not self._text and not self._framer.buffer
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether those would need no mending if the response were claimed."""
+        return self._peeker.may_pass
+
+    def read(self, message: Message) -> Owner:
+        if message["type"] == "http.response.start":
+            return self._start(message)
+        data = bytes(message.get("body", b""))
+        more = bool(message.get("more_body"))
+        self.held += data
+        try:
+            owner = self._read_events(data) if self.is_stream else self._read_whole(more)
+        except Refusal:
+            return Owner.NOT_OURS
+        return Owner.NOT_OURS if owner is Owner.UNKNOWN and not more else owner
+
+    def take_held(self, *, more: bool) -> Message:
+        held = bytes(self.held)
+        self.held = bytearray()
+        return {"type": "http.response.body", "body": held, "more_body": more}
+
+    def _start(self, message: Message) -> Owner:
+        headers = list(message.get("headers", ()))
+        self.start = {**message, "headers": headers}
+        self.is_stream = is_event_stream(headers)
+        if self.is_stream:
+            is_readable = not header(headers, b"content-encoding")
+        else:
+            is_readable = b"json" in header(headers, b"content-type")
+        return Owner.UNKNOWN if message["status"] == 200 and is_readable else Owner.NOT_OURS
+
+    def _read_events(self, data: bytes) -> Owner:
+        for event in self._framer.feed(data):
+            owner = self._read_payload(data_of(event) or b"", whole=False)
+            if owner is not Owner.UNKNOWN:
+                return owner
+        return Owner.NOT_OURS if len(self.held) > _MAX_HELD else Owner.UNKNOWN
+
+    def _read_whole(self, more: bool) -> Owner:
+        if len(self.held) > self._max_body_bytes:
+            return Owner.NOT_OURS
+        if more:
+            return Owner.UNKNOWN
+        body = bytes(self.held)
+        if header(self.start["headers"], b"content-encoding").lower() in READABLE:
+            body = Inflater().feed(body, self._max_body_bytes, "max_body_bytes")
+        return self._read_payload(body, whole=True)
+
+    def _read_payload(self, data: bytes, *, whole: bool) -> Owner:
+        text = self._peeker.first_text(load_object(data) or {}, whole=whole)
+        self._text += (text or "")[:PATIENCE]
+        opening = self._text.lstrip()
+        if opening.startswith(HEADER_MARKERS):
+            return Owner.OURS
+        if text is None or len(self._text) >= PATIENCE:
+            return Owner.NOT_OURS
+        may_become_a_marker = any(marker.startswith(opening) for marker in HEADER_MARKERS)
+        return Owner.UNKNOWN if may_become_a_marker else Owner.NOT_OURS
+
+
+class RouteSniffer(Sniffer):
+    """For a response in a format that is not read here. It is ours only if it may say that there is no such route."""
+
+    reason = "own_route"
+
+    def read(self, message: Message) -> Owner:
+        self.start = message
+        return Owner.OURS if message.get("status") in NO_SUCH_ROUTE else Owner.NOT_OURS
+
+
+class PassThrough:
+    """Wraps the app for one attempt, which hears nothing unless the response is claimed."""
+
+    def __init__(self, app: ASGIApp, attempt: Attempt, client: Client, reply: Reply, sniffer: Sniffer) -> None:
+        self._app = app
+        self._attempt = attempt
+        self._client = client
+        self._reply = reply
+        self._sniffer = sniffer
+        self._onward: Send | None = None  # once it is decided
+        self._passed = b""  # the first events, which went out before anything was decided
+        attempt.let_pass()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, self._send)
+        except Exception:
+            await self._let_pass(more=True)
+            raise
+        await self._let_pass(more=True)
+
+    def _send(self, message: Message) -> Awaitable[None]:
+        return self._onward(message) if self._onward else self._decide(message)
+
+    async def _decide(self, message: Message) -> None:
+        is_start = message["type"] == "http.response.start"
+        if not is_start and message["type"] != "http.response.body":
+            await self._let_pass(more=True)
+            await self._client.send(message)
+            return
+        more = is_start or bool(message.get("more_body"))
+        owner = self._sniffer.read(message)
+        if owner is Owner.OURS:
+            await self._claim(more=more)
+        elif owner is Owner.NOT_OURS:
+            await self._let_pass(more=more)
+        elif is_start:
+            await self._pass_start()
+        elif self._client.started and self._sniffer.holds_only_textless_events:
+            await self._pass_textless()
+
+    async def _pass_start(self) -> None:
+        start = self._sniffer.start
+        if self._sniffer.is_stream and not header(start["headers"], b"content-length"):
+            await self._client.forward(start)
+
+    async def _pass_textless(self) -> None:
+        """Pass what would need no mending if the response were claimed, and can be remembered."""
+        held = self._sniffer.held
+        seen = self._passed + held
+        is_ping = held.startswith(b":") and b"data:" not in held  # it need not be remembered
+        if self._sniffer.may_pass and len(seen) <= _MAX_REMEMBERED:
+            self._passed = seen
+        elif not (is_ping and self._passed):
+            return
+        await self._client.forward(self._sniffer.take_held(more=True))
+
+    async def _claim(self, *, more: bool) -> None:
+        self._attempt.claim()
+        self._onward = self._attempt.send
+        await self._onward(self._sniffer.start)
+        if self._passed:
+            self._reply.feed(self._passed)  # the client has these, and the reply has to know it
+        await self._onward(self._sniffer.take_held(more=more))
+
+    async def _let_pass(self, *, more: bool) -> None:
+        if self._onward:
+            return
+        self._onward = self._client.send
+        if self._sniffer.start and not self._client.started:
+            await self._client.forward(self._sniffer.start)
+        if self._sniffer.held or not more:
+            await self._client.forward(self._sniffer.take_held(more=more))

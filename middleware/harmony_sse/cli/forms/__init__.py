@@ -1,1 +1,0 @@
-"""The forms in which people save a turn. `pasted.py` says in which order they are tried."""

@@ -1,0 +1,222 @@
+"""Token ids through the router. They are exact: only a control token is a marker."""
+
+from __future__ import annotations
+
+from array import array
+from codecs import utf_8_decode
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ...base.errors import LimitExceeded
+from ..events import Reasoning
+from ..grammar.header import Header
+from ..grammar.router import Router
+from ..markers import (
+    ASSISTANT_ID,
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    FIRST_SPECIAL_ID,
+    ID_OF,
+    MARKER_OF,
+    MESSAGE,
+    START,
+    TERMINATOR_IDS,
+)
+
+TURN_START = (ID_OF[START], ASSISTANT_ID)
+NEXT_MESSAGE = (ID_OF[END], *TURN_START)
+NO_TEXT = b"\xff"  # a byte that no text holds
+_CONTINUATION_BYTES = frozenset(bytes([byte]) for byte in range(0x80, 0xC0))  # of UTF-8
+_MAX_NUMBERED_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    bytes_of: Mapping[int, bytes]  # a control token maps to NO_TEXT
+    encode: Callable[[str], list[int]]  # marker-like text stays ordinary tokens
+
+    def decode(self, ids: Sequence[int]) -> bytes:
+        return b"".join(map(self.bytes_of.__getitem__, ids))
+
+    def spell(self, ids: Sequence[int]) -> bytes:
+        """With the markers as text."""
+        return b"".join([MARKER_OF[id].encode() if id in MARKER_OF else self.bytes_of[id] for id in ids])
+
+    def header(self, channel: str) -> list[int]:
+        return [ID_OF[CHANNEL], *self.encode(channel), ID_OF[MESSAGE]]
+
+    def call_header(self, name: str) -> list[int]:
+        words = [*self.encode(f"commentary to=functions.{name} "), ID_OF[CONSTRAIN], *self.encode("json")]
+        return [ID_OF[CHANNEL], *words, ID_OF[MESSAGE]]
+
+
+class Numbering:
+    """Gives ids to tokens that come as text, for one generation."""
+
+    __slots__ = ("_bytes_of", "_id_of", "_size", "vocabulary")
+
+    def __init__(self) -> None:
+        self._id_of = dict(ID_OF)
+        self._bytes_of = dict.fromkeys(MARKER_OF, NO_TEXT)
+        self._size = 0
+        self.vocabulary = Vocabulary(self._bytes_of, lambda text: self.ids_of([text]))
+
+    def ids_of(self, tokens: Sequence[str]) -> list[int]:
+        return [self._id_of.get(token) or self._add(token) for token in tokens]
+
+    def _add(self, token: str) -> int:
+        data = token.encode(errors="replace")
+        id = len(self._id_of)
+        self._size += len(data)
+        if id >= FIRST_SPECIAL_ID or self._size > _MAX_NUMBERED_BYTES:
+            raise LimitExceeded("the text of the different tokens", "more than a whole context holds")
+        self._id_of[token] = id
+        self._bytes_of[id] = data
+        return id
+
+
+class TokenReader:
+    __slots__ = ("_boundary", "_ids", "_partial", "_reasoning_count", "router", "vocabulary")
+
+    def __init__(self, router: Router, vocabulary: Vocabulary) -> None:
+        self.router = router
+        self.vocabulary = vocabulary
+        self._ids = array("I")  # the turn so far, for a resume
+        self._boundary = 0  # where the last body ended
+        self._partial = b""  # a character that is split across tokens
+        self._reasoning_count = 0
+
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._partial)
+
+    @property
+    def ends_in_terminator(self) -> bool:
+        return bool(self._ids) and self._ids[-1] in TERMINATOR_IDS
+
+    def feed(self, ids: Sequence[int]) -> None:
+        offset = len(self._ids)
+        self._ids.extend(ids)
+        start = 0
+        if max(ids) >= FIRST_SPECIAL_ID:
+            for at, token in enumerate(ids):
+                if token >= FIRST_SPECIAL_ID:
+                    self._text(ids[start:at], last=True)
+                    self._marker(token, offset + at)
+                    start = at + 1
+        self._text(ids[start:], last=False)
+
+    def take_reasoning_count(self) -> int:
+        """The tokens of reasoning since the last call."""
+        count = self._reasoning_count
+        self._reasoning_count = 0
+        return count
+
+    def finish(self, *, natural: bool) -> None:
+        self._drop_partial_character()
+        self._partial = b""  # the model did not write a U+FFFD, so none stands in for it
+        closed = self.router.messages
+        self.router.finish(natural=natural, suspect=True, exact=True)
+        if self.router.messages > closed:
+            self._boundary = len(self._ids)
+
+    def close_reasoning(self, repeats: int) -> None:
+        """End the open body as `<|end|>` would, and forget the tokens of its last `repeats` bytes."""
+        self._drop_partial_character()
+        self._partial = b""
+        self.router.end_message()
+        del self._ids[self._start_of_last(repeats) :]
+        self._boundary = len(self._ids)
+
+    def resume_ids(self) -> list[int]:
+        """A well-formed start of the turn, from which the model can go on."""
+        if self.router.is_in_body:
+            end = len(self._ids) - self._tokens_of_partial_character()
+            return self._ids[:end].tolist()
+        return [*self._closed_messages(), *self._next_header()]
+
+    def rewind(self) -> None:
+        """Go back to `resume_ids`, as a resume has begun there."""
+        router = self.router
+        if router.is_in_body:
+            self._drop_partial_character()
+            return
+        header = self._next_header()
+        router.drop_header()
+        router.finish(natural=False, suspect=True)
+        router.turn.reopen()
+        self._ids = array("I", self._closed_messages())
+        self._partial = b""
+        router.marker(START)
+        router.text("assistant")
+        if header:
+            self.feed(header)
+            router.note_forced_header()
+
+    def _start_of_last(self, size: int) -> int:
+        """Where the last `size` bytes of text begin, or a little before. A header stands for one newline."""
+        at = len(self._ids)
+        in_header = False
+        is_mid_character = False
+        while size > 0 or in_header or is_mid_character:
+            if not at:
+                break
+            at -= 1
+            token = self._ids[at]
+            if token == ID_OF[MESSAGE] or token == ID_OF[END]:
+                in_header = token == ID_OF[MESSAGE]
+                size -= in_header
+            elif not in_header:
+                data = self.vocabulary.bytes_of[token]
+                size -= len(data)
+                is_mid_character = data[:1] in _CONTINUATION_BYTES
+        return at
+
+    def _closed_messages(self) -> list[int]:
+        ids = self._ids[: self._boundary].tolist()
+        return [*ids, *NEXT_MESSAGE] if ids else []
+
+    def _next_header(self) -> list[int]:
+        """A broken header is kept, repaired, only where it leaves no doubt."""
+        turn = self.router.turn
+        broken = self.router.broken_header or Header()
+        if broken.recipient and turn.tools.declares(broken.recipient):
+            return self.vocabulary.call_header(broken.recipient)
+        names_final = broken.channel == "final" and not broken.recipient
+        if names_final or turn.must_answer_next(self.router.held):
+            return self.vocabulary.header("final")
+        return []
+
+    def _tokens_of_partial_character(self) -> int:
+        """Its text has not gone out, so whole tokens of it can be written again."""
+        partial = self._partial
+        count = 0
+        while partial:
+            token_bytes = self.vocabulary.bytes_of[self._ids[-1 - count]]
+            if not partial.endswith(token_bytes):
+                break
+            partial = partial.removesuffix(token_bytes)
+            count += 1
+        return count
+
+    def _drop_partial_character(self) -> None:
+        for _ in range(self._tokens_of_partial_character()):
+            token = self._ids.pop()
+            self._partial = self._partial.removesuffix(self.vocabulary.bytes_of[token])
+
+    def _marker(self, token: int, position: int) -> None:
+        closed = self.router.messages
+        if marker := MARKER_OF.get(token):
+            self.router.marker(marker)
+        if self.router.messages > closed:
+            self._boundary = position
+
+    def _text(self, ids: Sequence[int], *, last: bool) -> None:
+        data = self._partial + self.vocabulary.decode(ids) if ids else self._partial
+        if data:
+            text, used = utf_8_decode(data, "replace", last)
+            self._partial = data[used:]
+            self.router.text(text)
+            if self.router.flowing is Reasoning:
+                self._reasoning_count += len(ids)

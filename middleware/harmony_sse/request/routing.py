@@ -1,0 +1,187 @@
+"""What is open to one request on its engine: the routes, and the tap on each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..engines import Engine, Preference, PromptField, Tap
+from ..settings import Settings
+from .conversation import Options
+from .refusals import Change, Changes, Limitation, usual_changes
+from .upstream_request import COMPLETIONS
+
+
+def for_engine(options: Options, engine: Engine, settings: Settings) -> Options:
+    """Tokens show a call as the model wrote it, where the engine's deltas would have mended its name and text."""
+    if engine.tap is not Tap.LOGPROBS or not settings.tap:
+        return options
+    # Its own calls come whole, and one of them may have to take the mount of a call that was read from tokens.
+    tools = options.tools._replace(streams=False)
+    as_shown = tools.as_identifiers() if engine.respells_tools else tools
+    if as_shown is None:
+        return replace(options, may_be_tapped=False)
+    return replace(options, tools=as_shown)
+
+
+class Mount(NamedTuple):
+    """What follows from the app that the middleware is mounted in. The defaults are the proxy's."""
+
+    may_have_guardrail: bool = False
+    may_skip_chat: bool = True  # a first generation may go to another route
+    may_use_completions: bool = True
+
+
+class Routing(Struct, frozen=True):
+    options: Options
+    settings: Settings
+    engine: Engine
+    limitations: frozenset[Limitation]
+    has_library: bool
+    mount: Mount = Mount()
+
+    @property
+    def may_resume(self) -> bool:
+        return self._can_resume and (self.settings.retries > 0 or self.reasoning_cap is not None)
+
+    @property
+    def reasoning_cap(self) -> int | None:
+        """The tokens after which reasoning is closed. Observe mode counts that without being able to do it."""
+        options = self.options
+        settings = self.settings
+        is_observing = settings.mode == "observe" and options.is_claimed_by_name
+        if not (self._can_resume_midway or is_observing) or options.wants_run_on:
+            return None
+        left_by_reserve = (
+            options.budget - settings.answer_reserve if options.budget and settings.answer_reserve else None
+        )
+        caps = (options.reasoning_cap, settings.max_reasoning_tokens or None, left_by_reserve)
+        return min((cap for cap in caps if cap is not None), default=None)
+
+    @property
+    def changes(self) -> Changes:
+        """What may be done to the request before any refusal."""
+        if not self.options.is_claimed_by_name:
+            return frozenset()
+        changes = usual_changes(self.limitations)
+        if not self.options.stop_strings:
+            changes -= {Change.WITHHOLD_STOP}
+        return changes - {Change.WITHHOLD_CAP} if self.reasoning_cap is None else changes
+
+    @property
+    def _may_end_early(self) -> bool:
+        """Whether a generation may have to be cancelled, which takes a stream."""
+        return bool(self.options.stop_strings) or self.reasoning_cap is not None
+
+    @property
+    def begins_with_completions(self) -> bool:
+        source = self.settings.source
+        has_a_prompt = self.renders_prompt or self.may_ask_for_prompt
+        is_wanted = source == "completions" or (self._completions_lose_less and has_a_prompt)
+        return is_wanted and self.mount.may_skip_chat and self._may_use_completions
+
+    @property
+    def renders_prompt(self) -> bool:
+        """Whether a whole prompt may be rendered here. Any other raw generation starts from the upstream's own."""
+        is_known = not self.engine.has_template and not self.mount.may_have_guardrail
+        return is_known or self.settings.source == "completions"
+
+    @property
+    def may_ask_for_prompt(self) -> bool:
+        """Whether the upstream may be sent a request for nothing but that."""
+        is_in_vain = not self.limitations.isdisjoint((Limitation.PROMPT, Limitation.TAP))
+        return self.engine.prompt_field is not None and not is_in_vain and not self.mount.may_have_guardrail
+
+    @property
+    def gets_prompt_last(self) -> bool:
+        """Whether the chat route is asked to end its reply with its prompt."""
+        can_show_it = self.engine.prompt_field in (PromptField.NVEXT, PromptField.SGLEXT)
+        shows_added_tools = self.is_fit_for_tap and (self.engine.tap is not None or self.mount.may_have_guardrail)
+        is_of_use = self._may_use_completions or (self.has_library and shows_added_tools)
+        return can_show_it and self._may_ask_for_ids and is_of_use
+
+    @property
+    def would_use_completions_without_ids(self) -> bool:
+        """Whether to learn that the chat route sends no ids would move later requests."""
+        return self._may_choose and self.engine.prefers_completions is Preference.WITHOUT_IDS
+
+    @property
+    def is_fit_for_tap(self) -> bool:
+        """Whether nothing in the request stands in the way."""
+        options = self.options
+        # Without a Harmony grammar, an engine may make a forced call out of output that is no call in Harmony.
+        may_invent_the_call = options.forces_call and not self.engine.strict_tools
+        return options.may_be_tapped and options.choices == 1 and not may_invent_the_call
+
+    @property
+    def is_fit_for_completions(self) -> bool:
+        options = self.options
+        needs_a_grammar = options.has_strict_tools and self.engine.strict_tools
+        return options.fits_completions and options.choices == 1 and not needs_a_grammar
+
+    def additions_on(self, route: str, tap: Tap | None) -> list[Change]:
+        """What is asked of the upstream for our own sake, besides that tap. Each may depend on those before it."""
+        is_chat = route != COMPLETIONS
+        # Nothing else would tell the size of the prompt after a cancel.
+        needs_usage = self._may_end_early and self.engine.has_running_usage and not self._gets_prompt_first
+        wanted = {
+            Change.PROMPT: is_chat and self.gets_prompt_last,
+            # Of logprobs, only a stream has those of a turn that then fails.
+            Change.STREAM: tap is Tap.LOGPROBS or self._may_end_early,
+            Change.RUNNING_USAGE: is_chat and needs_usage,
+        }
+        return [change for change, is_wanted in wanted.items() if is_wanted]
+
+    def tap_on(self, route: str) -> Tap | None:
+        if not self._has_tap:
+            return None
+        if route == COMPLETIONS and self.mount.may_have_guardrail:
+            return None  # its text is the whole turn, less only what a guardrail has taken
+        tap = self.engine.completions_tap if route == COMPLETIONS else self.engine.tap
+        return tap if self.has_library or tap is Tap.LOGPROBS else None
+
+    @property
+    def _may_ask_for_ids(self) -> bool:
+        return self.settings.tap and self.settings.mode == "repair"
+
+    @property
+    def _has_tap(self) -> bool:
+        return self._may_ask_for_ids and self.is_fit_for_tap
+
+    @property
+    def _gets_prompt_first(self) -> bool:
+        return self.engine.prompt_field is PromptField.WITH_IDS and self._has_tap and self.has_library
+
+    @property
+    def _can_resume(self) -> bool:
+        return self._can_resume_midway or (self._may_resume_with_a_prompt and self.gets_prompt_last)
+
+    @property
+    def _can_resume_midway(self) -> bool:
+        """Also a generation that is cancelled, and so never comes to its last chunk."""
+        has_a_prompt = self.renders_prompt or self.may_ask_for_prompt or self._gets_prompt_first
+        return self._may_resume_with_a_prompt and has_a_prompt
+
+    @property
+    def _may_resume_with_a_prompt(self) -> bool:
+        return self.settings.resume and self._may_use_completions
+
+    @property
+    def _may_use_completions(self) -> bool:
+        is_fit = self.engine.completions and self.mount.may_use_completions
+        has_the_route = is_fit or self.settings.source == "completions"
+        is_open = has_the_route and self.has_library and Limitation.COMPLETIONS not in self.limitations
+        return is_open and self.is_fit_for_completions
+
+    @property
+    def _may_choose(self) -> bool:
+        """`resume=false` keeps every request off /v1/completions, and a gateway's chat route must not be skipped."""
+        return self.settings.source == "auto" and self.settings.resume and not self.mount.may_have_guardrail
+
+    @property
+    def _completions_lose_less(self) -> bool:
+        if self.would_use_completions_without_ids:
+            return Limitation.NO_IDS in self.limitations
+        return self._may_choose and self.engine.prefers_completions is Preference.ALWAYS

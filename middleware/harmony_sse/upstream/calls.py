@@ -1,0 +1,108 @@
+"""ASGI scopes and headers, and requests of our own to the wrapped app."""
+
+from __future__ import annotations
+
+from urllib.parse import quote
+
+import anyio
+from starlette.types import ASGIApp, Message, Scope
+
+from ..apis.api import Api
+from ..base.errors import LimitExceeded
+from ..base.http import READABLE, Headers, header, with_json_body, without
+
+REPEAT = "harmony_sse.repeat"  # in the scope of each request but the first that one client request causes
+QUESTION = "prompt"  # its value in one that only asks for the upstream's prompt
+
+
+def _request_headers(headers: Headers, size: int) -> Headers:
+    """The client's, made true of a body of that size, and accepting only the encodings that can be read here."""
+    if header(headers, b"content-length") != b"%d" % size or header(headers, b"content-encoding"):
+        headers = with_json_body(headers, size)
+    offered = [part.partition(b";")[0].strip() for part in header(headers, b"accept-encoding").split(b",")]
+    if all(name in (b"", b"identity", *READABLE) for name in offered):
+        return headers
+    accepted = b"gzip" if b"gzip" in offered else b"identity"
+    return [*without(headers, b"accept-encoding"), (b"accept-encoding", accepted)]
+
+
+def sibling(scope: Scope, api: Api, route: str) -> Scope:
+    """A copy of the scope for another route of the upstream. Routing changes a scope, so each call needs one."""
+    own_end = api.route
+    end = api.path_end_for(route)
+    path = scope["path"].removesuffix(own_end) + end
+    raw: bytes = scope.get("raw_path") or b""
+    known = raw.endswith(own_end.encode())
+    return {
+        **scope,
+        "path": path,
+        "raw_path": raw[: -len(own_end)] + end.encode() if known else quote(path).encode(),
+        "headers": api.bridge.headers_for_chat(scope["headers"]) if api.bridge else scope["headers"],
+    }
+
+
+class Scopes:
+    """The scopes for one client request's requests to the app."""
+
+    __slots__ = ("_api", "_own", "_pristine")
+
+    def __init__(self, scope: Scope, api: Api) -> None:
+        self._own: Scope | None = scope  # the first request gets it, so that outer layers see its routing
+        self._pristine = dict(scope)
+        self._api = api
+
+    def beside(self, route: str) -> Scope:
+        return sibling(self._pristine, self._api, route)
+
+    def original(self) -> Scope:
+        scope = self._own or dict(self._pristine)
+        self._own = None
+        return scope
+
+    def for_request(self, route: str, size: int) -> Scope:
+        is_own = self._api.path_end_for(route) == self._api.route
+        scope = self.original() if is_own else self.beside(route)
+        scope["headers"] = _request_headers(scope["headers"], size)
+        return scope
+
+    def for_question(self, route: str, size: int) -> Scope:
+        scope = self.beside(route)
+        headers = with_json_body(without(scope["headers"], b"accept-encoding"), size)
+        return {**scope, "headers": headers, REPEAT: QUESTION}
+
+
+def local_scope(method: str, path: str, headers: Headers) -> Scope:
+    """For a request that begins in this process."""
+    return {
+        "type": "http", "asgi": {"version": "3.0", "spec_version": "2.3"}, "http_version": "1.1", "method": method,
+        "scheme": "http", "path": path, "raw_path": path.encode(), "root_path": "", "query_string": b"",
+        "headers": headers, "client": None, "server": None,
+    }  # fmt: skip
+
+
+async def fetch(app: ASGIApp, scope: Scope, body: bytes, limit: int) -> tuple[int, bytes]:
+    """Call an app as a server would. Returns the status and the whole body."""
+    inbox: list[Message] = [{"type": "http.request", "body": body}]
+    status = 0
+    received = bytearray()
+    ended = anyio.Event()
+
+    async def receive() -> Message:
+        if inbox:
+            return inbox.pop()
+        await ended.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message: Message) -> None:
+        nonlocal status
+        if message["type"] == "http.response.start":
+            status = message["status"]
+        elif message["type"] == "http.response.body":
+            received.extend(message.get("body", b""))
+            if len(received) > limit:
+                raise LimitExceeded("the response", f"max_body_bytes={limit}")
+            if not message.get("more_body"):
+                ended.set()
+
+    await app(scope, receive, send)
+    return status, bytes(received)
