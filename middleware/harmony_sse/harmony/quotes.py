@@ -24,7 +24,7 @@ _VISIBLE = re.compile(r"\S")
 _AFTER_A_STRING = ",:]})<"
 
 
-class Verdict(NamedTuple):
+class QuoteEnd(NamedTuple):
     closed: bool  # False: the quote broke off, as a code span does at the end of its line
     at: int
 
@@ -43,8 +43,8 @@ class JsonScanner:
         at = 0
         while at < len(text):
             if self.open:
-                verdict = self._read_string(text, at, len(text))
-                at = verdict.at if verdict else len(text)
+                ending = self._read_string(text, at, len(text))
+                at = ending.at if ending else len(text)
             elif found := _STRUCTURE.search(text, at):
                 at = found.end()
                 if found[0] == '"':
@@ -57,7 +57,7 @@ class JsonScanner:
                 break
         self.seen += len(text)
 
-    def watch(self, text: str, start: int, end: int) -> Verdict | None:
+    def watch(self, text: str, start: int, end: int) -> QuoteEnd | None:
         """Read on until the open string closes."""
         return self._read_string(text, start, end)
 
@@ -66,7 +66,7 @@ class JsonScanner:
         if self._depth == 0 and self.value_end is None:
             self.value_end = end
 
-    def _read_string(self, text: str, start: int, end: int) -> Verdict | None:
+    def _read_string(self, text: str, start: int, end: int) -> QuoteEnd | None:
         if start >= end:
             return None
         if self._escaped:
@@ -77,7 +77,7 @@ class JsonScanner:
         if at >= end or self._escaped:
             return None
         self.open = False
-        return Verdict(closed=True, at=at + 1)
+        return QuoteEnd(closed=True, at=at + 1)
 
     def pause(self) -> bool:
         """A marker or the end of the turn comes next. Returns whether that closed the quote."""
@@ -97,17 +97,17 @@ class ArgumentsScanner(JsonScanner):
         super().__init__()
         self._has_quote = False  # the string seems to have closed
 
-    def watch(self, text: str, start: int, end: int) -> Verdict | None:
+    def watch(self, text: str, start: int, end: int) -> QuoteEnd | None:
         if not self._has_quote:
-            verdict = super().watch(text, start, end)
-            if verdict is None:
+            ending = super().watch(text, start, end)
+            if ending is None:
                 return None
             self._has_quote = True
-            start = verdict.at
+            start = ending.at
         following = _VISIBLE.search(text, start, end)
         if not following:
             return None
-        return Verdict(closed=following[0] in _AFTER_A_STRING, at=start)
+        return QuoteEnd(closed=following[0] in _AFTER_A_STRING, at=start)
 
     def pause(self) -> bool:
         return self._has_quote
@@ -132,7 +132,7 @@ class MarkdownScanner:
     def scan(self, text: str) -> None:
         self._read(text, 0, len(text), watching=False)
 
-    def watch(self, text: str, start: int, end: int) -> Verdict | None:
+    def watch(self, text: str, start: int, end: int) -> QuoteEnd | None:
         """Read on until the open span or fence ends."""
         return self._read(text, start, end, watching=True)
 
@@ -147,7 +147,7 @@ class MarkdownScanner:
         self._span = ""
         self._fence = ""
 
-    def _read(self, text: str, at: int, end: int, watching: bool) -> Verdict | None:
+    def _read(self, text: str, at: int, end: int, watching: bool) -> QuoteEnd | None:
         """Each round reads some plain text, and then a token: a run, a line end, or nothing where the text ends."""
         while at < end:
             found = _MARKDOWN.search(text, at, end)
@@ -156,7 +156,7 @@ class MarkdownScanner:
             if self._run or self._line_is_blank or self._line_may_close:
                 self._read_plain(text, at, token_start, token)
             if watching and not self.open:
-                return Verdict(closed=True, at=at)
+                return QuoteEnd(closed=True, at=at)
             at = token_start + len(token)
             if token != "\n":
                 self._run = (self._run + token)[:_LONGEST_RUN]
@@ -164,7 +164,7 @@ class MarkdownScanner:
             breaks_a_span = bool(self._span)
             self._end_line()
             if watching and not self.open:
-                return Verdict(closed=not breaks_a_span, at=token_start)
+                return QuoteEnd(closed=not breaks_a_span, at=token_start)
             at = _skip_plain_lines(text, at, end)
         return None
 

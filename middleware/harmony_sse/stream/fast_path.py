@@ -38,7 +38,7 @@ class FastPath:
         """The splice for the events after `output`, of which the general path has just made `events`."""
         if not self._is_allowed:
             return None
-        kind = choice.reader.flowing(output.delta)
+        kind = choice.reader.destination_of(output.delta)
         if kind is None or events != _plain_events(kind, output.delta.text):
             return None
         if kind is not self._kind:

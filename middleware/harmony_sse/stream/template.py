@@ -249,7 +249,7 @@ class Template:
         self.catch_up()
         choice = self.flow.choice
         has_demand = choice.filters is not None and choice.filters.demand is not None
-        if has_demand or choice.reader.flowing(self._model) is not self.flow.kind:
+        if has_demand or choice.reader.destination_of(self._model) is not self.flow.kind:
             self._size = _FITS_NOTHING  # until the general path has taken an event
             return False
         return True

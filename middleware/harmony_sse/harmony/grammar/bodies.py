@@ -50,7 +50,7 @@ class Body:
         return "answer"
 
     @property
-    def flowing(self) -> Destination | None:
+    def destination(self) -> Destination | None:
         """Where more text would go at once, if anywhere."""
         return None
 
@@ -90,7 +90,7 @@ class Labelled(Body):
         return "reasoning" if self._kind is Reasoning else "answer"
 
     @property
-    def flowing(self) -> Destination | None:
+    def destination(self) -> Destination | None:
         return None if self.is_empty else self._kind
 
     def write(self, text: str) -> None:
@@ -119,7 +119,7 @@ class Unlabelled(Body):
         self._size = 0
 
     @property
-    def flowing(self) -> Destination | None:
+    def destination(self) -> Destination | None:
         return Reasoning if self.has_overflowed else None
 
     @property

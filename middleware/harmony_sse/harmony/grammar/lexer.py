@@ -2,39 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from ..events import Destination
 from ..markers import MARKER, MARKER_ROOM, PARTIAL_MARKER
 from ..quotes import QUOTE_MARKS, Quotes, Scanner
-
-if TYPE_CHECKING:
-    from .router import Router
 
 # Each quote that never closes costs one more pass over the held text, so only a few are tried.
 _MAX_UNCLOSED = 8
 
 
-class TextReader(Protocol):
-    """One way to read the text of a field."""
-
-    @property
-    def router(self) -> Router | None:
-        """Set once the text has proved to hold Harmony."""
-
-    @property
-    def flowing(self) -> Destination | None:
-        """Where text with no marker in it would go at once, if anywhere."""
-
-    def feed(self, text: str) -> None: ...
-
-    def flush(self) -> None:
-        """Place the text that was held in case more followed."""
-
-
 class Listener(Protocol):
-    @property
-    def flowing(self) -> Destination | None: ...
     def text(self, text: str) -> None: ...
     def marker(self, marker: str) -> None: ...
     def quotes(self) -> Quotes | None: ...
@@ -53,9 +30,8 @@ class Lexer:
         self._unclosed = 0  # quotes that were still open when the text ended
 
     @property
-    def flowing(self) -> Destination | None:
-        """Where text with no marker in it would go at once, if anywhere."""
-        return None if self._held else self._listener.flowing
+    def is_holding(self) -> bool:
+        return bool(self._held)
 
     def feed(self, text: str) -> None:
         if self._held:
@@ -158,11 +134,11 @@ def _watch(quotes: list[Scanner], text: str, start: int, end: int) -> tuple[int 
     closings: list[int] = []
     undecided: list[Scanner] = []
     for quote in quotes:
-        verdict = quote.watch(text, start, end)
-        if verdict is None:
+        ending = quote.watch(text, start, end)
+        if ending is None:
             undecided.append(quote)
-        elif verdict.closed:
-            closings.append(verdict.at)
+        elif ending.closed:
+            closings.append(ending.at)
     # The first to close, as that is the one that is seen first when text comes in chunks.
     return min(closings, default=None), undecided
 

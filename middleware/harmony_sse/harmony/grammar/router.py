@@ -72,10 +72,10 @@ class Router:
         return self.place is Place.BODY and not self.turn.ended
 
     @property
-    def flowing(self) -> Destination | None:
+    def destination(self) -> Destination | None:
         """Where text with no marker in it would go at once, if anywhere."""
         if self.turn.takes_text:
-            return self._body.flowing
+            return self._body.destination
         call = self.open_call
         return HeldArguments if call and not self._waiting and self.turn.holds_arguments(call) else None
 

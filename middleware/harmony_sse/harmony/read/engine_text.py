@@ -9,12 +9,12 @@ from ...repairs import Repair
 from ..call import Call
 from ..events import Answer, CallDelta, Delta, Destination, HeldArguments, Reasoning, Text
 from ..grammar.header import opens_with_header
-from ..grammar.lexer import Lexer, TextReader
+from ..grammar.lexer import Lexer
 from ..grammar.router import Router
 from ..markers import CHANNELS
 from ..turn import Turn
 from .engine_calls import EngineCalls
-from .parsed_text import HeadlessAnswer, ParsedAnswer, ParsedReasoning
+from .parsed_text import HeadlessAnswer, ParsedAnswer, ParsedReasoning, TextReader
 from .spellings import DOUBTFUL, LateFinal, Stripped, Tagged, as_lost_call, opens_with_bare_call, spelling_of
 
 _SOON = 32  # characters
@@ -66,12 +66,21 @@ class Field:
         return self._reader.router if self._reader else None
 
     @property
-    def flowing(self) -> Destination | None:
-        return self._reader.flowing if self._reader else None
+    def is_holding(self) -> bool:
+        return self._reader is None or self._reader.is_holding
+
+    @property
+    def destination(self) -> Destination | None:
+        """Where text with no marker in it would go at once, if anywhere."""
+        if self._reader is None or self._reader.is_holding:
+            return None
+        if router := self._reader.router:
+            return router.destination
+        return self._kind if self._turn.takes_text else None
 
     @property
     def doubtful(self) -> re.Pattern[str] | None:
-        """What finds the text that would not flow, though it has no marker."""
+        """What finds the text that would be held, though it has no marker."""
         return DOUBTFUL if isinstance(self._reader, LateFinal) else None
 
     @property
@@ -79,9 +88,9 @@ class Field:
         """Whether text is held that will most likely go out unchanged."""
         if self._reader is None:
             return bool(self._opening)
-        if self._reader.router or self._reader.flowing:
+        if self._reader.router or isinstance(self._reader, Tagged):
             return False
-        return not isinstance(self._reader, Tagged)
+        return self._reader.is_holding or not self._turn.takes_text
 
     def feed(self, text: str) -> None:
         if self._reader:
@@ -188,7 +197,11 @@ class EngineText:
     @property
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
-        return not self._is_gathering and any(field.is_undecided for field in self._fields())
+        if self._is_gathering:
+            return False
+        if self._content and self._content.is_undecided:
+            return True
+        return self._reasoning is not None and self._reasoning.is_undecided
 
     @property
     def is_in_reasoning(self) -> bool:
@@ -203,12 +216,12 @@ class EngineText:
     def routers(self) -> list[Router]:
         return [field.router for field in self._fields() if field.router]
 
-    def flowing(self, delta: Delta) -> Destination | None:
+    def destination_of(self, delta: Delta) -> Destination | None:
         """What more plain deltas like this one would become, if that is certain."""
         if delta.calls:
             return HeldArguments if self._calls and self._calls.holds(delta.calls[0]) else None
         field = self._content if delta.content else self._reasoning
-        return field.flowing if field and delta.has_text else None
+        return field.destination if field and delta.has_text else None
 
     def read(self, delta: Delta) -> None:
         self._is_gathering = bool(delta.calls) and delta.is_plain and not self._turn.tools.streams

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from typing import Protocol
 
 from ...repairs import Repair
-from ..events import Answer, Destination, Reasoning
+from ..events import Answer, Reasoning
 from ..grammar.header import Header, Segment, opens_with_header, read_header
 from ..grammar.lexer import Lexer
 from ..grammar.router import Router
@@ -21,6 +22,23 @@ _WHOLE_HEADER = re.compile(_OPEN_HEADER.pattern + re.escape(MESSAGE))
 _TEXT_AFTER_THE_END = re.compile(r"<\|(?:call|return)\|>(?:\s|<\|(?:end|call|return|endoftext)\|>)*+.")
 
 
+class TextReader(Protocol):
+    """One way to read the text of a field."""
+
+    @property
+    def router(self) -> Router | None:
+        """Set once the text has proved to hold Harmony."""
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether some text has no place yet."""
+
+    def feed(self, text: str) -> None: ...
+
+    def flush(self) -> None:
+        """Place the text that was held in case more followed."""
+
+
 class ParsedAnswer:
     """Only a terminator at its very end is removed."""
 
@@ -34,8 +52,8 @@ class ParsedAnswer:
         turn.begin_text(Answer)
 
     @property
-    def flowing(self) -> Destination | None:
-        return Answer if self._turn.takes_text and not self._held else None
+    def is_holding(self) -> bool:
+        return bool(self._held)
 
     def feed(self, text: str) -> None:
         if self._held or "<" in text:
@@ -78,10 +96,10 @@ class HeadlessAnswer:
         self._rest: Lexer | ParsedAnswer | None = None  # reads all the rest, once it is decided
 
     @property
-    def flowing(self) -> Destination | None:
+    def is_holding(self) -> bool:
         if self._rest:
-            return self._rest.flowing
-        return self._answer.flowing if self._lexer.flowing else None
+            return self._rest.is_holding
+        return bool(self._search.size) or self._lexer.is_holding or self._answer.is_holding
 
     def feed(self, text: str) -> None:
         if self._rest:
@@ -131,10 +149,6 @@ class _BoundarySearch:
         self._rest: list[str] = []
         self._front = ""  # of the rest: enough to hold a header
         self._quotes = Quotes("answer")
-
-    @property
-    def flowing(self) -> Destination | None:
-        return None if self._rest else Answer
 
     @property
     def lacks_a_header(self) -> bool:
@@ -224,8 +238,8 @@ class ParsedReasoning:
         return self._search.router
 
     @property
-    def flowing(self) -> Destination | None:
-        return self._lexer.flowing
+    def is_holding(self) -> bool:
+        return self._lexer.is_holding or self._search.has_candidate
 
     def feed(self, text: str) -> None:
         self._lexer.feed(text)
@@ -248,10 +262,8 @@ class _FinalSearch:
         self._quotes = Quotes("answer")  # a transcript in a fence must not start the answer either
 
     @property
-    def flowing(self) -> Destination | None:
-        if self.router:
-            return self.router.flowing
-        return Reasoning if self._turn.takes_text and not self._candidate else None
+    def has_candidate(self) -> bool:
+        return bool(self._candidate)
 
     def quotes(self) -> Quotes | None:
         return self.router.quotes() if self.router else self._quotes

@@ -65,7 +65,7 @@ class TurnReader:
     @property
     def is_in_reasoning(self) -> bool:
         if routers := self._routers():
-            return any(router.flowing is Reasoning for router in routers)
+            return any(router.destination is Reasoning for router in routers)
         return self.turn.takes_text and self._text.is_in_reasoning
 
     @property
@@ -83,14 +83,14 @@ class TurnReader:
 
     @property
     def doubtful(self) -> re.Pattern[str] | None:
-        """What finds the text that would not flow, though it has no marker."""
+        """What finds the text that would be held, though it has no marker."""
         return self._text.doubtful
 
-    def flowing(self, delta: Delta) -> Destination | None:
+    def destination_of(self, delta: Delta) -> Destination | None:
         """What more deltas like this one would become, if they had plain text."""
         if not delta.is_plain or (self._guardrail and self._guardrail.is_waiting):
             return None
-        return self._tap.flowing(delta) if self._tap else self._text.flowing(delta)
+        return self._tap.destination_of(delta) if self._tap else self._text.destination_of(delta)
 
     def begin_in_answer(self, header: Sequence[int]) -> None:
         """The prompt of this raw generation ends in a `final` header, whose ids these are."""

@@ -6,13 +6,14 @@ import re
 from typing import Literal
 
 from ...repairs import Repair
-from ..events import Answer, Destination, Reasoning
-from ..grammar.lexer import Lexer, TextReader
+from ..events import Answer, Reasoning
+from ..grammar.lexer import Lexer
 from ..grammar.router import Router
 from ..markers import CHANNEL, CHANNELS, MESSAGE, PATIENCE, START, Suffixes
 from ..quotes import QUOTE_MARKS, Quotes
 from ..tools import Tools
 from ..turn import Turn
+from .parsed_text import TextReader
 
 _TAGS = {"<think>": "</think>", "<reasoning>": "</reasoning>"}
 _PARTIAL_CLOSE = Suffixes(_TAGS.values())
@@ -89,7 +90,7 @@ class Stripped:
 
     __slots__ = ("_held", "_lacks_role", "_lexer", "router")
 
-    flowing: Destination | None = None
+    is_holding = True  # any word may begin a header
 
     def __init__(self, router: Router, *, at_start: bool) -> None:
         self.router = router
@@ -165,8 +166,8 @@ class Tagged:
         return self._answer.router
 
     @property
-    def flowing(self) -> Destination | None:
-        return self._answer.flowing if self._answering else None
+    def is_holding(self) -> bool:
+        return not self._answering or self._answer.is_holding
 
     def feed(self, text: str) -> None:
         text = self._held + text
@@ -229,8 +230,8 @@ class LateFinal:
         return self._reader.router
 
     @property
-    def flowing(self) -> Destination | None:
-        return None if self._held else self._reader.flowing
+    def is_holding(self) -> bool:
+        return bool(self._held) or self._reader.is_holding
 
     def feed(self, text: str) -> None:
         if self._is_searching:

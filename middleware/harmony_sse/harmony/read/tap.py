@@ -51,14 +51,14 @@ class Tap:
     @property
     def is_sole_source_of_answer(self) -> bool:
         """Whether an answer is going out that the engine's own deltas do not have."""
-        is_in_answer = self.tokens is not None and self.tokens.router.flowing is Answer
+        is_in_answer = self.tokens is not None and self.tokens.router.destination is Answer
         return is_in_answer and not self._check.is_in_step
 
-    def flowing(self, delta: Delta) -> Destination | None:
+    def destination_of(self, delta: Delta) -> Destination | None:
         """Where more deltas like this plain one would go at once, if they had their own ids."""
         if not self.tokens or self.tokens.is_mid_character or self._check.deltas:
             return None
-        kind = self.tokens.router.flowing
+        kind = self.tokens.router.destination
         if not delta.content and not delta.reasoning:
             return kind if kind is HeldArguments else None
         # White space alone does not show that the engine has begun a field, so the next text may yet have to wait.

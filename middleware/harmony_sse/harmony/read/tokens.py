@@ -218,5 +218,5 @@ class TokenReader:
             text, used = utf_8_decode(data, "replace", last)
             self._partial = data[used:]
             self.router.text(text)
-            if self.router.flowing is Reasoning:
+            if self.router.destination is Reasoning:
                 self._reasoning_count += len(ids)
