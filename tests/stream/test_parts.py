@@ -1,4 +1,4 @@
-"""A new filter and a new wire format each take one row, and no other change."""
+"""A new filter and a new API each take one row, and no other change."""
 
 import json
 
@@ -8,7 +8,7 @@ from harmony_sse import Answer
 from harmony_sse.apis import APIS
 from harmony_sse.apis.api import Api, Bridge, Translation, Use
 from harmony_sse.stream.filters import FILTERS
-from harmony_sse.stream.protocols import Filter, Sink
+from harmony_sse.stream.protocols import FastFilter, Filter, Sink
 from tests.support.harness import FINAL, MODEL, RESPONSES, THINK, run, stream
 from tests.support.responses import assemble_response, message_item, response_stream
 from tests.support.tapped import FAIL, completion, in_step, said, tapped
@@ -18,40 +18,27 @@ WORDS = ["a "] * 20 + ["secret", " b"]
 
 class Redact(Filter):
     def feed(self, events, origin):
-        return [event if self.passes(event) else Answer("***") for event in events]
+        return [Answer("***") if event == Answer("secret") else event for event in events]
 
-    def passes(self, event):
-        return event != Answer("secret")
 
-    def finish(self, ending):
-        return [], ending
+class FastRedact(Redact, FastFilter):
+    acts_on = (Answer,)
+
+    def holds_back(self, text):
+        return None if text == "secret" else 0
 
 
 class AnswerLines(Sink):
     """A line of JSON for each text of the answer, and one for the ending."""
 
-    id = "lines"
-
     def __init__(self, setup, streaming):
         pass
 
-    def feed(self, events, origin, *, is_undecided):
-        return self.pause(events)
-
-    def side_event(self, event):
-        return b""
-
-    def pause(self, events):
+    def feed(self, events, origin, is_undecided=False):
         return b"".join(self.line(event.text) for event in events if isinstance(event, Answer))
 
-    def end_choice(self, index, events, ending):
-        return self.pause(events)
-
     def finish(self, ending, usage):
-        return self.line(ending.reason)
-
-    def abort(self, failure):
-        return self.line(failure.message)
+        return self.line(ending.failure.message if ending.failure else ending.reason)
 
     def line(self, text):
         return f"data: {json.dumps(text)}\n\n".encode()
@@ -62,9 +49,9 @@ def translate(request, context):
     return Translation({"model": request["model"], "stream": True, "messages": messages}, AnswerLines)
 
 
-@pytest.fixture
-def redacting():
-    FILTERS.append(lambda setup: Redact())
+@pytest.fixture(params=[Redact, FastRedact])
+def redacting(request):
+    FILTERS.append(lambda setup: request.param())
     yield
     FILTERS.pop()
 
@@ -91,7 +78,7 @@ def test_the_same_filter_serves_responses(redacting, script, way):
     assert assemble_response(result)[1] == "a " * 20 + "*** b"
 
 
-def test_a_bridged_wire_format_gets_tap_and_resume(lines):
+def test_a_bridged_api_gets_tap_and_resume(lines):
     request = json.dumps({"model": MODEL, "question": "Go."}).encode()
     result = run(tapped(THINK, FAIL), completion("Hi<|return|>"), path="/v1/lines", request=request, owner="vllm")
     assert result.events == ["Hi", "stop"]

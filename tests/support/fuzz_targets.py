@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from harmony_sse import Settings
 from harmony_sse.apis import APIS, chat, messages, responses
 from harmony_sse.apis.api import Context, NeedsRoute
+from harmony_sse.asgi.response import Response
 from harmony_sse.base.codec import dumps, load_object
 from harmony_sse.base.errors import Refusal
 from harmony_sse.base.sse import Framer, data_of, is_done
@@ -19,6 +20,7 @@ from harmony_sse.harmony.read.ending import OnEmpty
 from harmony_sse.request.conversation import Options
 from harmony_sse.request.plan import Plan
 from harmony_sse.request.recall import Notes
+from harmony_sse.request.refusals import Change
 from harmony_sse.request.routing import Routing
 from harmony_sse.request.upstream_request import UpstreamRequest
 from harmony_sse.stream.filters import FILTERS
@@ -26,7 +28,7 @@ from harmony_sse.stream.protocols import Parts, Setup
 from harmony_sse.stream.reply import Reply
 from harmony_sse.stream.usage import Usage
 from tests.support import corpus
-from tests.support.harness import CALL, FINAL, THINK, call_delta, request_with, stream, tools, usage
+from tests.support.harness import CALL, FINAL, SSE, THINK, call_delta, request_with, stream, tools, usage
 from tests.support.responses import call_item, message_item, reasoning_item, response_stream
 
 logging.getLogger("harmony_sse").setLevel(logging.ERROR)
@@ -88,6 +90,14 @@ SEEDS = {
 }
 
 
+def ending_of(reply, route, events):
+    response = Response(reply, UpstreamRequest(route, made=frozenset([Change.STREAM])), None)
+    response.read({"type": "http.response.start", "status": 200, "headers": [(b"content-type", SSE)]})
+    response.read({"type": "http.response.body", "body": events})
+    response.conclude(None)
+    return response.ending
+
+
 def sse(data):
     """Any cut gives the same events, and no stream makes a reply raise or end without an ending."""
     whole, framer, size = Framer(1 << 20).feed(data), Framer(1 << 20), len(data) % 13 + 1
@@ -96,11 +106,8 @@ def sse(data):
     for wire in NATIVE:
         parts = Parts(wire.name, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, False)
         options = replace(OPTIONS, excludes_reasoning=len(data) % 5 == 0)
-        reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage()))
-        reply.begin(UpstreamRequest(wire.native.request.route))
-        reply.feed(data)
-        reply.end()
-        rest, final = reply.close(reply.conclude()[1])
+        reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), {}, Usage()))
+        rest, final = reply.close(ending_of(reply, wire.native.request.route, data))
         ending = rest + reply.finish(final)
         last = [d for d in map(data_of, Framer(1 << 30).feed(ending + b"\n")) if d][-1]
         assert is_done(last) or load_object(last)["type"].startswith("response.")
@@ -152,10 +159,9 @@ def bridged(wire, data):
         return
     options = chat.NATIVE.request.options(load_object(dumps(translation.chat)))
     parts = Parts(wire.name, chat.NATIVE.sources, FILTERS, translation.sink, OnEmpty.ERROR, True)
-    reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), Usage(), Notes("")))
-    reply.begin(UpstreamRequest(chat.API.route))
-    reply.feed(SEEDS["sse"][0])
-    assert reply.finish(reply.close(reply.conclude()[1])[1])
+    reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), {}, Usage(), Notes("")))
+    _, final = reply.close(ending_of(reply, chat.API.route, SEEDS["sse"][0]))
+    assert reply.finish(final)
     assert dumps(asked) == before
 
 

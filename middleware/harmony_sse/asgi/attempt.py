@@ -112,7 +112,7 @@ class Attempt:
     def give_up(self, failure: Failure) -> None:
         self._splice = None
         if self.response.is_stream:  # otherwise it has given nothing, and counts as turned away
-            self._reply.fail(failure)
+            self.response.fail(failure)
         self.stop()
 
     def fail_with(self, bug: Exception) -> None:
@@ -150,9 +150,9 @@ class Attempt:
                 return
             out = splice(body) if splice else None
             if out is None:
-                out = self._reply.feed(body)
-                self._splice = self._reply.splice
-                if self._reply.is_over:
+                out = self.response.feed(body)
+                self._splice = self.response.splice
+                if self._reply.generation.is_over:
                     await self._pass_on(out)
                     return
         except Exception as bug:
@@ -190,7 +190,7 @@ class Attempt:
                 await self._after_last_word()
         elif self._may_flow:
             self._is_flowing = True
-            self._splice = self._reply.splice
+            self._splice = self.response.splice
 
     @property
     def _may_flow(self) -> bool:

@@ -162,7 +162,7 @@ class Exchange:
         if not request.step:
             self._summary.note_first_request()
             self._allowance = Allowance(self._job.plan, request, self._shared.budget, self._job.caller.credentials)
-        response = Response(reply, request, self._allowance.reserve)
+        response = Response(reply, request, self._allowance)
         attempt = self._attempt = Attempt(self._client, reply, response, self._on_news)
         handover = self._handover = Handover(partial(self._safely, partial(self._decide, attempt)))
         app = taped(self._shared.app, self._summary.tape, request)
@@ -311,7 +311,7 @@ class Exchange:
         if self._job.visit:  # before the ending goes out, as the client's next request may follow at once
             await self._job.visit.keep(reply.setup.notes)
         body += reply.finish(final)
-        self._shared.renamed.note(self._job.caller.credentials, reply.id, reply.upstream_id)
+        self._shared.renamed.note(self._job.caller.credentials, reply.id, reply.sink.upstream_id)
         self._report(Verdict.of(ending, final))
         first = self._first
         can_use_a_status = final.failure is not None and not client.started
@@ -331,9 +331,15 @@ class Exchange:
     async def _abort(self, failure: Failure) -> None:
         client = self._client
         if self._phase is not _Phase.FINISHED and client.started:
-            await client.write(self._job.reply.abort(failure))
+            await client.write(self._last_words(failure))
         self._report(Verdict("error", failure))
         await (self._end_stream() if client.started else client.refuse(failure))
+
+    def _last_words(self, failure: Failure) -> bytes:
+        try:
+            return self._job.reply.sink.finish(Ending(failure=failure), None)
+        except Exception:  # the bug may be in the sink
+            return self._job.api.error_ending(failure)
 
     def _report(self, verdict: Verdict) -> None:
         if self._phase is _Phase.FINISHED:

@@ -26,7 +26,7 @@ class Observer:
         self._summary = Summary(reporter, job.caller)
         # The request goes as it came. What would have been changed in it still counts as a repair.
         self._request = job.first.request.as_observed()
-        self._response: Response | None = Response(job.reply, self._request)  # None once it has no more to say
+        self._response: Response | None = Response(job.reply, self._request, None)  # None once it has no more to say
         self._sniffer = job.sniffer
         self._is_ending = False  # a disconnect from here on only says that the response is complete
         self._callback: Awaitable[object] | None = None

@@ -201,7 +201,7 @@ class Assembly:
             options, tools=tools, reasoning_cap=plan.routing.reasoning_cap, may_have_guardrail=may_have_guardrail
         )
         vocabulary = plan.library.vocabulary if plan.library else None
-        reply = Reply(parts, Setup(options, settings, plan.model, repairs, Usage(), notes, vocabulary))
+        reply = Reply(parts, Setup(options, settings, plan.model, repairs, {}, Usage(), notes, vocabulary))
         sniffer = None
         if not options.is_claimed_by_name:
             sniffer = (RouteSniffer if is_unread else Sniffer)(upstream.peeker(), settings.max_body_bytes)

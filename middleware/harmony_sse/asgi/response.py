@@ -13,11 +13,15 @@ from starlette.types import Message
 
 from ..base.errors import TIMED_OUT, Failure, LimitExceeded, Refusal
 from ..base.http import READABLE, Headers, Inflater, header, is_event_stream
+from ..base.sse import Framer
 from ..base.upstream_errors import failure_of, is_about, parse_failure_in, refusal_in
 from ..harmony.read.ending import Ending
+from ..repairs import Repair
 from ..request.upstream_request import UpstreamRequest
-from ..stream.generation import MayCancel
+from ..stream.protocols import Demand
 from ..stream.reply import Reply
+from ..stream.template import Splice
+from .allowance import Allowance
 
 _CUT_OFF = Failure("the upstream's response was cut off", "upstream_error")
 
@@ -31,12 +35,12 @@ class _Form(Enum):
 
 class Response:
     __slots__ = (
-        "_buffer", "_form", "_inflater", "_is_begun", "_may_cancel", "_reply", "body", "ending", "has_ended", "headers",
-        "request", "status",
+        "_buffer", "_declined", "_form", "_framer", "_inflater", "_is_begun", "_recovery", "_reply", "body", "ending",
+        "has_ended", "headers", "request", "status",
     )  # fmt: skip
 
-    def __init__(self, reply: Reply, request: UpstreamRequest, may_cancel: MayCancel | None = None) -> None:
-        self._may_cancel = may_cancel
+    def __init__(self, reply: Reply, request: UpstreamRequest, recovery: Allowance | None) -> None:
+        """With no `recovery` the generation is never cancelled, and a reason to do so is only counted."""
         self.request = request
         self.status = 0
         self.headers: Headers = []
@@ -44,10 +48,18 @@ class Response:
         self.has_ended = False
         self.ending: Ending | None = None  # it stays None where the response is no turn, such as a 401
         self._reply = reply
+        self._recovery = recovery
+        self._declined: tuple[Repair, ...] = ()  # the demands that are not weighed again
         self._form = _Form.UNKNOWN
         self._is_begun = False
         self._buffer = bytearray()
         self._inflater: Inflater | None = None
+        self._framer = Framer(reply.setup.settings.max_event_bytes)
+
+    @property
+    def splice(self) -> Splice | None:
+        """The fast path, while the next packet may be one plain event."""
+        return None if self._framer.buffer else self._reply.splice
 
     @property
     def is_stream(self) -> bool:
@@ -69,7 +81,7 @@ class Response:
     @property
     def has_said_all(self) -> bool:
         """Whether the turn can be judged. A response that just stops may be followed by the exception behind it."""
-        if self._is_begun and self._reply.is_over:
+        if self._is_begun and self._reply.generation.is_over:
             return True
         if self.is_stream:
             return self.has_ended and self._reply.has_finish_reasons
@@ -84,7 +96,7 @@ class Response:
 
     @property
     def is_unwanted(self) -> bool:
-        return self._is_begun and self._reply.is_unwanted
+        return self._is_begun and self._reply.generation.is_unwanted
 
     def says_the_same(self, body: bytes, ending: Ending) -> bool:
         """Whether this response, as it came, has that body or already reports that ending's error."""
@@ -114,31 +126,74 @@ class Response:
             return self._take(bytes(message.get("body", b"")), more=bool(message.get("more_body")))
         except Refusal as refusal:
             out = self._begin()
-            self._reply.fail(refusal.failure)
+            self.fail(refusal.failure)
             return out
+
+    def feed(self, data: bytes) -> bytes:
+        """The same for some bytes of an event stream that has begun."""
+        reply = self._reply
+        framer = self._framer
+        out = []
+        try:
+            for event in framer.feed(data):
+                framer.check(event)
+                spliced = reply.splice(event) if reply.splice else None
+                if spliced is not None:
+                    out.append(spliced)
+                    continue
+                out.append(reply.feed(event))
+                if reply.setup.demands:
+                    self._weigh(reply.take_demand())
+            if framer.buffer:
+                framer.check(framer.buffer)
+        except Refusal as refusal:
+            self.fail(refusal.failure)
+        return b"".join(out)
+
+    def fail(self, failure: Failure) -> None:
+        """For a failure of our own, such as a limit."""
+        self._reply.fail(failure)
+        self._framer.finish()
 
     def conclude(self, exception: Exception | None) -> bytes:
         """Nothing more comes. Sets `ending`, if the response was a turn."""
         if self._form is _Form.NO_TURN:
             return b""
-        reply = self._reply
-        raised = failure_of(exception) if exception else None
+        failure = failure_of(exception) if exception else None
         if self._is_begun:
-            out = reply.end(raised)
+            out = self.feed(self._framer.finish())
         elif self.is_buffered and self.status == 200:
             out = self._begin()
-            whole = reply.feed_whole(self.body)
+            whole = self._feed_whole()
             if whole is None:
                 self._form = _Form.NO_TURN
                 return out
             out += whole
-        elif failure := self._failed_turn(raised):
-            out = self._begin() + reply.end(failure)
+            failure = None
+        elif failure := self._failed_turn(failure):
+            out = self._begin()
         else:
             return b""
-        last, ending = reply.conclude()
+        last, ending = self._reply.conclude(failure)
         self.ending = replace(ending, recoverable=True) if self._leaves_it_to_chat(ending) else ending
         return out + last
+
+    def _weigh(self, demand: Demand | None) -> None:
+        if demand is None or demand.repair in self._declined:
+            return
+        if self._recovery is None:
+            self._reply.setup.repairs.add(demand.repair)
+        elif self._recovery.reserve(demand, self._reply.progress()):
+            self._reply.interrupt(demand)
+        else:
+            self._declined += (demand.repair,)
+
+    def _feed_whole(self) -> bytes | None:
+        try:
+            return self._reply.feed_whole(self.body)
+        except Refusal as refusal:
+            self.fail(refusal.failure)
+            return b""
 
     def _leaves_it_to_chat(self, ending: Ending) -> bool:
         if ending.failure is None or ending.failure.code == TIMED_OUT:  # an engine that is slow must not get more work
@@ -150,7 +205,7 @@ class Response:
             return b""
         self._is_begun = True
         streamed = None if self.status != 200 or self._form is _Form.UNKNOWN else self.is_stream
-        return self._reply.begin(self.request, streamed=streamed, may_cancel=self._may_cancel)
+        return self._reply.begin(self.request, streamed=streamed)
 
     def _start(self, message: Message) -> bytes:
         self.status = message["status"]
@@ -169,7 +224,7 @@ class Response:
         if self._form is _Form.UNKNOWN and (data.strip() or not more):
             self._form = self._form_of(data)
         if self._form is _Form.STREAM:
-            out = self._begin() + self._reply.feed(self._inflated_event(data))
+            out = self._begin() + self.feed(self._inflated_event(data))
         else:
             out = b""
             self._keep(data, more)

@@ -50,7 +50,7 @@ class Silence:
 
     async def _keep_alive(self, attempt: Attempt, reply: Reply) -> None:
         try:
-            await self._client.write(reply.keep_alive())
+            await self._client.write(reply.sink.keep_alive())
         except Exception as bug:
             attempt.fail_with(bug)
         finally:

@@ -180,7 +180,7 @@ class PassThrough:
         self._onward = self._attempt.send
         await self._onward(self._sniffer.start)
         if self._passed:
-            self._reply.feed(self._passed)  # the client has these, and the reply has to know it
+            self._attempt.response.feed(self._passed)  # the client has these, and the reply has to know it
         await self._onward(self._sniffer.take_held(more=more))
 
     async def _let_pass(self, *, more: bool) -> None:

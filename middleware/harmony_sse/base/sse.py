@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .codec import Json, dumps
+from .codec import Json, dumps, load_object
 from .errors import LimitExceeded
 
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -61,10 +61,15 @@ class Framer:
             raise LimitExceeded("an SSE event", f"max_event_bytes={self._limit}")
 
     def finish(self) -> bytes:
-        """What never got its blank line."""
-        rest = bytes(self.buffer)
+        """A last event counts without its blank line, if it is whole."""
+        event = bytes(self.buffer).rstrip(b"\r\n") + b"\n\n"
         self.buffer.clear()
-        return rest
+        data = data_of(event)
+        try:
+            is_whole = data is not None and (is_done(data) or load_object(data) is not None)
+        except LimitExceeded:
+            return b""
+        return event if is_whole else b""
 
 
 def data_of(event: bytes) -> bytes | None:

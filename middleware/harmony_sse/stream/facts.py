@@ -1,6 +1,6 @@
 """What a source makes of an upstream's events. An engine's quirks end here.
 
-A wire format subclasses Output and SideEvent to keep its own event beside the facts. Only its own sink looks at that.
+An API subclasses Output and SideEvent to keep its own event beside the facts. Only its own sink looks at that.
 """
 
 from __future__ import annotations
@@ -13,16 +13,28 @@ from msgspec import Struct
 from ..base.errors import Failure
 from ..base.sse import data_of
 from ..harmony.events import Delta
+from ..harmony.read.ending import Ending
 from ..harmony.read.engine_text import Content
 
 
 class Origin(Struct, gc=False):
-    """An upstream event that a sink may pass on."""
+    """What turn events came of. Most are upstream events, which a sink may pass on."""
 
     raw: bytes
 
-    def hide_reasoning(self, answer: str) -> None:
-        """Remove every copy of reasoning. `answer` is the part of the event's text that the client may see."""
+    def show_only(self, answer: str) -> None:
+        """Remove every copy of the model's output but this part of the event's text, which the client may see."""
+
+
+class NextGeneration(Origin, gc=False):
+    """A recovery takes over."""
+
+
+class ChoiceEnd(Origin, gc=False):
+    """No more follows in that choice."""
+
+    choice: int
+    ending: Ending
 
 
 class Output(Origin, gc=False):
@@ -71,7 +83,7 @@ class Unread(SideEvent, gc=False):
     def is_broken(self) -> bool:
         return (data_of(self.raw) or b"").startswith(b"{")
 
-    def hide_reasoning(self, answer: str) -> None:
+    def show_only(self, answer: str) -> None:
         if self.is_broken:
             self.raw = b""
 

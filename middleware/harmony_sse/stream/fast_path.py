@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..base.codec import loads
-from ..harmony.events import Answer, Destination, Event, HeldArguments, Reasoning
+from ..harmony.events import Answer, Destination, Event, Reasoning
 from .choice import Choice
 from .facts import Output
-from .protocols import Sink, Source
-from .slots import Kind, Layout, Pattern, Shape, Slot, SlotFinder
+from .keep_alive import KeepAlive
+from .protocols import FastFilter, FastSink, FastSource, Setup, Shortcut, Sink, Source
+from .slots import Kind, Layout, Pattern, Slot
 from .template import MAX_VALUES, Flow, Splice, Template
 
 _MAX_PAUSE = 1000  # events
-_MAX_ENVELOPE = 2048  # bytes
+_MAX_FIXED_BYTES = 2048  # of an event, outside its slots
 
 
 class FastPath:
-    """Keeps the template for a stream's present envelope, and learns a new one when that changes."""
+    """Keeps the template for a stream's present events, and learns a new one when they change.
 
-    __slots__ = ("_is_allowed", "_kind", "_pause", "_skip", "_template")
+    A template is made of an event that the general path has just taken, so that path stays the definition.
+    """
 
-    def __init__(self, max_event_bytes: int) -> None:
-        self._is_allowed = max_event_bytes >= MAX_VALUES  # a batch of text, however it is escaped, takes less
+    __slots__ = ("_keep_alive", "_kind", "_pause", "_sink", "_skip", "_source", "_template")
+
+    def __init__(self, source: FastSource, sink: FastSink, keep_alive: KeepAlive) -> None:
+        self._source = source
+        self._sink = sink
+        self._keep_alive = keep_alive
         self._template: Template | None = None
         self._skip = 0  # events to let by before learning again
         self._pause = 0
         self._kind: Destination | None = None  # of the events that those two are about
+
+    @classmethod
+    def if_possible(cls, setup: Setup, source: Source, sink: Sink, keep_alive: KeepAlive) -> FastPath | None:
+        has_room = setup.settings.max_event_bytes >= MAX_VALUES  # a batch of text, however it is escaped, takes less
+        if not has_room or setup.options.choices > 1:
+            return None
+        return cls(source, sink, keep_alive) if isinstance(source, FastSource) and isinstance(sink, FastSink) else None
 
     def leave(self) -> bytes:
         """Call before the general path touches the choice. Returns an event that it must take first."""
@@ -34,32 +49,27 @@ class FastPath:
         template.catch_up()
         return template.take_waiting()
 
-    def enter(self, output: Output, events: list[Event], source: Source, choice: Choice, sink: Sink) -> Splice | None:
+    def enter(self, output: Output, events: list[Event], choice: Choice) -> Splice | None:
         """The splice for the events after `output`, of which the general path has just made `events`."""
-        if not self._is_allowed:
-            return None
         kind = choice.reader.destination_of(output.delta)
-        if kind is None or events != _plain_events(kind, output.delta.text):
+        event = _plain_event(kind, output.delta.text)
+        if kind is None or events != ([event] if event else []):
             return None
-        if kind is not self._kind:
-            self._start_afresh(kind)
+        if kind is not self._kind:  # reasoning that had no template says nothing about the answer
+            self._kind = kind
+            self._skip = 0
+            self._pause = 0
         if self._skip:
             self._skip -= 1
             return None
-        flow = Flow(source, choice, choice.reader, kind, sink.style)
-        template = self._template_for(output, events, flow, sink)
+        flow = Flow(self._source, choice, choice.reader, kind, self._sink.style)
+        template = self._template_for(output, event, flow)
         if template is None:
             return None
         template.follow(output.raw)
         return template.splice
 
-    def _start_afresh(self, kind: Destination) -> None:
-        """Reasoning that had no template says nothing about the answer."""
-        self._kind = kind
-        self._skip = 0
-        self._pause = 0
-
-    def _template_for(self, output: Output, events: list[Event], flow: Flow, sink: Sink) -> Template | None:
+    def _template_for(self, output: Output, event: Reasoning | Answer | None, flow: Flow) -> Template | None:
         known = self._template
         if known and known.flow == flow and known.layout.fits(output.raw):
             return known
@@ -69,40 +79,44 @@ class FastPath:
             # Where no two events are alike, learning must not cost more than it saves.
             self._skip = self._pause
             self._pause = min(self._pause * 4 + 1, _MAX_PAUSE)
-        self._template = template_of(output, events, flow, sink)
+        try:
+            self._template = self._learn(output, event, flow) if _may_be_learnt(output, flow.choice) else None
+        except ValueError:
+            self._template = None
         return self._template
 
-
-def _plain_events(kind: Destination, text: str) -> list[Event]:
-    if kind is HeldArguments:
-        return []
-    return [Answer(text) if kind is Answer else Reasoning(text)]
-
-
-def template_of(output: Output, events: list[Event], flow: Flow, sink: Sink) -> Template | None:
-    is_tapped = flow.choice.reader.tokens is not None
-    if bool(output.delta.ids) != is_tapped or len(output.raw) > MAX_VALUES:
-        return None
-    finder = flow.source.finder_for(output)
-    shortcut = sink.fast_path(output, events) if finder else None
-    if finder is None or shortcut is None:
-        return None
-    try:
-        shape = _find_shape(output, shortcut.rewritten, finder, needs_ids=is_tapped and not flow.source.numbers_tokens)
-    except ValueError:
-        return None
-    return Template(shape, output.delta, flow, shortcut) if shape else None
+    def _learn(self, output: Output, event: Reasoning | Answer | None, flow: Flow) -> Template | None:
+        """Raises ValueError where the bytes are no JSON."""
+        finder = self._source.finder_for(output)
+        shortcut = self._sink.shortcut(output, event) if finder else None
+        if finder is None or shortcut is None:
+            return None
+        if shortcut == Shortcut():
+            shortcut = Shortcut(render=partial(_while_held, self._keep_alive))
+        rewritten = shortcut.rewritten
+        slots = finder.slots_in(output.raw, output.delta.text)
+        copied = finder.slots_in(rewritten, output.delta.text)
+        needs_ids = bool(output.delta.ids) and not self._source.numbers_tokens
+        if not _are_enough(slots, output, needs_ids) or not _are_copies(copied, rewritten, slots, output.raw):
+            return None
+        pattern = Pattern.of(rewritten, copied, slots) if rewritten else None
+        return Template(Layout(output.raw, slots), pattern, output.delta, flow, shortcut)
 
 
-def _find_shape(output: Output, rewritten: bytes, finder: SlotFinder, *, needs_ids: bool) -> Shape | None:
-    text = output.delta.text
-    slots = finder.slots_in(output.raw, text)
-    if not _are_enough(slots, output, needs_ids):
-        return None
-    copied = finder.slots_in(rewritten, text)
-    if not _are_copies(copied, rewritten, slots, output.raw):
-        return None
-    return Shape(Layout(output.raw, slots), Pattern.of(rewritten, copied, slots) if rewritten else None)
+def _while_held(keep_alive: KeepAlive, text: str) -> bytes:
+    return keep_alive.unless(b"")
+
+
+def _plain_event(kind: Destination | None, text: str) -> Reasoning | Answer | None:
+    if kind is Answer:
+        return Answer(text)
+    return Reasoning(text) if kind is Reasoning else None
+
+
+def _may_be_learnt(output: Output, choice: Choice) -> bool:
+    is_tapped = choice.reader.tokens is not None
+    has_fast_filters = all(isinstance(rule, FastFilter) for rule in choice.filters)
+    return has_fast_filters and bool(output.delta.ids) == is_tapped and len(output.raw) <= MAX_VALUES
 
 
 def _are_copies(copied: list[Slot], rewritten: bytes, slots: list[Slot], raw: bytes) -> bool:
@@ -116,8 +130,8 @@ def _are_enough(slots: list[Slot], output: Output, needs_ids: bool) -> bool:
     """Whether all that the general path has read is in a slot, and each slot has one meaning."""
     keys = [slot.key for slot in slots if slot.kind is not Kind.TEXT]
     kinds = [slot.kind for slot in slots]
-    envelope = len(output.raw) - sum(slot.end - slot.start for slot in slots)
-    if len(set(keys)) < len(keys) or kinds.count(Kind.IDS) > 1 or envelope > _MAX_ENVELOPE:
+    fixed = len(output.raw) - sum(slot.end - slot.start for slot in slots)
+    if len(set(keys)) < len(keys) or kinds.count(Kind.IDS) > 1 or fixed > _MAX_FIXED_BYTES:
         return False
     if needs_ids and Kind.IDS not in kinds:
         return False

@@ -1,51 +1,37 @@
-"""One upstream response that is a turn: its bytes into facts, and whether it is over."""
+"""One upstream response that is a turn: its events into facts, and whether it is over."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from enum import Enum, auto
+from collections.abc import Sequence
 
 from ..base.codec import Json, load_object
-from ..base.errors import Failure, Refusal
-from ..base.sse import Framer, data_of, error_in, event_of, is_done
+from ..base.errors import Failure
+from ..base.sse import data_of, error_in, event_of, is_done
 from ..base.upstream_errors import failure_in
-from ..repairs import Repair
-from ..request.upstream_request import Progress, UpstreamRequest
-from .facts import Done, Fact, ResponseEnd, Unread
-from .protocols import Demand, Source
-
-# Whether a generation may be cancelled, since a recovery is sure to follow.
-MayCancel = Callable[[Demand, Progress], bool]
-
-
-class Phase(Enum):
-    RUNNING = auto()
-    COMPLETE = auto()  # the upstream has marked its end
-    STOPPED = auto()  # it has ended with no such mark: in an error, say
-    UNWANTED = auto()  # the rest is of no use, so the upstream should be stopped
+from ..request.upstream_request import UpstreamRequest
+from .facts import Done, Fact, Gap, ResponseEnd, Unread
+from .protocols import Source
 
 
 class Generation:
-    __slots__ = ("_may_cancel", "_turned_down", "failure", "framer", "is_whole", "phase", "request", "source")
+    """It alone knows whether the upstream has said all that is wanted of it."""
 
-    def __init__(
-        self, request: UpstreamRequest, source: Source, max_event_bytes: int, may_cancel: MayCancel | None
-    ) -> None:
-        self._may_cancel = may_cancel
-        self._turned_down: tuple[Repair, ...] = ()
+    __slots__ = ("failure", "is_complete", "is_over", "is_unwanted", "is_whole", "request", "source")
+
+    def __init__(self, request: UpstreamRequest, source: Source) -> None:
         self.request = request
         self.source = source
-        self.framer = Framer(max_event_bytes)
-        self.phase = Phase.RUNNING
+        self.is_over = False
+        self.is_complete = False  # the upstream has marked its end, and it is no error
+        self.is_unwanted = False  # the rest is of no use, so the upstream should be stopped
         self.failure: Failure | None = None
         self.is_whole = False  # it came unstreamed
 
     def facts_in(self, raw: bytes) -> Sequence[Fact]:
         data = data_of(raw)
-        is_running = self.phase is Phase.RUNNING
         if data is not None and is_done(data):
-            return [Done(raw), *(self.source.feed_done() if is_running else ())]
-        if not is_running:
+            return [Done(raw), ResponseEnd()] if self.source.ends_at_done else [Done(raw)]
+        if self.is_over:
             return ()
         payload = None if data is None else load_object(data)
         if payload is None:
@@ -64,40 +50,25 @@ class Generation:
         failure = failure_in(payload)
         return [ResponseEnd(failure)] if failure else self.source.feed_whole(body, payload)
 
-    def last_event(self) -> bytes:
-        """A last event counts without its blank line, if it is whole."""
-        event = self.framer.finish().rstrip(b"\r\n") + b"\n\n"
-        data = data_of(event)
-        try:
-            is_whole = data is not None and (is_done(data) or load_object(data) is not None)
-        except Refusal:
-            return b""
-        return event if is_whole else b""
-
     def end(self, end: ResponseEnd) -> None:
-        if self.phase is Phase.RUNNING:
+        if not self.is_over:
+            self.is_over = True
+            self.is_complete = end.is_complete and not end.failure
             self.failure = end.failure
-            self.phase = Phase.COMPLETE if end.is_complete and not end.failure else Phase.STOPPED
 
     def cancel(self, failure: Failure | None = None) -> None:
-        self.phase = Phase.UNWANTED
+        self.is_over = True
+        self.is_complete = False
+        self.is_unwanted = True
         self.failure = self.failure or failure
-
-    def cancel_for(self, demand: Demand, progress: Callable[[], Progress]) -> bool:
-        """Returns whether it was cancelled. A demand that has been turned down is not weighed again."""
-        if self._may_cancel is None or demand.repair in self._turned_down:
-            return False
-        if not self._may_cancel(demand, progress()):
-            self._turned_down += (demand.repair,)
-            return False
-        self.cancel()
-        return True
 
     def _facts_in_unread(self, raw: bytes) -> Sequence[Fact]:
         if failure := _marked_failure(raw):
             return [ResponseEnd(failure)]
         unread = Unread(raw)
-        return [*self.source.feed_broken(raw), unread] if unread.is_broken else [unread]
+        name = self.source.arguments_event
+        is_a_gap = unread.is_broken and name in raw
+        return [Gap(in_call=bool(name)), unread] if is_a_gap else [unread]
 
     def _facts_in_error(self, payload: Json, failure: Failure) -> Sequence[Fact]:
         """OpenRouter puts the error into a chunk, which may hold text too."""

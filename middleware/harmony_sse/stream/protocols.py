@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..base.codec import Json
-from ..base.errors import Failure
 from ..base.sse import KEEP_ALIVE
 from ..engines import Model
 from ..harmony.events import Answer, Delta, Event, Reasoning, Text
@@ -19,21 +18,18 @@ from ..request.conversation import Options
 from ..request.recall import Notes
 from ..request.upstream_request import UpstreamRequest
 from ..settings import Settings
-from .facts import Fact, Origin, Output, SideEvent
+from .facts import Fact, Origin, Output
 from .slots import SlotFinder
 from .usage import Counts, Usage
 
-# The client's bytes for one event's text, or None for the event as it came.
-Render = Callable[[str], bytes | None]
 
+class Demand(NamedTuple):
+    """A filter wants the turn ended, or else the generation cancelled and the turn recovered."""
 
-class Shortcut(NamedTuple):
-    """How a sink writes more events like one that it has just written: by `render`, else as `rewritten`."""
-
-    keeps_bytes: bool = False  # an event whose text stays as it is goes out as it came
-    rewritten: bytes = b""  # that event, written anew
-    has_extras: bool = False  # which must go out with it, whatever becomes of its text
-    render: Render | None = None
+    repair: Repair
+    ends_turn: bool = False
+    is_free: bool = False  # only a resume will do, and it counts against no bound
+    repeats: int = 0  # bytes at the end of the reasoning that a resume leaves out
 
 
 class Setup(NamedTuple):
@@ -43,6 +39,7 @@ class Setup(NamedTuple):
     settings: Settings
     model: Model
     repairs: set[Repair]
+    demands: dict[Repair, Demand]  # filters leave them here, and whoever feeds the reply decides on them
     usage: Usage
     notes: Notes | None = None  # set where there is a memory
     vocabulary: Vocabulary | None = None  # of the upstream's prompt
@@ -55,8 +52,8 @@ class Source(ABC):
     vocabulary: Vocabulary | None = None  # of its token ids, where they were asked for
     names_finish_reason = False  # its reason is meant for the client, so to give another is a repair
     may_cut_a_failed_turn = False  # it may report a parse error by nothing more than a cut connection
-    numbers_tokens = False  # it makes up the ids from the text, so they need no slot
-    odd_texts: tuple[str, ...] = ()  # text that holds one of them needs the general path
+    ends_at_done = False  # `[DONE]` says that the response is complete
+    arguments_event = b""  # the name of the events that hold a call's arguments, where they have their own
 
     @abstractmethod
     def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:
@@ -66,76 +63,20 @@ class Source(ABC):
     def feed_whole(self, body: bytes, payload: Json) -> Sequence[Fact] | None:
         """An unstreamed response. None where it is no turn."""
 
-    @abstractmethod
-    def feed_done(self) -> Sequence[Fact]:
-        """What `[DONE]` means in this format."""
-
-    @abstractmethod
-    def feed_broken(self, raw: bytes) -> Sequence[Fact]:
-        """What it means that this event cannot be read."""
-
     def finish(self) -> Sequence[Fact]:
         """Nothing more comes."""
         return ()
 
-    def finder_for(self, output: Output) -> SlotFinder | None:
-        """For the slots of an event that it has just read. None where more like it cannot do without `feed`."""
-        return None
-
-    def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
-        """The fast path has sent `count` events, of which `last` is the latest. Returns them as one delta."""
-        return delta
-
-
-class Demand(NamedTuple):
-    """A filter wants the turn ended, or else the generation cancelled and the turn recovered."""
-
-    repair: Repair
-    ends_turn: bool = False
-    is_free: bool = False  # only a resume will do, and it counts against no bound
-    repeats: int = 0  # bytes at the end of the reasoning that a resume leaves out
-
 
 class Filter(ABC):
-    """One rule that changes, holds or watches a turn's events. Most need only `feed` and `passes`."""
-
-    acts_on: tuple[Text, ...] = (Reasoning, Answer)  # other text it neither changes nor holds
-    demand: Demand | None = None  # looked at after each `feed`
+    """One rule that changes, holds or watches a turn's events. Most need only `feed`."""
 
     @abstractmethod
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]: ...
 
-    def passes(self, event: Reasoning | Answer) -> bool:
-        """Whether `feed` would give the event back at once. The fast path asks before it sends, and feeds later."""
-        return type(event) not in self.acts_on
-
-    def part_for(self, kind: Text) -> Filter | None:
-        """What the fast path has to ask about such text, if anything."""
-        return self if kind in self.acts_on else None
-
-    def holds_back(self, event: Reasoning | Answer) -> int | None:
-        """The characters at the end that `feed` would hold, as it gives the rest. None if it would do anything else."""
-        return 0 if self.passes(event) else None
-
-    def drop_demand(self) -> None:
-        self.demand = None
-
     def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         """A generation has ended, and another may follow. Returns what can go out now, and the ending."""
         return [], ending
-
-    @property
-    def holds_the_answer(self) -> bool:
-        """Whether there is one, and none of it has gone out."""
-        return False
-
-    def give_back(self) -> str:
-        """A retry has begun. Returns the answer that was held, which is now reasoning."""
-        return ""
-
-    def go_on(self) -> None:
-        """Another generation has begun."""
-        self.demand = None
 
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
         """No other generation follows. Returns what was held, and how the turn ends now."""
@@ -145,54 +86,21 @@ class Filter(ABC):
 class Sink(ABC):
     """Writes turn events for the client. Each method returns the bytes that can go out at once."""
 
-    @property
-    @abstractmethod
-    def id(self) -> str: ...
-
-    @property
-    def upstream_id(self) -> str:
-        """What the upstream calls the response, where a later request can refer to that."""
-        return ""
-
-    @property
-    def is_stored_upstream(self) -> bool:
-        """Whether the client has been given an id under which the upstream keeps this generation."""
-        return False
+    id = ""  # of the response
+    upstream_id = ""  # what the upstream calls it, where a later request can refer to that
+    is_stored_upstream = False  # the client has been given an id under which the upstream keeps this generation
 
     @abstractmethod
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
-        """`is_undecided` tells whether more of the origin's text is held, and will most likely come unchanged."""
-
-    @abstractmethod
-    def side_event(self, event: SideEvent) -> bytes: ...
-
-    @abstractmethod
-    def pause(self, events: list[Event]) -> bytes:
-        """Another generation takes over."""
-
-    @abstractmethod
-    def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes: ...
+    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+        """`is_undecided`: more of the origin's text is held, and will most likely come unchanged."""
 
     @abstractmethod
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         """The rest of the stream, or the whole unstreamed body."""
 
-    @abstractmethod
-    def abort(self, failure: Failure) -> bytes:
-        """An error ending that trusts none of the state, for use after a bug."""
-
     def keep_alive(self) -> bytes:
-        """A sign of life that changes nothing, while the upstream is silent."""
+        """A sign of life that changes nothing."""
         return KEEP_ALIVE
-
-    @property
-    def style(self) -> object:
-        """What decides how plain text is written. A Shortcut holds only while this stays equal."""
-        return None
-
-    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
-        """For what it was just fed: one text, or none for held arguments. None if it has no short way."""
-        return None
 
 
 MakeSource = Callable[[Setup, UpstreamRequest], Source]
@@ -208,4 +116,47 @@ class Parts(NamedTuple):
     filters: Sequence[MakeFilter]
     sink: MakeSink
     on_empty: OnEmpty
-    is_bridged: bool  # the client's wire format is not the upstream's
+    is_bridged: bool  # the client's API is not the upstream's
+
+
+# A stream takes the fast path only if all its parts are of the kinds below.
+
+
+class FastSource(Source):
+    numbers_tokens = False  # it makes up the ids from the text, so they need no slot
+    odd_texts: tuple[str, ...] = ()  # text that holds one of them needs the general path
+
+    @abstractmethod
+    def finder_for(self, output: Output) -> SlotFinder | None:
+        """For the slots of an event that it has just read. None where more like it cannot do without `feed`."""
+
+    @abstractmethod
+    def skip(self, delta: Delta, count: int, last: bytes) -> Delta:
+        """The fast path has sent `count` events, of which `last` is the latest. Returns them as one delta."""
+
+
+class FastFilter(Filter):
+    """It is asked before text is sent, and fed that text later."""
+
+    acts_on: tuple[Text, ...] = ()  # other text it neither changes nor holds
+
+    def holds_back(self, text: str) -> int | None:
+        """The characters at the end that `feed` would hold, as it gives the rest. None if it would do anything else."""
+        return None
+
+
+class Shortcut(NamedTuple):
+    """How a sink writes more events like one that it has just written. With no field set, it writes nothing."""
+
+    keeps_bytes: bool = False  # an event whose text stays as it is goes out as it came
+    rewritten: bytes = b""  # that event, written anew
+    has_extras: bool = False  # which must go out with it, whatever becomes of its text
+    render: Callable[[str], bytes | None] | None = None  # the bytes for an event's text; None for the event as it came
+
+
+class FastSink(Sink):
+    style: object = None  # a Shortcut holds only while this stays equal
+
+    @abstractmethod
+    def shortcut(self, origin: Output, event: Reasoning | Answer | None) -> Shortcut | None:
+        """For what it was just fed: one text, or none for held arguments. None if it has no short way."""

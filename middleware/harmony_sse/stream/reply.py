@@ -1,15 +1,15 @@
-"""One client response in the making: upstream bytes in, client bytes out, across every generation.
+"""One client response in the making: upstream events in, client bytes out, across every generation.
 
-For each generation call `begin`, `feed` (or `feed_whole`), `end` and `conclude`. Then call `close` and `finish`.
+For each generation call `begin`, `feed` (or `feed_whole`) and `conclude`. Then call `close` and `finish`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from time import monotonic
 
 from ..base.errors import STALLED, Failure, LimitExceeded, Refusal
+from ..harmony.events import Answer, Event
 from ..harmony.read.ending import Ending, OnEmpty, StopSigns, of_all_choices
 from ..repairs import Repair
 from ..request.engine_prompt import added_tools
@@ -18,33 +18,11 @@ from . import facts
 from .choice import Choice, filters_for
 from .facts import Fact, Output
 from .fast_path import FastPath
-from .generation import Generation, MayCancel, Phase
+from .generation import Generation
+from .keep_alive import KeepAlive
 from .protocols import Demand, Parts, Setup, Sink
 from .template import Splice
 from .usage import Counts
-
-
-class KeepAlive:
-    """When a stream whose text is held needs a sign of life. It rides on upstream events, so there is no timer."""
-
-    __slots__ = ("_interval", "_quiet_since")
-
-    def __init__(self, interval: float) -> None:
-        self._interval = interval
-        self._quiet_since: float | None = None
-
-    def is_due(self, sent: bytes) -> bool:
-        """Call for each upstream event, with what went out for it."""
-        if sent:
-            self._quiet_since = None
-            return False
-        now = monotonic()
-        if self._quiet_since is None:
-            self._quiet_since = now
-        elif self._interval and now - self._quiet_since >= self._interval:
-            self._quiet_since = now
-            return True
-        return False
 
 
 class Reply:
@@ -52,38 +30,29 @@ class Reply:
         self.parts = parts
         self.setup = setup
         self.streaming = setup.options.stream
+        self._made_sink: Sink | None = None
+        self.splice: Splice | None = None  # the fast path, while it is open. It gives None for an event of another kind
         self._choices: dict[int, Choice] = {}
         self._finishing: int | None = None  # the choice whose finish reason came last
         self._prompt: Sequence[int] | None = None  # the ids that come before the turn's
         self._added_tools: set[str] = set()  # by the upstream, as its prompt shows
-        self._made_sink: Sink | None = None
         self._side_filters = filters_for(parts.filters, setup)
-        self._fast_path = FastPath(setup.settings.max_event_bytes)
-        self._splice: Splice | None = None
-        self._unsent = b""  # what the fast path still held when the generation failed
-        self._has_ended = False  # for the client
-        self._generation: Generation
+        self._fast_path: FastPath | None = None
+        self._unsent = b""  # what has come out on leaving the fast path
+        self._keep_alive: KeepAlive | None = None
+        self.generation: Generation
+
+    @property
+    def sink(self) -> Sink:
+        """It is made late, as the upstream's first response decides whether it streams."""
+        if self._made_sink is None:
+            self._made_sink = self.parts.sink(self.setup, self.streaming)
+        return self._made_sink
 
     @property
     def id(self) -> str:
+        """Empty where the upstream has given no turn."""
         return self._made_sink.id if self._made_sink else ""
-
-    @property
-    def upstream_id(self) -> str:
-        return self._made_sink.upstream_id if self._made_sink else ""
-
-    @property
-    def splice(self) -> Splice | None:
-        """The fast path, while the next packet may be one plain event. It gives None for any other."""
-        return self._splice if self._splice and not self._generation.framer.buffer else None
-
-    @property
-    def is_over(self) -> bool:
-        return self._generation.phase is not Phase.RUNNING
-
-    @property
-    def is_unwanted(self) -> bool:
-        return self._generation.phase is Phase.UNWANTED
 
     @property
     def has_finish_reasons(self) -> bool:
@@ -108,7 +77,7 @@ class Reply:
         """Whether token ids were asked for, and text came without them."""
         readers = [choice.reader for choice in self._choices.values()]
         has_only_text = any(reader.deltas and not reader.id_count for reader in readers)
-        return has_only_text and self._generation.source.vocabulary is not None
+        return has_only_text and self.generation.source.vocabulary is not None
 
     @property
     def generated(self) -> int:
@@ -126,7 +95,7 @@ class Reply:
         return Progress(
             spent=self.spent,
             spent_earlier=self.setup.usage.earlier,
-            is_committed=choice.is_committed or self._sink.is_stored_upstream,
+            is_committed=choice.is_committed or self.sink.is_stored_upstream,
             prompt=self._prompt,
             ids=tokens.resume_ids() if tokens else None,
             text=choice.sent_text,
@@ -141,9 +110,7 @@ class Reply:
         for choice in self._choices.values():
             choice.turn.add_tools(self._added_tools)
 
-    def begin(
-        self, request: UpstreamRequest, *, streamed: bool | None = None, may_cancel: MayCancel | None = None
-    ) -> bytes:
+    def begin(self, request: UpstreamRequest, *, streamed: bool | None = None) -> bytes:
         """`streamed` is the response's form, where it has one. Returns what the last generation had held."""
         setup = self.setup
         source = self.parts.sources[request.route](setup, request)
@@ -153,82 +120,75 @@ class Reply:
                 setup.usage.next_generation(max(self.generated, request.failed_tokens))
             else:
                 setup.usage.forget_prompt()
-            out = self._sink.pause(self._choice(0).go_on(request, source))
+            out = self._to_sink(self._choice(0).go_on(request, source), facts.NextGeneration(b""))
         elif streamed is not None and not (self.parts.is_bridged or request.is_streamed_for_us):
             self.streaming = streamed
         setup.usage.note_prompt(request.prompt_size)
         setup.usage.note_route(is_raw=request.route == COMPLETIONS)
         setup.repairs.update(request.repairs)
-        self._generation = Generation(request, source, setup.settings.max_event_bytes, may_cancel)
-        self._fast_path = FastPath(setup.settings.max_event_bytes)
+        setup.demands.clear()
+        self.generation = Generation(request, source)
         self._prompt = request.prompt
         self._finishing = None
+        self._keep_alive = None
+        self._fast_path = None
+        if streamed and self.streaming:
+            self._keep_alive = KeepAlive(setup.settings.keepalive, self.sink)
+            self._fast_path = FastPath.if_possible(setup, source, self.sink, self._keep_alive)
         return out
 
-    def feed(self, data: bytes) -> bytes:
-        """What the client gets for some bytes of an event stream."""
-        generation = self._generation
-        out = []
-        try:
-            for raw in generation.framer.feed(data):
-                generation.framer.check(raw)
-                spliced = self._splice(raw) if self._splice else None
-                if spliced is None:
-                    if self._splice:
-                        out.append(self._leave_fast_path())
-                    spliced = self._apply(generation.facts_in(raw))
-                out.append(spliced)
-            if generation.framer.buffer:
-                generation.framer.check(generation.framer.buffer)
-        except Refusal as refusal:
-            self.fail(refusal.failure)
-        return b"".join(out)
+    def feed(self, event: bytes) -> bytes:
+        """What the client gets for one event, by the general path. Raises Refusal at a limit."""
+        if self.splice:
+            self._leave_fast_path()
+        out = self._apply(self.generation.facts_in(event))
+        return self._take_unsent() + out if self._unsent else out
 
     def feed_whole(self, body: bytes) -> bytes | None:
         """The same for an unstreamed response. None where it is no turn."""
-        try:
-            found = self._generation.facts_in_whole(body)
-            return None if found is None else self._apply(found)
-        except Refusal as refusal:
-            self.fail(refusal.failure)
-            return b""
+        found = self.generation.facts_in_whole(body)
+        return None if found is None else self._apply(found)
 
-    def end(self, failure: Failure | None = None) -> bytes:
-        """The upstream has sent its last byte, or has failed."""
-        last_event = self._generation.last_event()
-        out = self.feed(last_event) if last_event else b""
-        out += self._leave_fast_path()
-        if failure:
-            self._generation.end(facts.ResponseEnd(failure))
-        return out
+    def take_demand(self) -> Demand | None:
+        """A filter's wish to have the generation cancelled, where that can be done just now."""
+        demands = self.setup.demands
+        demand = demands.pop(next(iter(demands)))
+        is_in_reasoning = any(choice.reader.is_in_reasoning for choice in self._choices.values())
+        return demand if is_in_reasoning and not self.generation.is_over else None
+
+    def interrupt(self, demand: Demand) -> None:
+        """A recovery is sure to follow."""
+        self.setup.repairs.add(demand.repair)
+        self.generation.cancel()
+        self._choice(0).interrupt(demand)
 
     def fail(self, failure: Failure) -> None:
         """For a failure of our own, such as a limit."""
         self.catch_up()
         lacks_only_its_usage = failure.code == STALLED and self.has_finish_reasons
-        self._generation.cancel(None if lacks_only_its_usage else failure)
-        self._generation.framer.finish()
+        self.generation.cancel(None if lacks_only_its_usage else failure)
 
     def catch_up(self) -> None:
-        """ResponseCopy in what the fast path has, where nothing can be written just now."""
+        """Take in what the fast path has, where nothing can be written just now."""
         with suppress(Refusal):  # what has ended it came first
-            self._unsent = self._leave_fast_path()
+            self._leave_fast_path()
 
-    def conclude(self) -> tuple[bytes, Ending]:
-        """Judge the generation."""
-        out = b""
+    def conclude(self, failure: Failure | None = None) -> tuple[bytes, Ending]:
+        """The upstream has sent its last byte, or has failed. Judges the generation."""
+        generation = self.generation
         try:
-            out = self._leave_fast_path()
-            out += self._apply(self._generation.source.finish())
+            self._leave_fast_path()
+            if failure:
+                generation.end(facts.ResponseEnd(failure))
+            self._unsent += self._apply(generation.source.finish())
             endings = [self._judge(choice) for choice in list(self._choices.values()) or [self._choice(0)]]
         except Refusal as refusal:
-            return out, Ending(failure=refusal.failure)
-        is_cut_off = self.streaming and self._generation.phase is not Phase.COMPLETE
-        return out, of_all_choices(endings, are_missing=is_cut_off and len(endings) < self.setup.options.choices)
+            return self._take_unsent(), Ending(failure=refusal.failure)
+        are_missing = self.streaming and not generation.is_complete and len(endings) < self.setup.options.choices
+        return self._take_unsent(), of_all_choices(endings, are_missing=are_missing)
 
     def close(self, ending: Ending) -> tuple[bytes, Ending]:
         """No other generation follows. Returns the rest of the turn, and how it ends for the client."""
-        self._has_ended = True
         has_one_ending = ending.failure is not None or len(self._choices) == 1
         choices = {index: choice for index, choice in self._choices.items() if not choice.is_closed}
         # One choice that is empty must not cost the client the others.
@@ -240,36 +200,26 @@ class Reply:
         }
         final = of_all_choices([own for _, own in lasts.values()])
         out = [
-            self._sink.end_choice(index, events, final if final.failure else own)
+            self._to_sink(events, facts.ChoiceEnd(b"", index, final if final.failure else own))
             for index, (events, own) in lasts.items()
         ]
         return b"".join(out), final
 
     def finish(self, final: Ending) -> bytes:
         """The rest of the response, which may say whether the notes were kept."""
-        return self._sink.finish(final, self._counts())
+        return self.sink.finish(final, self._counts())
 
-    def abort(self, failure: Failure) -> bytes:
-        self._has_ended = True
-        return self._sink.abort(failure)
-
-    def keep_alive(self) -> bytes:
-        return b"" if self._has_ended else self._sink.keep_alive()
-
-    @property
-    def _sink(self) -> Sink:
-        """It is made late, as the upstream's first response decides whether it streams."""
-        if self._made_sink is None:
-            self._made_sink = self.parts.sink(self.setup, self.streaming)
-        return self._made_sink
+    def _to_sink(self, events: list[Event], origin: facts.Origin, is_undecided: bool = False) -> bytes:
+        out = (self._made_sink or self.sink).feed(events, origin, is_undecided)
+        return out if self.streaming else b""
 
     def _choice(self, index: int) -> Choice:
         if index not in self._choices:
             limit = self.setup.settings.max_choices
             if len(self._choices) >= limit:
                 raise LimitExceeded("the number of choices", f"max_choices={limit}")
-            generation = self._generation
-            self._choices[index] = Choice(self.setup, self.parts, generation.request, generation.source)
+            generation = self.generation
+            self._choices[index] = Choice(self.setup, self.parts.filters, generation.request, generation.source)
             self._choices[index].turn.add_tools(self._added_tools)
         return self._choices[index]
 
@@ -286,36 +236,29 @@ class Reply:
             return b""
         out = b"" if self._finishing is None else self._close_finished(unless=output.choice)
         events = choice.read(output)
-        sink = self._made_sink or self._sink
-        out += sink.feed(events, output, is_undecided=choice.reader.is_undecided)
-        if choice.filters and (demand := choice.filters.demand):
-            choice.filters.drop_demand()
-            self._meet(choice, demand)
+        if self.parts.is_bridged and output.refusal:  # other APIs have no field for it
+            events = [*events, Answer(output.refusal)]
+        out += self._to_sink(events, output, choice.reader.is_undecided)
+        if self.setup.demands:
+            self._stop_if_demanded(choice)
         elif choice.turn.has_run_on:
             self._cancel_if_only_invented_text_is_left()
-        elif output.may_repeat and not choice.finish and self.setup.options.choices == 1:
-            self._splice = self._fast_path.enter(output, events, self._generation.source, choice, sink)
-        return out
+        elif self._fast_path and output.may_repeat and not choice.finish:
+            self.splice = self._fast_path.enter(output, events, choice)
+        return self._keep_alive.unless(out) if self._keep_alive and not choice.finish else out
 
-    def _meet(self, choice: Choice, demand: Demand) -> None:
-        if demand.ends_turn:
+    def _stop_if_demanded(self, choice: Choice) -> None:
+        demands = self.setup.demands
+        for demand in [demand for demand in demands.values() if demand.ends_turn]:
+            del demands[demand.repair]
             choice.turn.stop()
-            return
-        generation = self._generation
-        if generation.is_whole or not choice.reader.is_in_reasoning:
-            return
-        if self.setup.settings.mode == "observe":
-            self.setup.repairs.add(demand.repair)
-        elif generation.cancel_for(demand, self.progress):
-            self.setup.repairs.add(demand.repair)
-            choice.interrupt(demand)
 
     def _note(self, fact: Fact) -> bytes:
         match fact:
             case facts.SideEvent():
-                if self._side_filters:
-                    self._side_filters.feed([], fact)
-                return self._sink.side_event(fact)
+                for rule in self._side_filters:
+                    rule.feed([], fact)
+                return self._to_sink([], fact)
             case facts.Finish():
                 return self._note_finish(fact)
             case facts.Split():
@@ -325,9 +268,9 @@ class Reply:
                 turn = self._choice(0).turn
                 return b"" if turn.answered or turn.has_call else self._apply(fact.facts)
             case facts.ResponseEnd():
-                self._generation.end(fact)
+                self.generation.end(fact)
             case facts.PromptIds():
-                self.note_prompt(fact.ids, self._generation.request.client_body)
+                self.note_prompt(fact.ids, self.generation.request.client_body)
                 self.setup.usage.note_prompt(len(fact.ids))
             case facts.OtherOutput():
                 self._choice(fact.choice).turn.note_other_output(is_answer=fact.is_answer)
@@ -362,35 +305,37 @@ class Reply:
         if not choice.turn.answered:
             return b""
         ending = self._judge(choice)
-        return b"" if ending.failure else self._sink.end_choice(index, *choice.close(ending, OnEmpty.PASS))
+        if ending.failure:
+            return b""
+        events, ending = choice.close(ending, OnEmpty.PASS)
+        return self._to_sink(events, facts.ChoiceEnd(b"", index, ending))
 
     def _cancel_if_only_invented_text_is_left(self) -> None:
         options = self.setup.options
-        if options.wants_run_on or self._generation.is_whole or self.has_finish_reasons:
+        if options.wants_run_on or self.generation.is_whole or self.has_finish_reasons:
             return
         choices = self._choices.values()
         if len(choices) >= options.choices and all(choice.finish or choice.turn.has_run_on for choice in choices):
-            self._generation.cancel()
+            self.generation.cancel()
 
     def _judge(self, choice: Choice) -> Ending:
         if choice.ending:
             return choice.ending
         setup = self.setup
-        generation = self._generation
+        generation = self.generation
         options = setup.options
         was_sent_strings = options.has_stop_strings and not generation.request.withholds_stop_strings
-        ending = choice.conclude(
-            StopSigns(
-                done=generation.phase is Phase.COMPLETE,
-                error=generation.failure,
-                out_of_tokens=self.generated >= self._budget(choice) * options.choices,
-                has_own_stops=was_sent_strings or bool(options.stop_tokens),
-                is_own_stop=choice.finish.is_own_stop(options.stop_tokens) if choice.finish else None,
-                is_recovery=generation.request.step is not None,
-                has_other_choices=options.choices > 1,
-                cut_may_be_parse_error=generation.source.may_cut_a_failed_turn,
-            )
+        signs = StopSigns(
+            done=generation.is_complete,
+            error=generation.failure,
+            out_of_tokens=self.generated >= self._budget(choice) * options.choices,
+            has_own_stops=was_sent_strings or bool(options.stop_tokens),
+            is_own_stop=choice.finish.is_own_stop(options.stop_tokens) if choice.finish else None,
+            is_recovery=generation.request.step is not None,
+            has_other_choices=options.choices > 1,
+            cut_may_be_parse_error=generation.source.may_cut_a_failed_turn,
         )
+        ending = choice.conclude(signs, self.parts.on_empty)
         has_another_reason = ending.good and ending.reason != (choice.finish.reason if choice.finish else None)
         # Finding a call in raw text changes the reason too, but that has a name already.
         if has_another_reason and generation.source.names_finish_reason and not setup.repairs:
@@ -398,18 +343,21 @@ class Reply:
         return ending
 
     def _budget(self, choice: Choice) -> int:
-        allowed = self._generation.request.budget or (choice.finish.budget if choice.finish else None)
+        allowed = self.generation.request.budget or (choice.finish.budget if choice.finish else None)
         return allowed or self.setup.model.context - (self.setup.usage.prompt or 0)
 
     def _counts(self) -> Counts | None:
         """Usage is made up here only where something that we did has kept the upstream's from being true."""
         usage = self.setup.usage
-        is_cut_short = self.is_unwanted or Repair.SALVAGED in self.setup.repairs
+        is_cut_short = self.generation.is_unwanted or Repair.SALVAGED in self.setup.repairs
         return usage.total(self.generated) if usage.latest or usage.earlier or is_cut_short else None
 
-    def _leave_fast_path(self) -> bytes:
-        self._splice = None
+    def _leave_fast_path(self) -> None:
+        self.splice = None
+        if self._fast_path and (waiting := self._fast_path.leave()):
+            self._unsent += self._apply(self.generation.facts_in(waiting))
+
+    def _take_unsent(self) -> bytes:
         out = self._unsent
         self._unsent = b""
-        waiting = self._fast_path.leave()
-        return out + self._apply(self._generation.facts_in(waiting)) if waiting else out
+        return out

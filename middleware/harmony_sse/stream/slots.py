@@ -128,13 +128,6 @@ class Pattern(NamedTuple):
         return cls(form, itemgetter(*places) if places else lambda values: ())
 
 
-class Shape(NamedTuple):
-    """Of the upstream's event, and of the client's where that is written anew."""
-
-    layout: Layout
-    pattern: Pattern | None
-
-
 def _place_like(slot: Slot, others: list[Slot]) -> int:
     """Of the slot in another event that has the same value."""
     if slot.kind is Kind.TEXT:

@@ -14,13 +14,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..base.codec import dumps
-from ..harmony.events import Answer, Delta, Destination, Reasoning, Text
+from ..harmony.events import Delta, Destination, HeldArguments
+from ..harmony.markers import MARKER_START, PARTIAL_MARKER
 from ..harmony.read.tokens import Vocabulary
 from .choice import Choice
-from .protocols import Shortcut, Source
-from .slots import UNREADABLE, Shape, Values, read_ids, read_text
+from .protocols import FastFilter, FastSource, Shortcut
+from .slots import UNREADABLE, Layout, Pattern, Values, read_ids, read_text
 
-_TEXT_OF: dict[Destination | None, Text] = {Answer: Answer, Reasoning: Reasoning}
 # The client's bytes for one event, or None where the general path has to take it.
 Splice = Callable[[bytes], bytes | None]
 
@@ -29,22 +29,36 @@ MAX_VALUES = 16 << 10  # bytes, in an event whose slots are not all text and ids
 _FITS_NOTHING = -1
 
 
-class Holding:
-    __slots__ = ("_doubtful", "_filters", "_held", "_kind", "_reads_markers", "_refused", "keeps_events_waiting")
+class Flow(NamedTuple):
+    """Where plain text comes from, and where it goes."""
 
-    def __init__(self, kind: Destination | None, choice: Choice, source: Source) -> None:
-        self._kind: Text | None = _TEXT_OF.get(kind)
-        self._filters = choice.filters.part_for(self._kind) if choice.filters and self._kind else None
-        self._reads_markers = choice.reader.tokens is None  # among token ids, no text is one
-        self._refused = ("<|", *source.odd_texts) if self._reads_markers else source.odd_texts
-        self._doubtful = choice.reader.doubtful
+    source: FastSource
+    choice: Choice
+    reader: object  # the choice gets a new one for each generation, or message
+    kind: Destination  # what the turn makes of it
+    style: object  # the sink's
+
+
+class _Holding:
+    """The end of the text that the reader or a filter would hold. It asks them, or the patterns that they use."""
+
+    __slots__ = ("_doubtful", "_filters", "_held", "_is_text", "_reads_markers", "_refused", "keeps_events_waiting")
+
+    def __init__(self, flow: Flow) -> None:
+        reader = flow.choice.reader
+        filters = (rule for rule in flow.choice.filters if isinstance(rule, FastFilter))
+        self._filters = [rule.holds_back for rule in filters if flow.kind in rule.acts_on]
+        self._is_text = flow.kind is not HeldArguments
+        self._reads_markers = reader.tokens is None  # among token ids, no text is one
+        self._refused = (MARKER_START, *flow.source.odd_texts) if self._reads_markers else flow.source.odd_texts
+        self._doubtful = reader.doubtful
         self._held = ""
         # A sink lets an event wait for text that the reader holds, where that will most likely go out unchanged.
-        self.keeps_events_waiting = self._reads_markers and self._kind is not None and not choice.reader.is_raw
+        self.keeps_events_waiting = self._reads_markers and self._is_text and not reader.is_raw
 
     @property
     def has_filters(self) -> bool:
-        return self._filters is not None
+        return bool(self._filters)
 
     @property
     def looks_at_all_text(self) -> bool:
@@ -56,9 +70,10 @@ class Holding:
         for refused in self._refused:
             if refused in text:
                 return False
-        if self._doubtful and self._doubtful.search(text):
-            return False
-        return self._filters is None or self._kind is None or self._filters.passes(self._kind(text))
+        for holds_back in self._filters:
+            if holds_back(text) != 0:
+                return False
+        return not (self._doubtful and self._doubtful.search(text))
 
     def weigh(self, text: str) -> tuple[str, str] | None:
         """What would go out now, and what would then be held. None where something else might happen."""
@@ -68,33 +83,20 @@ class Holding:
                 return None
         if not text or (self._doubtful and self._doubtful.search(whole)):
             return None
-        end = len(whole)
-        if self._reads_markers and whole[-1] == "<":
-            end -= 1
-        if self._kind is None:
+        end = PARTIAL_MARKER.start(whole, len(whole) - 1) if self._reads_markers else len(whole)
+        if not self._is_text:
             return text, whole[end:]  # none of it goes out, so the event is written as any other
-        if self._filters and end:
-            held = self._filters.holds_back(self._kind(whole[:end]))
-            if held is None:
+        has_holder = False
+        for holds_back in self._filters if end else ():
+            held = holds_back(whole[:end])
+            if held is None or (held and has_holder):
                 return None
+            has_holder |= bool(held)
             end -= held
         return whole[:end], whole[end:]
 
     def hold(self, text: str) -> None:
         self._held = text
-
-    def clear(self) -> None:
-        self._held = ""
-
-
-class Flow(NamedTuple):
-    """Where plain text comes from, and where it goes."""
-
-    source: Source
-    choice: Choice
-    reader: object  # the choice gets a new one for each generation, or message
-    kind: Destination  # what the turn makes of it
-    style: object  # the sink's
 
 
 class _Waiting(NamedTuple):
@@ -109,9 +111,8 @@ class Template:
         "_shortcut", "_size", "_tail", "_text", "_text_at", "_vocabulary", "_waiting", "flow", "layout", "was_used",
     )  # fmt: skip
 
-    def __init__(self, shape: Shape, model: Delta, flow: Flow, shortcut: Shortcut) -> None:
-        """`shape` is that of the event whose delta is `model`, and of `shortcut.rewritten`."""
-        layout, pattern = shape
+    def __init__(self, layout: Layout, pattern: Pattern | None, model: Delta, flow: Flow, shortcut: Shortcut) -> None:
+        """`layout` is that of the event whose delta is `model`, and `pattern` that of `shortcut.rewritten`."""
         places = layout.places
         self.layout = layout
         self.flow = flow
@@ -139,7 +140,7 @@ class Template:
         self._pattern = pattern
         self._form = pattern.form if pattern and not shortcut.keeps_bytes else b""
         self._pick: Callable[[Values], object] = pattern.pick if pattern else tuple
-        self._holding = Holding(flow.kind, flow.choice, flow.source)
+        self._holding = _Holding(flow)
         self._is_plain = self._holding.is_plain if self._holding.looks_at_all_text else None
         self._is_holding = False
 
@@ -154,7 +155,7 @@ class Template:
     def follow(self, raw: bytes) -> None:
         """The general path has just taken this event, which fits."""
         self._size = self.layout.size
-        self._holding.clear()
+        self._holding.hold("")
         self._is_holding = False
         if self._number_at >= 0:
             number = self.layout.cut(raw[len(self._head) : len(raw) - len(self._tail)])[self._number_at]
@@ -248,8 +249,7 @@ class Template:
             return False
         self.catch_up()
         choice = self.flow.choice
-        has_demand = choice.filters is not None and choice.filters.demand is not None
-        if has_demand or choice.reader.destination_of(self._model) is not self.flow.kind:
+        if choice.has_demands or choice.reader.destination_of(self._model) is not self.flow.kind:
             self._size = _FITS_NOTHING  # until the general path has taken an event
             return False
         return True

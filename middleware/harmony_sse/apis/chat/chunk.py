@@ -33,13 +33,6 @@ class Chunk(Output, gc=False):
     is_intact: bool  # `raw` has the right shape to go out, if its text stays as it is
     vocabulary: Vocabulary | None
 
-    @classmethod
-    def of(cls, output: Output) -> Chunk:
-        """Output of another format has nothing that a chat sink could reuse."""
-        if isinstance(output, Chunk):
-            return output
-        return cls(b"", output.delta, output.choice, False, False, {}, {}, {}, None, None, False, False, None)
-
     @property
     def refusal(self) -> str:
         return as_text(self.message.get("refusal"))
@@ -72,7 +65,7 @@ class Chunk(Output, gc=False):
     def must_be_rewritten(self) -> None:
         self.is_intact = False
 
-    def hide_reasoning(self, answer: str) -> None:
+    def show_only(self, answer: str) -> None:
         if hide_in_choice(self.payload, self.fields, self.message, self.delta, answer, self.vocabulary):
             self.is_intact = False
 
@@ -83,7 +76,7 @@ class EmptyChunk(SideEvent, gc=False):
     payload: Json
     is_intact: bool
 
-    def hide_reasoning(self, answer: str) -> None:
+    def show_only(self, answer: str) -> None:
         if hide_whole_output(self.payload):
             self.raw = event_of(self.payload)
 
@@ -123,10 +116,20 @@ def read_choice(
 
     reason = fields.get("finish_reason")
     finish = str(reason) if reason else None
-    delta = Delta(reasoning, content, calls, ids)
-    ends_message = finish is not None and "message" in fields
     return Chunk(
-        raw, delta, index, ends_message, may_repeat, payload, fields, message, finish, key, whole, is_intact, vocabulary
+        raw,
+        Delta(reasoning, content, calls, ids),
+        choice=index,
+        ends_message=finish is not None and "message" in fields,
+        may_repeat=may_repeat,
+        payload=payload,
+        fields=fields,
+        message=message,
+        finish=finish,
+        reasoning_key=key,
+        is_whole=whole,
+        is_intact=is_intact,
+        vocabulary=vocabulary,
     )
 
 

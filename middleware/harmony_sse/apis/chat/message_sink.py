@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ...base.codec import Json, as_object, as_objects, dumps
-from ...base.errors import Failure, LimitExceeded
+from ...base.errors import LimitExceeded
 from ...engines import Engine
 from ...harmony.events import Event
 from ...harmony.read.ending import Ending
 from ...repairs import Repair
-from ...stream.facts import Output, SideEvent
+from ...stream.facts import ChoiceEnd, NextGeneration, Origin
 from ...stream.protocols import Setup, Sink
 from ...stream.usage import Counts
 from ..openai_fields import CHAT_USAGE
@@ -127,43 +125,27 @@ class MessageSink(Sink):
         self._ids: list[int] = []  # that stand there, as Dynamo's do
         self._choices: dict[int, _Choice] = {}
 
-    @property
-    def id(self) -> str:
-        return self._envelope.id
-
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
-        chunk = Chunk.of(origin)
-        if not self._envelope.fields:
-            self._top = dict(chunk.payload)
-            self._envelope.learn(chunk.payload)
-        if not chunk.is_whole:
-            self._gather(chunk.payload)
-        if "delta" in chunk.fields:
-            self._charge(_kept_size(chunk))
-        self._choice(chunk.choice).add(events, chunk)
-        return b""
-
-    def side_event(self, event: SideEvent) -> bytes:
-        if isinstance(event, EmptyChunk) and self._envelope.fields:
-            self._gather(event.payload)
-        return b""
-
-    def pause(self, events: list[Event]) -> bytes:
-        return self.end_choice(0, events, Ending())
-
-    def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
-        self._choice(index).end(events, ending, self._setup.model.engine)
+    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+        match origin:
+            case Chunk():
+                self._add(events, origin)
+            case EmptyChunk() if self._envelope.fields:
+                self._gather(origin.payload)
+            case NextGeneration():
+                self._choice(0).end(events, Ending(), self._setup.model.engine)
+            case ChoiceEnd():
+                self._choice(origin.choice).end(events, origin.ending, self._setup.model.engine)
         return b""
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         if ending.failure:
-            return self.abort(ending.failure)
+            return dumps(ending.failure.body())
         choices = list(self._choices.values())
         if any(choice.lacks_a_key for choice in choices):
             self._setup.repairs.add(Repair.RESPONSE_SHAPE)
         if choices[0].last and all(choice.is_unchanged for choice in choices):
             return choices[0].last.raw
-        self._envelope.learn({})
+        self._learn_envelope({})
         body = {**self._top, **self._envelope.fields, "choices": [choice.render() for choice in choices]}
         if self._ids:
             holder, key = place_of_ids(body, {})
@@ -172,8 +154,19 @@ class MessageSink(Sink):
             body["usage"] = CHAT_USAGE.write(usage)
         return dumps(body)
 
-    def abort(self, failure: Failure) -> bytes:
-        return dumps(failure.body())
+    def _add(self, events: list[Event], chunk: Chunk) -> None:
+        if not self._envelope.fields:
+            self._top = dict(chunk.payload)
+            self._learn_envelope(chunk.payload)
+        if not chunk.is_whole:
+            self._gather(chunk.payload)
+        if "delta" in chunk.fields:
+            self._charge(_kept_size(chunk))
+        self._choice(chunk.choice).add(events, chunk)
+
+    def _learn_envelope(self, payload: Json) -> None:
+        self._envelope.learn(payload)
+        self.id = self._envelope.id
 
     def _choice(self, index: int) -> _Choice:
         if index not in self._choices:

@@ -15,7 +15,7 @@ from ...request.refusals import Change
 from ...request.upstream_request import UpstreamRequest
 from ...stream import facts
 from ...stream.facts import Fact, Output
-from ...stream.protocols import Setup, Source
+from ...stream.protocols import FastSource, Setup
 from ...stream.slots import Kind, SlotFinder
 from ..openai_fields import CHAT_USAGE
 from . import ids
@@ -34,8 +34,9 @@ _SLOTS_WITH_HIDDEN_IDS = SlotFinder(_ALWAYS | _IDS)
 _SLOTS_WITHOUT_COPIES = SlotFinder(_ALWAYS)
 
 
-class ChatSource(Source):
+class ChatSource(FastSource):
     names_finish_reason = True
+    ends_at_done = True
 
     def __init__(self, setup: Setup, request: UpstreamRequest) -> None:
         self.content = Content.ANY_SPELLING if setup.options.is_claimed_by_name else Content.MAYBE_RAW
@@ -74,16 +75,10 @@ class ChatSource(Source):
             found += self._facts_in(chunk)
         return [*found, facts.ResponseEnd(is_complete=not any(map(_was_cut_off, chunks)))]
 
-    def feed_done(self) -> Sequence[Fact]:
-        return [facts.ResponseEnd()]
-
-    def feed_broken(self, raw: bytes) -> Sequence[Fact]:
-        return [facts.Gap()]
-
     def finder_for(self, output: Output) -> SlotFinder | None:
-        chunk = Chunk.of(output)
-        is_rewritten_usage = bool(chunk.payload.get("usage")) and self._request.step is not None
-        if chunk.unrouted or chunk.has_parts or is_rewritten_usage:
+        if not isinstance(output, Chunk) or output.unrouted or output.has_parts:
+            return None
+        if output.payload.get("usage") and self._request.step:  # each has to be added up
             return None
         if not self._setup.options.excludes_reasoning:
             return _SLOTS

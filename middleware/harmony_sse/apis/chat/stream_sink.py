@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
 from ...base.codec import Json
-from ...base.errors import Failure
 from ...base.sse import DONE, KEEP_ALIVE, event_of
 from ...engines import Engine
 from ...harmony.events import Answer, Event, Reasoning
 from ...harmony.read.ending import Ending
 from ...repairs import Repair
-from ...stream.facts import Done, Output, SideEvent, Unread
-from ...stream.protocols import Setup, Shortcut, Sink
-from ...stream.reply import KeepAlive
+from ...stream.facts import ChoiceEnd, Done, NextGeneration, Origin, Output, Unread
+from ...stream.protocols import FastSink, Setup, Shortcut
 from ...stream.usage import Counts
 from ..openai_fields import CHAT_USAGE
 from .chunk import Chunk, EmptyChunk
@@ -54,49 +49,32 @@ class _Tail:
         self.has_usage = True
 
 
-class StreamSink(Sink):
+class StreamSink(FastSink):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._envelope = Envelope("chat.completion.chunk", setup.options.model)
         self._field = ReasoningField(setup)
-        self._keepalive = KeepAlive(setup.settings.keepalive)
         self._choices: dict[int, ChoiceWriter] = {}
         self._tail = _Tail()
         self._done = DONE  # in the upstream's own spelling, once it has come
         self._is_superseded = False  # the ending that waits is needed only if the next generation brings none
 
-    @property
-    def id(self) -> str:
-        return self._envelope.id
-
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
-        chunk = origin if type(origin) is Chunk else Chunk.of(origin)
-        choice = self._choices.get(chunk.choice) or self._choice(chunk.choice, chunk.payload)
-        if self._is_superseded:
-            self._is_superseded = False
-            self._tail = _Tail()
-            choice.forget_finish()
-        if chunk.finish and chunk.payload.get("usage"):
-            self._tail.note_usage_elsewhere()
-        out = choice.write(chunk, events, is_undecided)
-        return choice.keep_alive() if self._keepalive.is_due(out) and chunk is not choice.finish else out
-
-    def side_event(self, event: SideEvent) -> bytes:
-        if isinstance(event, Done):
-            self._done = event.raw
-            return b""
-        if isinstance(event, EmptyChunk):
-            return self._pass_or_hold(self._mended(event), has_usage=bool(event.payload.get("usage")))
-        return self._pass_or_hold(event.raw, has_usage=False) if isinstance(event, Unread) else b""
-
-    def pause(self, events: list[Event]) -> bytes:
-        if not events and 0 not in self._choices:
-            return b""
-        self._is_superseded = True
-        return self._choice(0, {}).flush(events)
-
-    def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
-        return self._choice(index, {}).close(events, ending, self._setup.model.engine)
+    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+        if isinstance(origin, Chunk):
+            return self._write(events, origin, is_undecided)
+        match origin:
+            case EmptyChunk():
+                return self._pass_or_hold(self._mended(origin), has_usage=bool(origin.payload.get("usage")))
+            case Unread():
+                return self._pass_or_hold(origin.raw, has_usage=False)
+            case Done():
+                self._done = origin.raw
+            case NextGeneration() if events or 0 in self._choices:
+                self._is_superseded = True
+                return self._choice(0, {}).flush(events)
+            case ChoiceEnd():
+                return self._choice(origin.choice, {}).close(events, origin.ending, self._setup.model.engine)
+        return b""
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         is_missing = self._setup.options.wants_usage and not self._tail.has_usage
@@ -105,25 +83,29 @@ class StreamSink(Sink):
         error = event_of(ending.failure.body()) if ending.failure else b""
         return bytes(self._tail) + error + self._done
 
-    def abort(self, failure: Failure) -> bytes:
-        return event_of(failure.body()) + DONE
-
     def keep_alive(self) -> bytes:
         """A comment does not reset every client's timer, but a chunk cannot come before the upstream's first."""
-        empty_deltas = (choice.empty_delta() for choice in self._choices.values())
-        return next(filter(None, empty_deltas), KEEP_ALIVE)
+        chunks = (choice.keep_alive() for choice in self._choices.values())
+        return next(filter(None, chunks), KEEP_ALIVE)
 
-    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
-        choice = self._choices[origin.choice]
-        shortcut = choice.shortcut(Chunk.of(origin), events)
-        is_silent = shortcut is not None and not (shortcut.keeps_bytes or shortcut.rewritten)
-        return Shortcut(render=partial(self._while_held, choice)) if is_silent else shortcut
+    def shortcut(self, origin: Output, event: Reasoning | Answer | None) -> Shortcut | None:
+        if not isinstance(origin, Chunk):
+            return None
+        return self._choices[origin.choice].shortcut(origin, [event] if event else [])
 
-    def _while_held(self, choice: ChoiceWriter, text: str) -> bytes:
-        return choice.keep_alive() if self._keepalive.is_due(b"") else b""
+    def _write(self, events: list[Event], chunk: Chunk, is_undecided: bool) -> bytes:
+        choice = self._choices.get(chunk.choice) or self._choice(chunk.choice, chunk.payload)
+        if self._is_superseded:
+            self._is_superseded = False
+            self._tail = _Tail()
+            choice.forget_finish()
+        if chunk.finish and chunk.payload.get("usage"):
+            self._tail.note_usage_elsewhere()
+        return choice.write(chunk, events, is_undecided)
 
     def _choice(self, index: int, payload: Json) -> ChoiceWriter:
         self._envelope.learn(payload)
+        self.id = self._envelope.id
         if index not in self._choices:
             self._choices[index] = ChoiceWriter(index, self._envelope, self._field, self._setup.repairs)
         return self._choices[index]
@@ -175,7 +157,7 @@ class ChoiceWriter:
         self._has_sent_role = False
         self._is_closed = False
 
-    def write(self, chunk: Chunk, events: list[Event], is_undecided: Callable[[], bool]) -> bytes:
+    def write(self, chunk: Chunk, events: list[Event], is_undecided: bool) -> bytes:
         self._check_shape(chunk)
         if self._is_unchanged(chunk, events):
             return chunk.raw
@@ -190,9 +172,7 @@ class ChoiceWriter:
         if not self._waiting and not chunk.is_intact:
             return self._rewrite(chunk)
         self._waiting.append(chunk)
-        return self._drain(
-            may_wait=self._waiting[0].is_intact and len(self._waiting) <= _MAX_WAITING and is_undecided()
-        )
+        return self._drain(may_wait=is_undecided and self._waiting[0].is_intact and len(self._waiting) <= _MAX_WAITING)
 
     def shortcut(self, chunk: Chunk, events: list[Event]) -> Shortcut | None:
         """How more chunks like the one that was just written would be. It is empty where they would give nothing."""
@@ -212,9 +192,6 @@ class ChoiceWriter:
         if self._is_closed:
             return b""
         return self._render(None) if self._has_sent_role and not self._unsent else self._drain()
-
-    def empty_delta(self) -> bytes:
-        return self._render_with(Unsent(), None) if self._has_sent_role and not self._is_closed else b""
 
     def forget_finish(self) -> None:
         """The next generation has begun. Only the scores and ids in the failed one's finish chunk still count."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,9 +12,8 @@ from ...base.errors import Failure, LimitExceeded
 from ...base.sse import event_of
 from ...harmony.events import Answer, Event, Reasoning, Text, ToolCall
 from ...harmony.read.ending import Ending
-from ...stream.facts import Output, SideEvent, Unread
-from ...stream.protocols import Setup, Shortcut, Sink
-from ...stream.reply import KeepAlive
+from ...stream.facts import Origin, Output, SideEvent, Unread
+from ...stream.protocols import FastSink, Setup, Shortcut
 from ...stream.usage import Counts
 
 _SIGNATURE = "harmony-sse"  # it proves nothing, but some clients drop thinking that has none
@@ -44,41 +42,28 @@ class _Block(NamedTuple):
     text: bytearray
 
 
-class MessagesSink(Sink):
+class MessagesSink(FastSink):
     def __init__(self, setup: Setup, streaming: bool) -> None:
-        self._id = f"msg_{os.urandom(12).hex()}"
+        self.id = f"msg_{os.urandom(12).hex()}"
         self._setup = setup
         self._streaming = streaming
-        self._keepalive = KeepAlive(setup.settings.keepalive)
         self._has_started = False
         self._blocks: list[_Block] = []  # of an unstreamed message
         self._count = 0
         self._open: Text | None = None
         self._room = setup.settings.max_body_bytes
 
-    @property
-    def id(self) -> str:
-        return self._id
-
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
-        if self._room < 0:
+    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+        if isinstance(origin, SideEvent):
+            return self.keep_alive() if origin.raw.startswith(b":") and isinstance(origin, Unread) else b""
+        if isinstance(origin, Output) and self._room < 0:
             raise LimitExceeded("the response", f"max_body_bytes={self._setup.settings.max_body_bytes}")
-        out = self._write([*events, Answer(origin.refusal)] if origin.refusal else events)
-        return _PING if self._streaming and self._keepalive.is_due(out) else out
-
-    def side_event(self, event: SideEvent) -> bytes:
-        is_ping = isinstance(event, Unread) and event.raw.startswith(b":")
-        return self._write([]) + _PING if is_ping and self._streaming else b""
-
-    def pause(self, events: list[Event]) -> bytes:
-        return self._write(events)
-
-    def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
         return self._write(events)
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         if ending.failure:
-            return self.abort(ending.failure)
+            error = error_body(ending.failure)
+            return event_of(error, b"error") if self._streaming else dumps(error)
         stop = _stop_fields(ending)
         counts = _usage(usage or Counts())
         if not self._streaming:
@@ -86,26 +71,16 @@ class MessagesSink(Sink):
         out = self._write([]) + self._close()
         return out + _event("message_delta", delta=stop, usage=counts) + _event("message_stop")
 
-    def abort(self, failure: Failure) -> bytes:
-        return event_of(error_body(failure), b"error") if self._streaming else dumps(error_body(failure))
-
     def keep_alive(self) -> bytes:
         return self._write([]) + _PING
 
-    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
-        if not self._streaming:
-            return None
-        if not events:
-            return Shortcut(render=self._while_held)
-        return Shortcut(render=partial(self._text, Answer if isinstance(events[0], Answer) else Reasoning))
-
-    def _while_held(self, text: str) -> bytes:
-        return _PING if self._keepalive.is_due(b"") else b""
+    def shortcut(self, origin: Output, event: Reasoning | Answer | None) -> Shortcut:
+        return Shortcut(render=partial(self._text, type(event))) if event else Shortcut()
 
     def _message(self) -> Json:
         """As it is before any output."""
         return {
-            "id": self._id, "type": "message", "role": "assistant", "model": self._setup.options.model, "content": [],
+            "id": self.id, "type": "message", "role": "assistant", "model": self._setup.options.model, "content": [],
             "stop_reason": None, "stop_sequence": None, "usage": _usage(Counts(self._setup.usage.prompt)),
         }  # fmt: skip
 
@@ -117,7 +92,7 @@ class MessagesSink(Sink):
                 out.append(self._call(event))
             elif isinstance(event, Reasoning | Answer):
                 out.append(self._text(type(event), event.text))
-        return b"".join(out) if self._streaming else b""
+        return b"".join(out)
 
     def _text(self, kind: Text, text: str) -> bytes:
         key = _KEY_OF[kind]

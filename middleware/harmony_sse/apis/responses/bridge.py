@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from functools import partial
 
-from ...base.codec import Json, as_text, dumps
-from ...base.errors import Failure
-from ...base.sse import KEEP_ALIVE
+from ...base.codec import Json, as_text
 from ...harmony.events import Answer, Event, Reasoning
 from ...harmony.read.ending import Ending
-from ...stream.facts import Output, SideEvent, Unread
-from ...stream.protocols import MakeSink, Setup, Shortcut, Sink
-from ...stream.reply import KeepAlive
+from ...stream.facts import ChoiceEnd, Origin, Output, SideEvent, Unread
+from ...stream.protocols import FastSink, MakeSink, Setup, Shortcut
 from ...stream.usage import Counts
 from ..openai_fields import RESPONSES_USAGE
 from .references import Kept
@@ -51,35 +47,22 @@ def _echoed_text(text: Json) -> Json:
     return {**text, "format": _OF_A_SCHEMA | format if format["type"] == "json_schema" else format}
 
 
-class BridgeSink(Sink):
+class BridgeSink(FastSink):
     def __init__(self, response: Json, kept: Kept | None, setup: Setup, streaming: bool) -> None:
+        self.id = response["id"]
         self._kept = kept
         self._notes = setup.notes
         self._response = response
         self._streaming = streaming
         self._writer = ResponseWriter(setup, Shapes(response), names_phases=True)
-        self._keepalive = KeepAlive(setup.settings.keepalive)
 
-    @property
-    def id(self) -> str:
-        return as_text(self._response["id"])
-
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
-        self._writer.check()
-        out = self._write([*events, Answer(origin.refusal)] if origin.refusal else events)
-        return KEEP_ALIVE if self._streaming and self._keepalive.is_due(out) else out
-
-    def side_event(self, event: SideEvent) -> bytes:
-        return event.raw if isinstance(event, Unread) and self._streaming else b""
-
-    def pause(self, events: list[Event]) -> bytes:
-        return self._write(events)
-
-    def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
-        out = self._write(events) + self._writer.close(cut=status_of(ending) != "completed")
-        if self._kept and self._notes and not ending.failure:
-            self._kept.note(self._notes, self.id, self._writer.output)
-        return out if self._streaming else b""
+    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+        if isinstance(origin, SideEvent):
+            return origin.raw if isinstance(origin, Unread) else b""
+        if isinstance(origin, Output):
+            self._writer.check()
+        out = self._writer.start(self._response) + self._writer.write(events)
+        return out + self._end_output(origin.ending) if isinstance(origin, ChoiceEnd) else out
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         fields = RESPONSES_USAGE.translate(usage) if usage and not usage.lacks_the_prompt else None
@@ -88,25 +71,13 @@ class BridgeSink(Sink):
             "store": bool(self._kept and self._notes and self._notes.are_kept),
         }
         out = self._writer.start(self._response) + self._writer.finish(ending, fields, base)
-        if self._streaming:
-            return out
-        return dumps(ending.failure.body() if ending.failure else self._writer.final(ending, fields, base))
+        return out if self._streaming else self._writer.body(ending, fields, base)
 
-    def abort(self, failure: Failure) -> bytes:
-        if not self._streaming:
-            return dumps(failure.body())
-        return self._writer.finish(Ending(failure=failure), None, {"store": False})
+    def shortcut(self, origin: Output, event: Reasoning | Answer | None) -> Shortcut:
+        return Shortcut(render=partial(self._writer.spliced, type(event))) if event else Shortcut()
 
-    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
-        if not self._streaming:
-            return None
-        if not events:
-            return Shortcut(render=self._while_held)
-        return Shortcut(render=partial(self._writer.spliced, Answer if isinstance(events[0], Answer) else Reasoning))
-
-    def _while_held(self, text: str) -> bytes:
-        return KEEP_ALIVE if self._keepalive.is_due(b"") else b""
-
-    def _write(self, events: list[Event]) -> bytes:
-        out = self._writer.start(self._response) + self._writer.write(events)
-        return out if self._streaming else b""
+    def _end_output(self, ending: Ending) -> bytes:
+        out = self._writer.close(cut=status_of(ending) != "completed")
+        if self._kept and self._notes and not ending.failure:
+            self._kept.note(self._notes, self.id, self._writer.output)
+        return out

@@ -155,7 +155,7 @@ class ItemEvent(Output, gc=False):
     payload: Json
     is_hidden: bool = False
 
-    def hide_reasoning(self, answer: str) -> None:
+    def show_only(self, answer: str) -> None:
         self.is_hidden = self.item.kind is Reasoning
 
 
@@ -179,7 +179,7 @@ class Final(SideEvent, gc=False):
     is_hidden: bool = False
     is_intact: bool = True
 
-    def hide_reasoning(self, answer: str) -> None:
+    def show_only(self, answer: str) -> None:
         self.is_hidden = True
         if self.response.get("output_messages"):  # vLLM's copy of the raw turn
             self.response = {**self.response, "output_messages": None}

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
-from ...base.codec import Json, as_object, as_objects, as_text, dumps
-from ...base.errors import Failure
-from ...base.sse import KEEP_ALIVE
+from ...base.codec import Json, as_object, as_objects, as_text
 from ...harmony.events import Answer, Event, Reasoning
 from ...harmony.read.ending import Ending
 from ...repairs import Repair
-from ...stream.facts import Done, Output, SideEvent
-from ...stream.protocols import MakeSink, Setup, Shortcut, Sink
-from ...stream.reply import KeepAlive
+from ...stream.facts import ChoiceEnd, Done, NextGeneration, Origin, Output, SideEvent
+from ...stream.protocols import FastSink, MakeSink, Setup, Shortcut
 from ...stream.usage import Counts
 from ..openai_fields import RESPONSES_USAGE
 from .items import Final, ItemEvent, Opening, OtherEvent, Stage, UpstreamItem, text_of
@@ -29,102 +25,32 @@ def in_place_sink_for(request: Json) -> MakeSink:
     return partial(InPlaceSink, Shapes(request), request.get("store") is True)
 
 
-class InPlaceSink(Sink):
+class InPlaceSink(FastSink):
+    style: tuple[RelayedItem, bool, bool] | None = None  # the item, whether it is rewritten, whether its event passed
+
     def __init__(self, shapes: Shapes, is_stored: bool, setup: Setup, streaming: bool) -> None:
         self._is_stored = is_stored  # as the request asks, until the upstream says
         self._setup = setup
         self._streaming = streaming
         self._writer = ResponseWriter(setup, shapes)
         self._outbox = Outbox()
-        self._keepalive = KeepAlive(setup.settings.keepalive)
         self._items: dict[UpstreamItem, RelayedItem] = {}  # the open ones
-        self._style: tuple[RelayedItem, bool, bool] | None = None
         self._is_retried = False
         self._final: Final | None = None
         self._trailer: bytes | None = b""  # a [DONE], which some gateways add; None once all else is out
 
-    @property
-    def id(self) -> str:
-        return self._writer.id
-
-    @property
-    def upstream_id(self) -> str:
-        return as_text(self._final.response.get("id")) if self._final else ""
-
-    @property
-    def is_stored_upstream(self) -> bool:
-        return self._is_stored and self._streaming and self._writer.has_started
-
-    @property
-    def style(self) -> object:
-        return self._style
-
-    def feed(self, events: list[Event], origin: Output, *, is_undecided: Callable[[], bool]) -> bytes:
-        if origin.raw:
-            self._writer.check()
-        if not isinstance(origin, ItemEvent):
-            self._write(events)
-            return self._drain()
-        if origin.stage is Stage.ADDED:
-            self._items[origin.item] = relayed(origin.item, self._outbox, self._writer)
-        is_last = origin.stage in (Stage.DONE, Stage.BROKEN_OFF)
-        item = self._items.pop(origin.item) if is_last else self._items[origin.item]
-        item.feed(origin, events, is_undecided())
-        out = self._drain()
-        self._style = (item, item.is_rewritten, out == origin.raw) if out else None
+    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+        if isinstance(origin, ItemEvent):
+            out = self._relay(events, origin, is_undecided)
+        elif isinstance(origin, SideEvent):
+            out = self._side_event(origin)
+        else:
+            out = self._write(events, origin)
+        self.id = self._writer.id
+        self.is_stored_upstream = self._is_stored and self._streaming and self._writer.has_started
         return out
 
-    def side_event(self, event: SideEvent) -> bytes:
-        match event:
-            case Done():
-                return self._hold_trailer(event.raw)
-            case Final():
-                self._writer.check()
-                self._final = event
-            case Opening():
-                self._open(event)
-            case OtherEvent() if "sequence_number" in event.payload:
-                self._outbox.then(partial(self._writer.forward, event.raw, event.payload))
-            case OtherEvent():
-                self._outbox.then(lambda: event.raw)
-            case _:
-                return event.raw if self._streaming else b""
-        return self._drain()
-
-    def pause(self, events: list[Event]) -> bytes:
-        self._is_retried = True
-        self._final = None
-        self._trailer = b""
-        self._write(events)
-        out = self._outbox.drain() + self._writer.close()
-        return out if self._streaming else b""
-
-    def end_choice(self, index: int, events: list[Event], ending: Ending) -> bytes:
-        self._write(events)
-        out = self._outbox.drain()
-        if self._is_retried and not self._streaming and self.upstream_id:
-            self._writer.rename(self.upstream_id)  # an upstream with a store knows the answer by it
-        if self._setup.notes and not ending.failure:
-            note_as_the_upstreams(self._setup.notes, self.id)
-        return out if self._streaming else b""
-
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
-        return self._last_events(ending, usage)
-
-    def abort(self, failure: Failure) -> bytes:
-        return self._writer.abort(failure) if self._streaming else dumps(failure.body())
-
-    def fast_path(self, origin: Output, events: list[Event]) -> Shortcut | None:
-        if self._style is None or not self._outbox.is_empty or not events:
-            return None
-        item, is_rewritten, went_as_it_came = self._style
-        if is_rewritten:
-            return Shortcut(
-                render=partial(self._writer.spliced, Answer if isinstance(events[0], Answer) else Reasoning)
-            )
-        return Shortcut(keeps_bytes=True, render=partial(self._writer.passed, item.out)) if went_as_it_came else None
-
-    def _last_events(self, ending: Ending, usage: Counts | None) -> bytes:
         writer = self._writer
         out = self._outbox.drain() + writer.close(cut=status_of(ending) != "completed")
         trailer = self._trailer or b""
@@ -133,20 +59,70 @@ class InPlaceSink(Sink):
         if final and self._is_true(final, ending):
             return out + writer.forward(final.raw, final.payload) + trailer if final.payload else final.raw
         self._note_untrue_final(ending)
-        base = self._base()
-        if self._streaming:
-            return out + writer.finish(ending, self._usage(usage), base) + trailer
-        return self.abort(ending.failure) if ending.failure else dumps(writer.final(ending, self._usage(usage), base))
+        if not self._streaming:
+            return writer.body(ending, self._usage(usage), self._base())
+        out += writer.finish(ending, self._usage(usage), self._base())
+        self.id = writer.id
+        return out + trailer
 
-    def _write(self, events: list[Event]) -> None:
+    def shortcut(self, origin: Output, event: Reasoning | Answer | None) -> Shortcut | None:
+        if self.style is None or not self._outbox.is_empty or event is None:
+            return None
+        item, is_rewritten, went_as_it_came = self.style
+        if is_rewritten:
+            return Shortcut(render=partial(self._writer.spliced, type(event)))
+        return Shortcut(keeps_bytes=True, render=partial(self._writer.passed, item.out)) if went_as_it_came else None
+
+    def _relay(self, events: list[Event], event: ItemEvent, is_undecided: bool) -> bytes:
+        if event.raw:
+            self._writer.check()
+        if event.stage is Stage.ADDED:
+            self._items[event.item] = relayed(event.item, self._outbox, self._writer)
+        is_last = event.stage in (Stage.DONE, Stage.BROKEN_OFF)
+        item = self._items.pop(event.item) if is_last else self._items[event.item]
+        item.feed(event, events, is_undecided)
+        out = self._outbox.drain()
+        self.style = (item, item.is_rewritten, out == event.raw) if out else None
+        return out
+
+    def _side_event(self, event: SideEvent) -> bytes:
+        match event:
+            case Done():
+                return self._hold_trailer(event.raw)
+            case Final():
+                self._writer.check()
+                self._final = event
+                self.upstream_id = as_text(event.response.get("id"))
+            case Opening():
+                self._open(event)
+            case OtherEvent() if "sequence_number" in event.payload:
+                self._outbox.then(partial(self._writer.forward, event.raw, event.payload))
+            case OtherEvent():
+                self._outbox.then(lambda: event.raw)
+            case _:
+                return event.raw
+        return self._outbox.drain()
+
+    def _write(self, events: list[Event], origin: Origin) -> bytes:
+        """For events that came of no item."""
         if events:
             self._outbox.then(partial(self._writer.write, events))
-
-    def _drain(self) -> bytes:
         out = self._outbox.drain()
-        if not self._streaming:
-            return b""
-        return KEEP_ALIVE if self._keepalive.is_due(out) else out
+        if isinstance(origin, NextGeneration):
+            self._is_retried = True
+            self._final = None
+            self.upstream_id = ""
+            self._trailer = b""
+            return out + self._writer.close()
+        if isinstance(origin, ChoiceEnd):
+            self._end_output(origin.ending)
+        return out
+
+    def _end_output(self, ending: Ending) -> None:
+        if self._is_retried and not self._streaming and self.upstream_id:
+            self._writer.rename(self.upstream_id)  # an upstream with a store knows the answer by it
+        if self._setup.notes and not ending.failure:
+            note_as_the_upstreams(self._setup.notes, self._writer.id)
 
     def _hold_trailer(self, raw: bytes) -> bytes:
         if self._trailer is None:
@@ -188,11 +164,10 @@ class InPlaceSink(Sink):
         return base | {"max_output_tokens": budget} if budget else base
 
     def _usage(self, usage: Counts | None) -> Json | None:
-        is_known = usage is not None and usage.origin is not None
-        is_salvaged = Repair.SALVAGED in self._setup.repairs
-        return (
-            RESPONSES_USAGE.write(usage) if usage and (is_known or is_salvaged) and not usage.lacks_the_prompt else None
-        )
+        if usage is None or usage.lacks_the_prompt:
+            return None
+        is_known = usage.origin is not None or Repair.SALVAGED in self._setup.repairs
+        return RESPONSES_USAGE.write(usage) if is_known else None
 
 
 def _summary(output: list[Json]) -> list[tuple[object, ...]]:

@@ -14,7 +14,7 @@ from ...harmony.tools import is_complete
 from ...request.upstream_request import UpstreamRequest
 from ...stream import facts
 from ...stream.facts import Fact, Output
-from ...stream.protocols import Setup, Source
+from ...stream.protocols import FastSource, Setup
 from ...stream.slots import Kind, SlotFinder
 from ..openai_fields import RESPONSES_USAGE
 from .items import (
@@ -40,9 +40,10 @@ _NOTHING = Delta()
 _FAILED = Failure("the upstream's response failed", "upstream_error")
 
 
-class ResponsesSource(Source):
+class ResponsesSource(FastSource):
     content = Content.PARSED
     may_cut_a_failed_turn = True  # as older vLLM does, behind a proxy
+    arguments_event = b"arguments.delta"
 
     def __init__(self, setup: Setup, request: UpstreamRequest) -> None:
         self._setup = setup
@@ -79,12 +80,6 @@ class ResponsesSource(Source):
             for event in _events_of(fields):
                 found += self.feed(b"", {**event, "output_index": None})
         return [*found, *self._end(Final(body, payload, None), status)]
-
-    def feed_done(self) -> Sequence[Fact]:
-        return ()  # some gateways add it, and it says nothing
-
-    def feed_broken(self, raw: bytes) -> Sequence[Fact]:
-        return [facts.Gap(in_call=True)] if b"arguments.delta" in raw else ()
 
     def finish(self) -> Sequence[Fact]:
         items = self._open

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...base.codec import Json, as_object, as_text, dumps
-from ...base.errors import Failure, LimitExceeded
+from ...base.errors import LimitExceeded
 from ...harmony.events import Answer, Event, MoreArguments, Text, ToolCall
 from ...harmony.read.ending import Ending
 from ...stream.protocols import Setup
@@ -128,10 +128,18 @@ class ResponseWriter:
         phase = "" if cut else "final_answer"
         return b"".join(self._close(item, cut=cut, phase=phase) for item in self._items if item.done is None)
 
-    def final(self, ending: Ending, usage: Json | None, base: Json | None = None) -> Json:
+    def finish(self, ending: Ending, usage: Json | None, base: Json) -> bytes:
+        out = self.start() + self.close(cut=status_of(ending) != "completed")
+        return out + self._event(status_of(ending), response=self._final(ending, usage, base))
+
+    def body(self, ending: Ending, usage: Json | None, base: Json) -> bytes:
+        """For a client that does not stream."""
+        return dumps(ending.failure.body() if ending.failure else self._final(ending, usage, base))
+
+    def _final(self, ending: Ending, usage: Json | None, base: Json) -> Json:
         """The finished response. Close the open items first."""
         own = {**blank_response(self._model), **self._response}
-        response = {**own, **(base or {}), "id": own["id"], "output": self.output}
+        response = {**own, **base, "id": own["id"], "output": self.output}
         response |= {"status": status_of(ending), "error": None, "incomplete_details": None}
         response.pop("output_text", None)
         if usage:
@@ -143,13 +151,6 @@ class ResponseWriter:
             reason = "content_filter" if ending.reason == "content_filter" else "max_output_tokens"
             response["incomplete_details"] = {"reason": reason}
         return response
-
-    def finish(self, ending: Ending, usage: Json | None, base: Json | None = None) -> bytes:
-        out = self.start() + self.close(cut=status_of(ending) != "completed")
-        return out + self._event(status_of(ending), response=self.final(ending, usage, base))
-
-    def abort(self, failure: Failure) -> bytes:
-        return self.finish(Ending(failure=failure), None)
 
     def _note(self, event: Json, size: int, item: OutputItem) -> bytes:
         """Keep up with what a forwarded event tells the client. Returns what has to go out before it."""

@@ -1,7 +1,6 @@
-"""Rules that change or hold a turn's events, for every wire format alike. Each is a file, and a row below."""
+"""Rules that change or hold a turn's events, for every API alike. Each is a file, and a row below."""
 
 from ..protocols import MakeFilter
-from .calls_in_text import CallsInText
 from .exclusion import ExcludeReasoning
 from .loops import Loops
 from .reasoning_cap import ReasoningCap
@@ -10,7 +9,6 @@ from .stop_strings import StopStrings
 
 # Events pass them in this order.
 FILTERS: list[MakeFilter] = [
-    CallsInText.if_needed,
     StopStrings.if_needed,
     Loops.if_needed,
     ReasoningCap.if_needed,

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from ...harmony.events import Answer, Event, Reasoning
 from ...harmony.read.ending import Ending
 from ..facts import Origin
-from ..protocols import Filter, Setup
+from ..protocols import FastFilter, Filter, Setup
 
 
-class ExcludeReasoning(Filter):
+class ExcludeReasoning(FastFilter):
     acts_on = (Reasoning,)
 
     @classmethod
@@ -19,8 +19,8 @@ class ExcludeReasoning(Filter):
 
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
         if origin is not None:
-            # Logprobs, token ids and the like copy the output, and only the wire format knows where.
-            origin.hide_reasoning("".join(event.text for event in events if isinstance(event, Answer)))
+            # Logprobs, token ids and the like copy the output, and only the API knows where.
+            origin.show_only("".join(event.text for event in events if isinstance(event, Answer)))
         return [event for event in events if not isinstance(event, Reasoning)]
 
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...harmony.events import Event, Reasoning
+from ...harmony.read.ending import Ending
 from ...repairs import Repair
 from ..facts import Origin
-from ..protocols import Demand, Filter, Setup
+from ..protocols import Demand, FastFilter, Filter, Setup
 
 MAX_PASSAGE = 3000  # characters
 _LEAST_REPEATS = 3
@@ -23,11 +24,10 @@ class _Run(NamedTuple):
     repeats: int  # bytes, after the first passage
 
 
-class Loops(Filter):
-    acts_on = ()
-
-    def __init__(self, least_chars: int) -> None:
-        self._least_chars = least_chars
+class Loops(FastFilter):
+    def __init__(self, setup: Setup) -> None:
+        self._least_chars = setup.settings.loop_chars
+        self._demands = setup.demands
         self._tail = b""  # as a string, one emoji would make it four times as large
         self._batch = ""
         self._run: _Run | None = None  # that the reasoning ends in
@@ -35,22 +35,24 @@ class Loops(Filter):
     @classmethod
     def if_needed(cls, setup: Setup) -> Filter | None:
         is_on = setup.settings.loop_chars and not setup.options.wants_run_on
-        return cls(setup.settings.loop_chars) if is_on else None
+        return cls(setup) if is_on else None
 
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
         for event in events:
             if type(event) is Reasoning:
                 self._batch += event.text
-        is_due = len(self._batch) >= _BATCH or self.demand  # one that waits must count what has come since
+        is_due = (
+            len(self._batch) >= _BATCH or Repair.LOOP in self._demands
+        )  # one that waits must count what has come since
         if is_due and events and type(events[-1]) is Reasoning:
             self._look()
         return events
 
-    def go_on(self) -> None:
-        super().go_on()
+    def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         self._tail = b""
         self._batch = ""
         self._run = None
+        return [], ending
 
     def _look(self) -> None:
         batch = self._batch
@@ -63,7 +65,10 @@ class Loops(Filter):
         else:
             run = _run_that_ends(text, min(self._least_chars, _LONG_RUN))
         self._run = run
-        self.demand = Demand(Repair.LOOP, repeats=run.repeats) if run and run.chars >= self._least_chars else None
+        if run and run.chars >= self._least_chars:
+            self._demands[Repair.LOOP] = Demand(Repair.LOOP, repeats=run.repeats)
+        else:
+            self._demands.pop(Repair.LOOP, None)
 
 
 def _run_that_ends(text: str, least_chars: int) -> _Run | None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from ...harmony.events import Answer, Event, Reasoning
+from ...harmony.events import Event, Reasoning
+from ...harmony.read.ending import Ending
 from ...repairs import Repair
 from ..facts import Origin, Output
-from ..protocols import Demand, Filter, Setup
+from ..protocols import Demand, FastFilter, Filter, Setup
 from ..template import BATCH
 
 
-class ReasoningCap(Filter):
+class ReasoningCap(FastFilter):
     acts_on = (Reasoning,)
 
-    def __init__(self, cap: int) -> None:
+    def __init__(self, cap: int, demands: dict[Repair, Demand]) -> None:
+        self._demands = demands
         self._room = cap
         self._has_asked = False
         self._is_done = False  # it applies once to a request
@@ -20,7 +22,7 @@ class ReasoningCap(Filter):
     @classmethod
     def if_needed(cls, setup: Setup) -> Filter | None:
         cap = setup.options.reasoning_cap
-        return None if cap is None else cls(cap)
+        return None if cap is None else cls(cap, setup.demands)
 
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
         if isinstance(origin, Output):
@@ -28,13 +30,13 @@ class ReasoningCap(Filter):
         is_reasoning = bool(events) and isinstance(events[-1], Reasoning)
         if self._room <= 0 and is_reasoning and not self._is_done:
             self._has_asked = True
-            self.demand = Demand(Repair.REASONING_CAP, is_free=True)
+            self._demands[Repair.REASONING_CAP] = Demand(Repair.REASONING_CAP, is_free=True)
         return events
 
-    def passes(self, event: Reasoning | Answer) -> bool:
+    def holds_back(self, text: str) -> int | None:
         """Near the cap each token has to be counted as it comes, and not a batch later."""
-        return self._room > BATCH or self._is_done or isinstance(event, Answer)
+        return 0 if self._room > BATCH or self._is_done else None
 
-    def go_on(self) -> None:
-        super().go_on()
+    def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         self._is_done = self._has_asked
+        return [], ending

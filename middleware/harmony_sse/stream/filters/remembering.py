@@ -6,12 +6,10 @@ from ...harmony.events import Event, MoreArguments, Reasoning, ToolCall
 from ...harmony.read.ending import Ending
 from ...request.recall import Notes, key_of_call
 from ..facts import Origin
-from ..protocols import Filter, Setup
+from ..protocols import FastFilter, Filter, Setup
 
 
-class RememberReasoning(Filter):
-    acts_on = ()
-
+class RememberReasoning(FastFilter):
     def __init__(self, notes: Notes, history: str, limit: int) -> None:
         self._history = history
         self._notes = notes

@@ -8,7 +8,7 @@ from ...harmony.events import Answer, Event, Reasoning
 from ...harmony.read.ending import Ending
 from ...repairs import Repair
 from ..facts import Origin
-from ..protocols import Demand, Filter, Setup
+from ..protocols import Demand, FastFilter, Filter, Setup
 
 
 class _Match(NamedTuple):
@@ -18,7 +18,7 @@ class _Match(NamedTuple):
     end: int
 
 
-class StopStrings(Filter):
+class StopStrings(FastFilter):
     acts_on = (Answer,)
 
     def __init__(self, setup: Setup) -> None:
@@ -26,6 +26,7 @@ class StopStrings(Filter):
         self._first_characters = frozenset(string[0] for string in self._strings)
         self._includes_match = setup.options.includes_stop_string
         self._repairs = setup.repairs
+        self._demands = setup.demands
         self._is_call_forced = bool(setup.options.forced_tools)  # then a match ends only the preamble
         self._has_call = False
         self._held = ""  # it could begin one
@@ -37,7 +38,7 @@ class StopStrings(Filter):
 
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
         if self._matched is not None and origin is not None:
-            origin.hide_reasoning("")  # its logprobs and ids would spell what follows the match
+            origin.show_only("")  # its logprobs and ids would spell what follows the match
         out: list[Event] = []
         for event in events:
             if isinstance(event, Answer):
@@ -50,24 +51,18 @@ class StopStrings(Filter):
                 out.append(event)
         return out
 
-    def passes(self, event: Reasoning | Answer) -> bool:
-        return isinstance(event, Reasoning) or (not self._held and self._first_characters.isdisjoint(event.text))
-
-    def holds_back(self, event: Reasoning | Answer) -> int | None:
+    def holds_back(self, text: str) -> int | None:
         if self._held:
             return None
-        text = event.text
-        start = len(text)
-        for string in self._strings:
-            if string in text:
-                return None
-            if string[0] in text:
-                start = min(start, _start_of_partial_match(text, string))
-        return len(text) - start
+        if self._first_characters.isdisjoint(text):
+            return 0
+        match, undecided = self._scan(text)
+        return None if match else len(text) - undecided
 
     def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         """What is held stays so while a resume may yet complete it."""
-        if ending.recoverable and self._earliest_match(self._held) is None and self._matched is None:
+        match, _ = self._scan(self._held)
+        if ending.recoverable and match is None and self._matched is None:
             return [], ending
         return self.finish(ending)
 
@@ -81,25 +76,32 @@ class StopStrings(Filter):
         if self._matched is not None:
             return []
         text = self._held + text
-        undecided = len(text) if is_last else self._start_of_partial_match(text)
-        match = self._earliest_match(text)
+        match, undecided = self._scan(text)
+        if is_last:
+            undecided = len(text)
         if match and match.start <= undecided:
             self._matched = text[match.start : match.end]
             self._held = ""
             self._repairs.add(Repair.STOP_STRING)
-            self.demand = None if self._is_call_forced else Demand(Repair.STOP_STRING, ends_turn=True)
+            if not self._is_call_forced:
+                self._demands[Repair.STOP_STRING] = Demand(Repair.STOP_STRING, ends_turn=True)
             text = text[: match.end if self._includes_match else match.start]
         else:
             self._held = text[undecided:]
             text = text[:undecided]
         return [Answer(text)] if text else []
 
-    def _earliest_match(self, text: str) -> _Match | None:
-        starts = ((text.find(string), string) for string in self._strings)
-        return min((_Match(start, start + len(string)) for start, string in starts if start >= 0), default=None)
-
-    def _start_of_partial_match(self, text: str) -> int:
-        return min(_start_of_partial_match(text, string) for string in self._strings)
+    def _scan(self, text: str) -> tuple[_Match | None, int]:
+        """The earliest match, and where the end of the text begins that more text could make one."""
+        matches = []
+        undecided = len(text)
+        for string in self._strings:
+            if string[0] in text:
+                undecided = min(undecided, _start_of_partial_match(text, string))
+            if string in text:
+                start = text.index(string)
+                matches.append(_Match(start, start + len(string)))
+        return min(matches) if matches else None, undecided
 
 
 def _start_of_partial_match(text: str, string: str) -> int:

@@ -1,23 +1,23 @@
-"""Holds an answer that may not be one: the request forces a call, or the answer may be a call's envelope."""
+"""Holds an answer that may not be one: the request forces a call, or the answer may be a call written as JSON."""
 
 from __future__ import annotations
 
-from ...base.codec import as_text, raw_members
-from ...harmony.call import new_call_id
-from ...harmony.events import Answer, Event, Reasoning, ToolCall
-from ...harmony.markers import PATIENCE
-from ...harmony.read.ending import EMPTY, Ending
-from ...harmony.tools import Tools, is_strict_object
-from ...repairs import Repair
-from ..facts import Origin, Output
-from ..protocols import Filter, Setup
+from ..base.codec import as_text, raw_members
+from ..harmony.call import new_call_id
+from ..harmony.events import Answer, Event, Reasoning, ToolCall
+from ..harmony.markers import PATIENCE
+from ..harmony.read.ending import EMPTY, Ending
+from ..harmony.tools import Tools, is_strict_object
+from ..repairs import Repair
+from .facts import Origin, Output
+from .protocols import FastFilter, Setup
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("name", "type", "id")
 _OPENINGS = tuple(f'{bracket}{{"{key}"' for bracket in ("", "[") for key in (*_OTHER_KEYS, *_ARGUMENTS_KEYS))
 
 
-class CallsInText(Filter):
+class Contract(FastFilter):
     acts_on = (Answer,)
 
     def __init__(self, setup: Setup) -> None:
@@ -34,13 +34,14 @@ class CallsInText(Filter):
         self._earlier_answer = ""  # of such a generation
 
     @classmethod
-    def if_needed(cls, setup: Setup) -> Filter | None:
+    def if_needed(cls, setup: Setup) -> Contract | None:
         tools = setup.options.tools
-        may_find_an_envelope = tools.recovers_bad_calls and not tools.json_answer
-        return cls(setup) if setup.options.forced_tools or may_find_an_envelope else None
+        may_find_a_call = tools.recovers_bad_calls and not tools.json_answer
+        return cls(setup) if setup.options.forced_tools or may_find_a_call else None
 
     @property
     def holds_the_answer(self) -> bool:
+        """Whether there is one, and none of it has gone out."""
         return bool(self._held)
 
     def feed(self, events: list[Event], origin: Origin | None) -> list[Event]:
@@ -56,14 +57,14 @@ class CallsInText(Filter):
                 out += [*self._release(), event]  # the text was its preamble
         return out
 
-    def passes(self, event: Reasoning | Answer) -> bool:
-        return not self._is_holding or isinstance(event, Reasoning)
+    def holds_back(self, text: str) -> int | None:
+        return None if self._is_holding else 0
 
     def judge(self, ending: Ending) -> tuple[list[Event], Ending]:
         self._has_failed_cleanly = False
         if not self._held or not ending.good or ending.reason != "stop":
             return [], ending
-        if call := call_in("".join(self._held), self._tools, self._allowed):
+        if call := _call_in("".join(self._held), self._tools, self._allowed):
             self._repairs.add(Repair.FORCED_CALL if self._is_forced else Repair.BAD_CALL)
             self._release()
             return [call], Ending("tool_calls")
@@ -74,6 +75,7 @@ class CallsInText(Filter):
         return [], Ending(recoverable=True)
 
     def give_back(self) -> str:
+        """A retry has begun. Returns the answer that was held, which is now reasoning."""
         text = "".join(self._held)
         self._held = []
         self._size = 0
@@ -95,7 +97,7 @@ class CallsInText(Filter):
         is_opening = self._size < PATIENCE
         self._held.append(text)
         self._size += len(text)
-        is_an_answer = is_opening and not self._is_forced and not may_open_an_envelope("".join(self._held))
+        is_an_answer = is_opening and not self._is_forced and not _may_open_a_call("".join(self._held))
         return self._release() if is_an_answer or self._size > self._limit else []
 
     def _release(self) -> list[Event]:
@@ -105,14 +107,14 @@ class CallsInText(Filter):
         return [Answer(text)] if text else []
 
 
-def may_open_an_envelope(text: str) -> bool:
+def _may_open_a_call(text: str) -> bool:
     front = "".join(text[:PATIENCE].split())
     may_follow = len(text) < PATIENCE and any(opening.startswith(front) for opening in _OPENINGS)
     return may_follow or front.startswith(_OPENINGS)
 
 
-def call_in(text: str, tools: Tools, allowed: frozenset[str]) -> ToolCall | None:
-    """An object with any other key, such as a description, is an answer about a tool."""
+def _call_in(text: str, tools: Tools, allowed: frozenset[str]) -> ToolCall | None:
+    """`{"name": …, "arguments": {…}}`, bare or alone in a list. With any other key it is an answer about a tool."""
     text = text.strip()
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1]
