@@ -21,11 +21,11 @@ _limiter = anyio.lowlevel.RunVar[anyio.CapacityLimiter]("harmony_sse threads")
 class Background:
     """A task outside any task group. `work` must not raise.
 
-    A look-up has to outlive the request that began it, which anyio cannot express. And for the task
-    that watches each client, a task group would cost a quarter of an open stream's memory.
+    A look-up has to outlive the request that began it, which anyio cannot express. And for the tasks
+    of each request, a task group would cost a quarter of an open stream's memory.
     """
 
-    __slots__ = ("_scope", "_task")
+    __slots__ = ("_done", "_scope", "_task")
 
     def __init__(
         self, work: Callable[[], Coroutine[Any, Any, object]], context: contextvars.Context | None = None
@@ -39,11 +39,13 @@ class Background:
             import trio
 
             self._scope = anyio.CancelScope()
+            self._done = anyio.Event()
             trio.lowlevel.spawn_system_task(self._run, work, context=context)
 
     async def _run(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
         with self._scope:
             await work()
+        self._done.set()
 
     def cancel(self) -> None:
         if self._task is None:
@@ -54,15 +56,12 @@ class Background:
     async def wait(self) -> None:
         """Call after `cancel`."""
         task = self._task
-        if task is None or task.done():
-            return
-        await asyncio.sleep(0)  # one turn of the loop is nearly always enough, and `asyncio.wait` takes three
-        if not task.done():
-            await asyncio.wait([task])
-
-    async def stop(self) -> None:
-        self.cancel()
-        await self.wait()
+        if task is None:
+            await self._done.wait()
+        elif not task.done():
+            await asyncio.sleep(0)  # one turn of the loop is nearly always enough, and `asyncio.wait` takes three
+            if not task.done():
+                await asyncio.wait([task])
 
 
 async def in_thread(work: Callable[..., T], *arguments: Any, may_abandon: bool = False) -> T:

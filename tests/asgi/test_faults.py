@@ -175,3 +175,18 @@ def test_the_app_hears_a_disconnect_when_the_client_leaves():
 
     anyio.run(lambda: post(HarmonyMiddleware(app, engine="generic"), request_with(), leave_after=2))
     assert heard == [{"type": "http.disconnect"}]
+
+
+@pytest.mark.parametrize("model", ["gpt-oss", "llama"])
+def test_cancelling_a_request_cancels_the_app_before_it_returns(model, backend):
+    upstream = Upstream([[*stream("Hi", finish=None), anyio.sleep_forever]])
+
+    async def main():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(post, HarmonyMiddleware(upstream, engine="generic"), request_with({"model": model}))
+            while b"Hi" not in upstream.sent:
+                await anyio.sleep(0.001)
+            tasks.cancel_scope.cancel()
+        return upstream.running
+
+    assert anyio.run(main, backend=backend) == 0

@@ -213,3 +213,18 @@ def test_a_retry_does_not_see_what_the_first_attempt_set_in_its_context():
 
     result = anyio.run(post, HarmonyMiddleware(app, engine="generic"), request_with())
     assert (result.brief[1], seen) == ("Hi", ["clean", "clean"])
+
+
+@pytest.mark.parametrize("script", [stream("Hi"), message(content="Hi")])
+def test_an_outer_layer_sees_what_the_app_has_set_in_its_context(script, backend):
+    variable = contextvars.ContextVar("user", default="nobody")
+
+    async def app(scope, receive, send):
+        variable.set("ada")
+        await Upstream([script])(scope, receive, send)
+
+    async def main():
+        await post(HarmonyMiddleware(app, engine="generic"), request_with())
+        return variable.get()
+
+    assert anyio.run(main, backend=backend) == "ada"

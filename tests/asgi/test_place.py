@@ -136,7 +136,7 @@ def test_the_vocabulary_is_loaded_only_for_an_engine_that_can_use_it(monkeypatch
     started, server = [], Server(HI, owner=owner)
     monkeypatch.delitem(sys.modules, "openai_harmony", raising=False)
     monkeypatch.setattr(vocabulary.Loader, "start", lambda loader: (started.append(1), loader.finished.set()))
-    server.app._dispatcher.assembly.libraries.warm_up()
+    server.app._shared.libraries.warm_up()
     server.ask()
     assert bool(started) == is_loaded
 

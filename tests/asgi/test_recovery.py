@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from harmony_sse import HarmonyMiddleware
-from harmony_sse.asgi.budget import RetryBudget
+from harmony_sse.request.recovery import RetryBudget
 from tests.support.harness import (
     CALL,
     DONE,
@@ -142,7 +142,7 @@ def test_another_exception_ends_the_stream_and_reaches_the_server():
 
 def test_the_budget_allows_a_hundred_a_minute_or_a_share(monkeypatch):
     now = [0]
-    monkeypatch.setattr("harmony_sse.asgi.budget.monotonic", lambda: now[0])
+    monkeypatch.setattr("harmony_sse.request.recovery.monotonic", lambda: now[0])
     budget = RetryBudget(0.2)
     assert sum(budget.spend(b"") for _ in range(150)) == 100
     for _ in range(1000):

@@ -345,7 +345,7 @@ def test_only_a_control_token_is_a_marker_in_a_list_of_ids():
 
 
 def test_a_slow_vocabulary_is_waited_for(monkeypatch):
-    loaded = vocabulary._load()
+    loaded = vocabulary.load_library()
     delays = [0.2]
 
     def load_slowly():
@@ -353,7 +353,7 @@ def test_a_slow_vocabulary_is_waited_for(monkeypatch):
             time.sleep(delays.pop())
         return loaded
 
-    monkeypatch.setattr(vocabulary, "_load", load_slowly)
+    monkeypatch.setattr(vocabulary, "load_library", load_slowly)
     assert local_library() is loaded
 
 

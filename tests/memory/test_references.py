@@ -93,7 +93,7 @@ def test_a_small_request_cannot_refer_to_a_huge_one(server, monkeypatch):
 
 
 def holding(server, entries):
-    store = server.app._dispatcher.assembly._memory._store
+    store = server.app._shared.memory._store
     anyio.run(store.write, {key: json.dumps(value).encode() for key, value in entries.items()})
     return server
 

@@ -40,7 +40,7 @@ def folder(tmp_path):
 
 
 def recorded(server, folder):
-    server.app._dispatcher._shared.reporter.recorder._thread.submit(int).result()  # all before it are written
+    server.app._shared.reporter.recorder._thread.submit(int).result()  # all before it are written
     return [json.loads(path.read_bytes()) for path in sorted(folder.glob("turn-*"))]
 
 

@@ -1,6 +1,6 @@
 """What clients share is not one client's to spend."""
 
-from harmony_sse.asgi import budget
+from harmony_sse.request import recovery
 from harmony_sse.upstream import limits
 from tests.support.harness import FINAL, THINK, Body, Server, stream
 from tests.support.tapped import FAIL, completion, tapped
@@ -31,7 +31,7 @@ def test_once_the_budget_is_spent_those_with_few_recoveries_are_served_up_to_twi
         server.upstream.scripts[:] = [LOST, HI]
         return server.ask(headers=key(client)).brief[1] == "Hi"
 
-    monkeypatch.setattr(budget, "monotonic", lambda: 0)
+    monkeypatch.setattr(recovery, "monotonic", lambda: 0)
     server = Server(owner=None)
     assert sum(is_recovered("greedy") for _ in range(110)) == 100
     assert sum(is_recovered("modest") for _ in range(15)) == 10

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from ..base.codec import Json
-from ..base.errors import Failure
+from ..base.codec import Json, loads
+from ..base.errors import BadRequest, Failure
 from ..base.http import Headers
 from ..base.sse import event_of
 from ..engines import Engine
@@ -17,6 +17,7 @@ from ..harmony.read.ending import OnEmpty
 from ..repairs import Repair
 from ..request.conversation import Options, RequestFormat
 from ..request.recall import AsReplayed, Key, Recalled, as_written
+from ..request.refusals import REFUSED, ErrorResponse
 from ..settings import Settings
 from ..stream.protocols import MakeSink, MakeSource
 
@@ -127,3 +128,41 @@ class Api(NamedTuple):
         """What takes the place of this route's name in the path, for a request to that route of the upstream."""
         is_own = self.native is not None and route == self.native.request.route
         return self.route if is_own else self.others_under + route
+
+    def first_translation(self, request: Json, use: Use, context: Context) -> Translation | None:
+        """None where the request goes to the upstream's own route for this API, and not over the bridge."""
+        if self.bridge is None or use in (Use.OFF, Use.SPARE):
+            return None
+        try:
+            translation = self.bridge.translate(request, context)
+        except NeedsRoute:
+            return None
+        except BadRequest:
+            if use is Use.ALWAYS or self.native is None:
+                raise
+            return None  # the upstream may know better
+        may_do_more = translation.leaves_out_features and context.engine.may_host_tools
+        return None if may_do_more else translation
+
+    def translation_after(self, error: ErrorResponse, body: bytes, context: Context) -> Translation | None:
+        """Where the bridge may serve a request that the upstream's own route has turned away."""
+        is_missing = error.lacks_the_route
+        if self.bridge is None or not (is_missing or error.status in REFUSED):
+            return None
+        try:
+            translation = self.bridge.translate(loads(body), context)
+        except NeedsRoute as needs:
+            if not is_missing:
+                return None
+            problem = f"needs a /{self.route} route of the upstream's own, and it has none"
+            raise BadRequest(needs.field, problem) from None
+        except BadRequest:
+            if not is_missing:
+                return None
+            raise
+        return translation if is_missing or translation.leaves_out_features else None
+
+    def has_own_route_after(self, error: ErrorResponse, use: Use) -> bool:
+        """Where no setting has asked for the bridge, it must not fail a request that the upstream could serve."""
+        may_be_our_doing = self.native is not None and error.may_differ_by_route
+        return use is Use.FIRST and (error.lacks_the_route or may_be_our_doing)

@@ -1,4 +1,1 @@
-"""One request's life over ASGI.
-
-dispatch ─▶ exchange ─▶ attempt (one upstream request) ─▶ a Reply ─▶ client
-"""
+"""One request's life over ASGI. `exchange.py` has the loop."""

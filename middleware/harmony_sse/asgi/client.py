@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from enum import Enum, auto
 
 from starlette.types import Message, Receive, Send
 
@@ -14,25 +13,16 @@ from ..base.http import ABOUT_BODY, EVENT_STREAM, Headers, is_event_stream, with
 _MAX_STRAY_MESSAGES = 8  # the body has been read, so there should be none before a disconnect
 
 
-class _Phase(Enum):
-    WAITING = auto()
-    STARTED = auto()
-    ENDED = auto()
-
-
 class Client:
-    __slots__ = ("_error_body", "_phase", "gone", "headers", "send")
+    __slots__ = ("_error_body", "_has_all", "gone", "headers", "send", "started")
 
     def __init__(self, send: Send, error_body: Callable[[Failure], Json] = Failure.body) -> None:
         self.send = send
         self._error_body = error_body
         self.headers: Headers = []  # the upstream's, for whatever response is made here
         self.gone = False
-        self._phase = _Phase.WAITING
-
-    @property
-    def started(self) -> bool:
-        return self._phase is not _Phase.WAITING
+        self.started = False
+        self._has_all = False  # of the response
 
     def use_headers(self, headers: Headers) -> None:
         if not self.started:
@@ -40,7 +30,7 @@ class Client:
 
     def leave(self) -> None:
         """Servers also report a disconnect once the response has ended, which is no leaving."""
-        if self._phase is not _Phase.ENDED:
+        if not self._has_all:
             self.gone = True
 
     async def disconnects(self, receive: Receive) -> bool:
@@ -56,10 +46,10 @@ class Client:
         return False
 
     async def forward(self, message: Message) -> None:
-        if self.gone or self._phase is _Phase.ENDED:
+        if self.gone or self._has_all:
             return
-        is_last = message["type"] == "http.response.body" and not message.get("more_body")
-        self._phase = _Phase.ENDED if is_last else _Phase.STARTED
+        self.started = True
+        self._has_all = message["type"] == "http.response.body" and not message.get("more_body")
         try:
             await self.send(message)
         except OSError:  # how ASGI 2.4 servers say that the client has left

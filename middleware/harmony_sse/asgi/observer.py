@@ -5,33 +5,43 @@ An observer has no way to stop the app or to write to the client, so it cannot t
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import dataclasses
+from collections.abc import Callable
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from msgspec.structs import replace
+from starlette.types import Message, Receive, Scope, Send
 
-from ..base.errors import Refusal
 from ..repairs import Repair
-from ..telemetry.recording import taped
-from ..telemetry.reporter import Reporter
+from ..settings import Settings
+from ..stream.reply import Reply
 from ..telemetry.summary import Summary, Verdict
-from .request import Job
+from .request import ClientRequest
 from .response import Response
 from .sniffer import Owner
 
 
-class Observer:
-    def __init__(self, job: Job, reporter: Reporter) -> None:
-        self._reply = job.reply
-        self._reporter = reporter
-        self._summary = Summary(reporter, job.caller)
-        # The request goes as it came. What would have been changed in it still counts as a repair.
-        self._request = job.first.request.as_observed()
-        self._response: Response | None = Response(job.reply, self._request, None)  # None once it has no more to say
-        self._sniffer = job.sniffer
-        self._is_ending = False  # a disconnect from here on only says that the response is complete
-        self._callback: Awaitable[object] | None = None
+def for_observing(settings: Settings) -> Settings:
+    """With all that is off which would change a request or its route."""
+    return dataclasses.replace(
+        settings, tap=False, resume=False, source="chat", responses="repair", messages="pass", memory="off"
+    )
 
-    async def watch(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+
+class Observer:
+    def __init__(self, request: ClientRequest) -> None:
+        self._app = request.shared.app
+        self._reporter = request.shared.reporter
+        self._summary = Summary(self._reporter, request.caller, is_observed=True)
+        # What would have been done still counts as a repair: a change to the request, or a cap on its reasoning.
+        self._request = request.first.request.as_observed()
+        setup = request.reply.setup
+        options = replace(setup.options, reasoning_cap=request.plan.routing.wanted_reasoning_cap)
+        self._reply = Reply(request.reply.parts, setup._replace(options=options))
+        self._response: Response | None = Response(self._reply, self._request, None)  # None once it has no more to say
+        self._sniffer = request.sniffer
+        self._is_ending = False  # a disconnect from here on only says that the response is complete
+
+    async def watch(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watched_receive() -> Message:
             message = await receive()
             if message["type"] == "http.disconnect" and not self._is_ending:
@@ -50,15 +60,14 @@ class Observer:
         raised: Exception | None = None
         self._begin()
         try:
-            await taped(app, self._summary.tape, self._request)(scope, watched_receive, watched_send)
+            await self._summary.watching(self._app, self._request)(scope, watched_receive, watched_send)
         except Exception as exception:
             raised = exception
             raise
         finally:
             self._safely(lambda response: self._conclude(response, raised))
             self._summary.note_stream(is_open=False)
-            if self._callback:
-                await self._callback
+            await self._summary.finish()
 
     def _begin(self) -> None:
         self._summary.note_first_request()
@@ -75,8 +84,7 @@ class Observer:
             step(self._response)
         except Exception as error:
             self._response = None
-            if not isinstance(error, Refusal):
-                self._reporter.bug(error)
+            self._reporter.failure_of(error)
 
     def _read(self, response: Response, message: Message) -> None:
         for ours in self._once_claimed(message):
@@ -116,6 +124,5 @@ class Observer:
 
     def _report(self, verdict: Verdict) -> None:
         if self._response and not self._sniffer:
-            self._summary.note_response_headers(self._response.headers)
+            self._summary.report(self._reply, verdict, self._response.headers)
             self._response = None
-            self._callback = self._summary.close(self._reply, verdict)

@@ -17,11 +17,11 @@ from ..base.sse import Framer
 from ..base.upstream_errors import failure_of, is_about, parse_failure_in, refusal_in
 from ..harmony.read.ending import Ending
 from ..repairs import Repair
+from ..request.recovery import Recovery
 from ..request.upstream_request import UpstreamRequest
 from ..stream.protocols import Demand
 from ..stream.reply import Reply
 from ..stream.template import Splice
-from .allowance import Allowance
 
 _CUT_OFF = Failure("the upstream's response was cut off", "upstream_error")
 
@@ -30,7 +30,7 @@ class _Form(Enum):
     UNKNOWN = auto()
     STREAM = auto()
     WHOLE = auto()  # buffered: JSON, or any status but 200
-    NO_TURN = auto()  # buffered with status 200, and then found to be something else
+    NO_TURN = auto()  # buffered: the answer to a question, or a 200 that has proved to be something else
 
 
 class Response:
@@ -39,7 +39,7 @@ class Response:
         "has_ended", "headers", "request", "status",
     )  # fmt: skip
 
-    def __init__(self, reply: Reply, request: UpstreamRequest, recovery: Allowance | None) -> None:
+    def __init__(self, reply: Reply, request: UpstreamRequest, recovery: Recovery | None) -> None:
         """With no `recovery` the generation is never cancelled, and a reason to do so is only counted."""
         self.request = request
         self.status = 0
@@ -50,7 +50,7 @@ class Response:
         self._reply = reply
         self._recovery = recovery
         self._declined: tuple[Repair, ...] = ()  # the demands that are not weighed again
-        self._form = _Form.UNKNOWN
+        self._form = _Form.NO_TURN if request.is_question else _Form.UNKNOWN
         self._is_begun = False
         self._buffer = bytearray()
         self._inflater: Inflater | None = None
@@ -86,6 +86,12 @@ class Response:
         if self.is_stream:
             return self.has_ended and self._reply.has_finish_reasons
         return self.is_buffered and self.status == 200
+
+    @property
+    def is_final(self) -> bool:
+        """Whether its ending is the client's, so that no other request follows."""
+        ending = self.ending
+        return ending is not None and (ending.good if self.request.step else not ending.recoverable)
 
     @property
     def is_unexplained(self) -> bool:
@@ -125,6 +131,9 @@ class Response:
         try:
             return self._take(bytes(message.get("body", b"")), more=bool(message.get("more_body")))
         except Refusal as refusal:
+            if self.request.is_question:
+                self.has_ended = True
+                return b""
             out = self._begin()
             self.fail(refusal.failure)
             return out
@@ -183,7 +192,7 @@ class Response:
             return
         if self._recovery is None:
             self._reply.setup.repairs.add(demand.repair)
-        elif self._recovery.reserve(demand, self._reply.progress()):
+        elif self._recovery.allows_cancel(self._reply.progress(), is_free=demand.is_free):
             self._reply.interrupt(demand)
         else:
             self._declined += (demand.repair,)
@@ -212,6 +221,8 @@ class Response:
         self.headers = list(message.get("headers", ()))
         encoding = header(self.headers, b"content-encoding").strip().lower()
         self._inflater = Inflater() if encoding in READABLE else None
+        if self.request.is_question:
+            return b""
         is_readable = encoding in (b"", b"identity", *READABLE)
         if self.status != 200 or not is_readable:
             self._form = _Form.WHOLE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable
 from enum import Enum, auto
+from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,10 +15,9 @@ from ..base.http import READABLE, Inflater, header, is_event_stream
 from ..base.sse import Framer, data_of
 from ..harmony.markers import HEADER_MARKERS, PATIENCE
 from ..request.refusals import NO_SUCH_ROUTE
-from ..stream.reply import Reply
 from ..telemetry.metrics import Unprotected
-from .attempt import Attempt
 from .client import Client
+from .response import Response
 
 _MAX_HELD = 1 << 20  # bytes; a stream with no text by then is left alone
 _MAX_REMEMBERED = 1 << 16
@@ -37,6 +37,7 @@ class Sniffer:
     def __init__(self, peeker: Peeker, max_body_bytes: int) -> None:
         self.start: Message = {}
         self.is_stream = False
+        self.has_claimed = False
         self.held = bytearray()
         self._max_body_bytes = max_body_bytes
         self._framer = Framer(_MAX_HELD)
@@ -53,6 +54,16 @@ class Sniffer:
         return self._peeker.may_pass
 
     def read(self, message: Message) -> Owner:
+        owner = self._read(message)
+        self.has_claimed = owner is Owner.OURS
+        return owner
+
+    def take_held(self, *, more: bool) -> Message:
+        held = bytes(self.held)
+        self.held = bytearray()
+        return {"type": "http.response.body", "body": held, "more_body": more}
+
+    def _read(self, message: Message) -> Owner:
         if message["type"] == "http.response.start":
             return self._start(message)
         data = bytes(message.get("body", b""))
@@ -63,11 +74,6 @@ class Sniffer:
         except Refusal:
             return Owner.NOT_OURS
         return Owner.NOT_OURS if owner is Owner.UNKNOWN and not more else owner
-
-    def take_held(self, *, more: bool) -> Message:
-        held = bytes(self.held)
-        self.held = bytearray()
-        return {"type": "http.response.body", "body": held, "more_body": more}
 
     def _start(self, message: Message) -> Owner:
         headers = list(message.get("headers", ()))
@@ -113,36 +119,34 @@ class RouteSniffer(Sniffer):
 
     reason = "own_route"
 
-    def read(self, message: Message) -> Owner:
+    def _read(self, message: Message) -> Owner:
         self.start = message
         return Owner.OURS if message.get("status") in NO_SUCH_ROUTE else Owner.NOT_OURS
 
 
 class PassThrough:
-    """Wraps the app for one attempt, which hears nothing unless the response is claimed."""
+    """Wraps the app for one attempt, and passes its response to the client unless the sniffer claims it."""
 
-    def __init__(self, app: ASGIApp, attempt: Attempt, client: Client, reply: Reply, sniffer: Sniffer) -> None:
+    def __init__(self, app: ASGIApp, client: Client, response: Response, sniffer: Sniffer) -> None:
         self._app = app
-        self._attempt = attempt
         self._client = client
-        self._reply = reply
+        self._response = response
         self._sniffer = sniffer
         self._onward: Send | None = None  # once it is decided
         self._passed = b""  # the first events, which went out before anything was decided
-        attempt.let_pass()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await self._app(scope, receive, self._send)
+            await self._app(scope, receive, partial(self._send, send))
         except Exception:
             await self._let_pass(more=True)
             raise
         await self._let_pass(more=True)
 
-    def _send(self, message: Message) -> Awaitable[None]:
-        return self._onward(message) if self._onward else self._decide(message)
+    def _send(self, send: Send, message: Message) -> Awaitable[None]:
+        return self._onward(message) if self._onward else self._decide(send, message)
 
-    async def _decide(self, message: Message) -> None:
+    async def _decide(self, send: Send, message: Message) -> None:
         is_start = message["type"] == "http.response.start"
         if not is_start and message["type"] != "http.response.body":
             await self._let_pass(more=True)
@@ -151,7 +155,7 @@ class PassThrough:
         more = is_start or bool(message.get("more_body"))
         owner = self._sniffer.read(message)
         if owner is Owner.OURS:
-            await self._claim(more=more)
+            await self._claim(send, more=more)
         elif owner is Owner.NOT_OURS:
             await self._let_pass(more=more)
         elif is_start:
@@ -175,12 +179,11 @@ class PassThrough:
             return
         await self._client.forward(self._sniffer.take_held(more=True))
 
-    async def _claim(self, *, more: bool) -> None:
-        self._attempt.claim()
-        self._onward = self._attempt.send
+    async def _claim(self, send: Send, *, more: bool) -> None:
+        self._onward = send
         await self._onward(self._sniffer.start)
         if self._passed:
-            self._attempt.response.feed(self._passed)  # the client has these, and the reply has to know it
+            self._response.feed(self._passed)  # the client has these, and the reply has to know it
         await self._onward(self._sniffer.take_held(more=more))
 
     async def _let_pass(self, *, more: bool) -> None:

@@ -16,8 +16,9 @@ from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
 from ..base.codec import Json, as_objects, as_text, load_object
+from ..engines import VLLM
 from ..harmony.markers import ID_OF
-from ..harmony.read.tokens import Vocabulary
+from ..harmony.read.tokens import NO_TEXT, Vocabulary
 from ..middleware import HarmonyMiddleware
 from ..repairs import Report
 from ..request.prompt import Library
@@ -85,8 +86,7 @@ SCENES = {
 def build(on_repair: Callable[[Report], object]) -> Starlette:
     """The engine under /bare/v1, and the same engine behind the middleware under /v1."""
     engine = Starlette(routes=[Route("/chat/completions", _chat, methods=["POST"]), Route("/models", _models)])
-    repaired = HarmonyMiddleware(engine, Settings(engine="vllm", resume=False, on_repair=on_repair))
-    repaired._dispatcher.assembly.libraries.use(Library(None, _toy_vocabulary()))
+    repaired = _Offline(engine, Settings(engine=VLLM.name, resume=False, on_repair=on_repair))
 
     async def with_attempts(scope: Scope, receive: Receive, send: Send) -> None:
         await repaired({**scope, "attempts": []}, receive, send)
@@ -94,11 +94,12 @@ def build(on_repair: Callable[[Report], object]) -> Starlette:
     return Starlette(routes=[Mount("/bare/v1", engine), Mount("/v1", with_attempts)])
 
 
-def _toy_vocabulary() -> Vocabulary:
-    """One token a byte, which keeps the tap offline."""
-    single_bytes = {token: bytes([token]) for token in range(256)}
-    markers = dict.fromkeys(ID_OF.values(), b"\xff")
-    return Vocabulary(single_bytes | markers, _encode)
+class _Offline(HarmonyMiddleware):
+    @staticmethod
+    def _load_library() -> Library:
+        """One token a byte, which keeps the tap offline."""
+        single_bytes = {token: bytes([token]) for token in range(256)}
+        return Library(None, Vocabulary(single_bytes | dict.fromkeys(ID_OF.values(), NO_TEXT), _encode))
 
 
 def _words(text: str) -> list[str]:

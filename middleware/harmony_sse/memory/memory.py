@@ -30,10 +30,6 @@ _PAUSE_SECONDS = 5.0  # for which a slow store is waited for only where a reques
 Owner = tuple[str, ...]
 
 
-def owner_of(prefix: str, headers: Headers) -> Owner:
-    return (prefix, *(header(headers, name).decode("latin-1") for name in CREDENTIALS))
-
-
 class Memory:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
         self._store: Store
@@ -45,6 +41,9 @@ class Memory:
         self._reporter = reporter
         self._is_down = False
         self._paused_until = 0.0
+
+    def of_client(self, prefix: str, headers: Headers) -> ClientMemory:
+        return ClientMemory(self, (prefix, *(header(headers, name).decode("latin-1") for name in CREDENTIALS)))
 
     async def recall(self, owner: Owner, keys: Sequence[Key], *, is_needed: bool) -> dict[Key, Json | None]:
         """A key that the store could not be asked about is left out. So, unless they are needed, are too many."""

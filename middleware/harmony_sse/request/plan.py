@@ -61,9 +61,8 @@ class Plan(Struct, frozen=True):
 
     def is_slow(self, conversation: Conversation) -> bool:
         """Whether `first` would take too long for the event loop."""
-        return (self.routing.begins_with_completions and self.routing.renders_prompt) or history.is_slow_to_clean(
-            conversation
-        )
+        renders = self.routing.begins_with_completions and self.routing.renders_prompt
+        return renders or history.is_slow_to_clean(conversation)
 
     def first(self, conversation: Conversation) -> Prepared:
         routing = self.routing
@@ -85,14 +84,6 @@ class Plan(Struct, frozen=True):
             with suppress(Unrenderable):
                 return self._from_completions(conversation, request, shown.prompt)
         return self._for_own_route(conversation, request)
-
-    def question_before_resume(self, first: UpstreamRequest, progress: Progress) -> Prepared | None:
-        """None where a resume has its prompt, or cannot get one. It takes the chat route, so that a gateway sees it."""
-        if self._has_prompt(progress) or not self._may_ask(first, progress):
-            return None
-        fields, _ = self._changed(self._conversation(), first.allowed)
-        question = self.format.as_question(fields, self.model.engine, self.format.route)
-        return Prepared(UpstreamRequest(self.format.route, is_question=True), dumps(question))
 
     def instead(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
         """What to send when the upstream has refused the first request, or a stand-in for it."""
@@ -136,12 +127,14 @@ class Plan(Struct, frozen=True):
         return steps
 
     def recover(self, step: RecoveryStep, first: UpstreamRequest, progress: Progress) -> Prepared | None:
-        """The request for a step, or None where it proves impossible."""
+        """The request for a step, or a question that has to come before it. None where it proves impossible."""
         request = UpstreamRequest(self.format.route, self.body, step=step, allowed=first.allowed, context=first.context)
         if step == "retry":
             if first.is_our_choice and not progress.spent:
                 request = replace(request, completions_status=200)
             return self._for_own_route(self._conversation(), request, 0 if progress.is_our_doing else progress.spent)
+        if not self._has_prompt(progress):
+            return self._question_before_resume(first)
         try:
             return self._resume(request, progress)
         except Unrenderable:
@@ -169,6 +162,12 @@ class Plan(Struct, frozen=True):
         omitted = after_last_user(conversation.messages) if engine.tokenize_route else ()
         question = self.format.as_question(fields, engine, route, omitting=len(omitted))
         return Prepared(replace(request, route=route, is_question=True, is_our_choice=True), dumps(question))
+
+    def _question_before_resume(self, first: UpstreamRequest) -> Prepared:
+        """It takes the chat route, so that a gateway sees it."""
+        fields, _ = self._changed(self._conversation(), first.allowed)
+        question = self.format.as_question(fields, self.model.engine, self.format.route)
+        return Prepared(UpstreamRequest(self.format.route, self.body, step="resume", is_question=True), dumps(question))
 
     def _stand_in(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
         conversation = self._conversation()

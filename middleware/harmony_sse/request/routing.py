@@ -31,6 +31,7 @@ class Mount(NamedTuple):
 
     may_have_guardrail: bool = False
     may_skip_chat: bool = True  # a first generation may go to another route
+    has_completions: bool = True
     may_use_completions: bool = True
 
 
@@ -48,17 +49,29 @@ class Routing(Struct, frozen=True):
 
     @property
     def reasoning_cap(self) -> int | None:
-        """The tokens after which reasoning is closed. Observe mode counts that without being able to do it."""
+        """The tokens after which reasoning is closed, where a resume can then follow."""
+        return self.wanted_reasoning_cap if self._can_resume_midway else None
+
+    @property
+    def wanted_reasoning_cap(self) -> int | None:
         options = self.options
-        settings = self.settings
-        is_observing = settings.mode == "observe" and options.is_claimed_by_name
-        if not (self._can_resume_midway or is_observing) or options.wants_run_on:
+        reserve = self.settings.answer_reserve
+        if options.wants_run_on or not options.is_claimed_by_name:
             return None
-        left_by_reserve = (
-            options.budget - settings.answer_reserve if options.budget and settings.answer_reserve else None
-        )
-        caps = (options.reasoning_cap, settings.max_reasoning_tokens or None, left_by_reserve)
+        left_by_reserve = options.budget - reserve if options.budget and reserve else None
+        caps = (options.reasoning_cap, self.settings.max_reasoning_tokens or None, left_by_reserve)
         return min((cap for cap in caps if cap is not None), default=None)
+
+    @property
+    def options_for_reply(self) -> Options:
+        """With what follows from the routes."""
+        tools = self.options.tools
+        return replace(
+            self.options,
+            tools=tools._replace(may_grow=self.gets_prompt_last and not tools.is_forbidden),
+            reasoning_cap=self.reasoning_cap,
+            may_have_guardrail=self.mount.may_have_guardrail,
+        )
 
     @property
     def changes(self) -> Changes:
@@ -100,7 +113,7 @@ class Routing(Struct, frozen=True):
         can_show_it = self.engine.prompt_field in (PromptField.NVEXT, PromptField.SGLEXT)
         shows_added_tools = self.is_fit_for_tap and (self.engine.tap is not None or self.mount.may_have_guardrail)
         is_of_use = self._may_use_completions or (self.has_library and shows_added_tools)
-        return can_show_it and self._may_ask_for_ids and is_of_use
+        return can_show_it and self.settings.tap and is_of_use
 
     @property
     def would_use_completions_without_ids(self) -> bool:
@@ -143,12 +156,8 @@ class Routing(Struct, frozen=True):
         return tap if self.has_library or tap is Tap.LOGPROBS else None
 
     @property
-    def _may_ask_for_ids(self) -> bool:
-        return self.settings.tap and self.settings.mode == "repair"
-
-    @property
     def _has_tap(self) -> bool:
-        return self._may_ask_for_ids and self.is_fit_for_tap
+        return self.settings.tap and self.is_fit_for_tap
 
     @property
     def _gets_prompt_first(self) -> bool:

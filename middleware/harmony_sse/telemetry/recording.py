@@ -75,31 +75,28 @@ class ResponseCopy:
         self.raised = failure
 
 
-Tape = list[ResponseCopy]
-
-
-def taped(app: ASGIApp, tape: Tape | None, request: UpstreamRequest) -> ASGIApp:
-    """The app, for one request. Without a tape it is the app itself, so that costs an event nothing."""
-    if tape is None:
+def copying(app: ASGIApp, copies: list[ResponseCopy] | None, request: UpstreamRequest) -> ASGIApp:
+    """The app, for one request. With no `copies` it is the app itself, so that costs an event nothing."""
+    if copies is None:
         return app
-    take = ResponseCopy(request.route, request.step)
-    tape.append(take)
+    copy = ResponseCopy(request.route, request.step)
+    copies.append(copy)
 
     async def noting_app(scope: Scope, receive: Receive, send: Send) -> None:
         async def noting_send(message: Message) -> None:
-            take.note(message)
+            copy.note(message)
             await send(message)
 
         try:
             await app(scope, receive, noting_send)
         except Exception as exception:
-            take.note_exception(failure_of(exception))
+            copy.note_exception(failure_of(exception))
             raise
 
     return noting_app
 
 
-def recording_of(report: Report, options: Options, tape: Tape, time: str) -> Json:
+def recording_of(report: Report, options: Options, copies: list[ResponseCopy], time: str) -> Json:
     return {
         MARK: VERSION,
         "time": time,
@@ -110,22 +107,22 @@ def recording_of(report: Report, options: Options, tape: Tape, time: str) -> Jso
             "forced_tools": sorted(options.forced_tools),
         },
         **{key: getattr(report, key) for key in ("outcome", "cause", "repairs", "recoveries")},
-        "responses": [_response(take) for take in tape],
+        "responses": [_response(copy) for copy in copies],
     }
 
 
-def _response(take: ResponseCopy) -> Json:
-    response: Json = {"route": take.route, "step": take.step, "status": take.status, "shortened": take.is_shortened}
+def _response(copy: ResponseCopy) -> Json:
+    response: Json = {"route": copy.route, "step": copy.step, "status": copy.status, "shortened": copy.is_shortened}
     try:
-        response |= _content(take.status, _body(take))
+        response |= _content(copy.status, _body(copy))
     except Refusal:
         response["shortened"] = True
-    return response | {"raised": _error(take.raised) if take.raised else None}
+    return response | {"raised": _error(copy.raised) if copy.raised else None}
 
 
-def _body(take: ResponseCopy) -> bytes:
-    is_compressed = header(take.headers, b"content-encoding").strip().lower() in READABLE
-    return Inflater().feed(bytes(take.body), MAX_BYTES, "a recording") if is_compressed else bytes(take.body)
+def _body(copy: ResponseCopy) -> bytes:
+    is_compressed = header(copy.headers, b"content-encoding").strip().lower() in READABLE
+    return Inflater().feed(bytes(copy.body), MAX_BYTES, "a recording") if is_compressed else bytes(copy.body)
 
 
 def _content(status: int, body: bytes) -> Json:
@@ -178,18 +175,18 @@ class Recorder:
         self._places = threading.Semaphore(_MAX_WAITING)
         self._thread = ThreadPoolExecutor(1, "harmony-sse recorder")
 
-    def keep(self, report: Report, options: Options, tape: Tape) -> None:
+    def keep(self, report: Report, options: Options, copies: list[ResponseCopy]) -> None:
         if options.echoes_prompt:
             return
         if self._places.acquire(blocking=False):
-            self._thread.submit(self._write_safely, report, options, tape)
+            self._thread.submit(self._write_safely, report, options, copies)
         else:
             self._warn_once("a turn was not recorded, as the disk is not keeping up")
 
-    def _write_safely(self, report: Report, options: Options, tape: Tape) -> None:
+    def _write_safely(self, report: Report, options: Options, copies: list[ResponseCopy]) -> None:
         try:
             now = datetime.now(UTC)
-            data = dumps(recording_of(report, options, tape, now.isoformat()))
+            data = dumps(recording_of(report, options, copies, now.isoformat()))
             self._write(f"turn-{now:%Y%m%dT%H%M%S.%f}-{report.cause}-{os.urandom(3).hex()}.json", data)
         except OSError as error:
             self._warn_once(f"a turn was not recorded: {error.strerror}")

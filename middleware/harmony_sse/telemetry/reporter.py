@@ -8,9 +8,11 @@ import logging
 import re
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..base.errors import Failure, Refusal
 from ..repairs import Report, Step
 from ..settings import Settings
 from .causes import HARMLESS
@@ -20,6 +22,9 @@ from .recording import Recorder
 FIELDS = "harmony_sse"  # the attribute of a log record that has a report's fields
 
 logger = logging.getLogger("harmony_sse")
+_BUG = Failure(
+    "harmony-sse failed while repairing this response; the server's log has the cause", "internal_error", 500
+)
 _NOT_IN_A_NAME = re.compile(r"[^\w.:/-]", re.ASCII)
 _Pending = tuple[str, Awaitable[object]]  # a callback's name, and what it has returned
 
@@ -70,10 +75,13 @@ class Reporter:
         logger.warning(message, *map(_safe, names))
 
     @staticmethod
-    def bug(error: BaseException) -> None:
-        # The exception's own message is left out, as it may quote a prompt.
+    def failure_of(error: Exception) -> Failure:
+        """For an exception of our own. A bug is logged, but not its message, which may quote a prompt."""
+        if isinstance(error, Refusal):
+            return error.failure
         trace = "".join(traceback.format_tb(error.__traceback__))
         logger.error("a bug in harmony-sse ended a response with %s:\n%s", type(error).__name__, trace)
+        return _BUG
 
 
 def _safe(name: str) -> str:
@@ -128,14 +136,17 @@ class Tracing:
     def current_span(self) -> Any:
         return self._trace.get_current_span()
 
-    def child(self, parent: Any, step: str) -> AbstractContextManager[object]:
-        """No exception is recorded on it, as its message may quote a prompt."""
-        return self._tracer.start_as_current_span(
-            f"harmony_sse.{step}",
-            self._trace.set_span_in_context(parent),
-            record_exception=False,
-            set_status_on_exception=False,
-        )
+    def in_span(self, app: ASGIApp, parent: Any, step: str) -> ASGIApp:
+        """No exception is recorded on the span, as its message may quote a prompt."""
+
+        async def traced(scope: Scope, receive: Receive, send: Send) -> None:
+            context = self._trace.set_span_in_context(parent)
+            with self._tracer.start_as_current_span(
+                f"harmony_sse.{step}", context, record_exception=False, set_status_on_exception=False
+            ):
+                await app(scope, receive, send)
+
+        return traced
 
     @staticmethod
     def describe(span: Any, report: Report) -> None:

@@ -1,20 +1,22 @@
-"""Keeps the account of one claimed request, and closes it with a report."""
+"""What happens to one claimed request, gathered for its report."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from typing import NamedTuple
+
+from starlette.types import ASGIApp
 
 from ..base.errors import Failure
 from ..base.http import REQUEST_ID, Headers, header
 from ..harmony.read.ending import Ending
 from ..repairs import Cause, Outcome, Repair, Report, Result, Step
+from ..request.upstream_request import UpstreamRequest
 from ..stream.reply import Reply
 from .causes import HARMLESS, cause_of_failure, cause_of_turn
 from .metrics import Times
-from .recording import Tape
+from .recording import ResponseCopy, copying
 from .reporter import Reporter
 
 _REPAIR_OF: dict[Step, Repair] = {
@@ -23,6 +25,7 @@ _REPAIR_OF: dict[Step, Repair] = {
     "resume": Repair.RESUMED,
     "retry": Repair.RETRIED,
 }
+_Steps = Sequence[tuple[Step, Result]]
 _PLACE_OF = {repair: at for at, repair in enumerate(Repair)}  # in a report
 
 
@@ -47,63 +50,78 @@ class Verdict(NamedTuple):
         return cls("error", final.failure) if ending.failure and final.failure else cls("empty")
 
 
-class Summary:
-    __slots__ = ("_added", "_caller", "_failed", "_failed_at", "_is_open", "_reporter", "_span", "tape")
+class _FailedTurn(NamedTuple):
+    ending: Ending
+    tokens: int
+    at: float
 
-    def __init__(self, reporter: Reporter, caller: Caller) -> None:
-        self.tape: Tape | None = [] if reporter.recorder else None
+
+class Summary:
+    __slots__ = (
+        "_added",
+        "_callbacks",
+        "_caller",
+        "_copies",
+        "_failed",
+        "_is_observed",
+        "_is_open",
+        "_reporter",
+        "_span",
+        "is_reported",
+    )  # fmt: skip
+
+    def __init__(self, reporter: Reporter, caller: Caller, *, is_observed: bool = False) -> None:
+        self._copies: list[ResponseCopy] | None = [] if reporter.recorder else None
+        self.is_reported = False
         self._reporter = reporter
         self._caller = caller
+        self._is_observed = is_observed
         self._span = reporter.tracing.current_span() if reporter.tracing else None
-        self._added: float | None = None
-        self._failed: Ending | None = None
-        self._failed_at: float | None = None
+        self._added: float | None = None  # seconds, before the first token
+        self._failed: _FailedTurn | None = None  # the first
         self._is_open = False  # it counts as an open stream
+        self._callbacks: Awaitable[object] | None = None  # what async ones have left to do
 
     def note_first_request(self) -> None:
         """Call for a stand-in too: the time of a refusal is time that we have added."""
         self._added = monotonic() - self._caller.read_at
 
-    def note_first_output(self, seconds: float) -> None:
-        """What it took here to read the upstream's first bytes."""
-        if self._added is not None and self._failed is None:
-            self._added += seconds
-
-    def note_response_headers(self, headers: Headers) -> None:
-        """The upstream's id for the request counts where the client has given none."""
-        if not self._caller.request_id:
-            self._caller = self._caller._replace(request_id=header(headers, REQUEST_ID).decode("latin-1"))
-
-    def note_failed_turn(self, ending: Ending) -> None:
-        if self._failed is None:
-            self._failed = ending
-            self._failed_at = monotonic()
+    def note_first_turn(self, ending: Ending, tokens: int, first_read_seconds: float) -> None:
+        if self._added is not None:
+            self._added += first_read_seconds
+        if ending.recoverable:
+            self._failed = _FailedTurn(ending, tokens, monotonic())
 
     def note_stream(self, *, is_open: bool) -> None:
         if is_open != self._is_open and self._reporter.metrics:
             self._reporter.metrics.count_open_stream(1 if is_open else -1)
         self._is_open = is_open
 
-    def span_for(self, step: str | None) -> AbstractContextManager[object]:
+    def watching(self, app: ASGIApp, request: UpstreamRequest) -> ASGIApp:
+        """The app, with a copy kept of its response where turns are recorded, and a span for a recovery."""
+        app = copying(app, self._copies, request)
         tracing = self._reporter.tracing
-        return tracing.child(self._span, step) if tracing and step else nullcontext()
+        return tracing.in_span(app, self._span, request.step) if tracing and request.step else app
 
-    def close(
-        self, reply: Reply, verdict: Verdict, taken: Sequence[tuple[Step, Result]] = (), extra_tokens: int = 0
-    ) -> Awaitable[object] | None:
-        """`taken` are the resumes and retries. Returns what async callbacks have left to do."""
+    def report(self, reply: Reply, verdict: Verdict, headers: Headers, taken: _Steps = ()) -> None:
+        """Only the first call counts. `headers` are the response's, and `taken` the resumes and retries."""
+        if self.is_reported:
+            return
+        self.is_reported = True
         reporter = self._reporter
-        report = self._report(reply, verdict, taken, extra_tokens)
-        recovery = monotonic() - self._failed_at if taken and self._failed_at else None
+        report = self._report(reply, verdict, headers, taken)
+        recovery = monotonic() - self._failed.at if taken and self._failed else None
         if reporter.tracing:
             reporter.tracing.describe(self._span, report)
-        if reporter.recorder and self.tape and report.outcome != "healthy":
-            reporter.recorder.keep(report, reply.setup.options, self.tape)
-        return reporter.report(report, Times(self._added, recovery))
+        if reporter.recorder and self._copies and report.outcome != "healthy":
+            reporter.recorder.keep(report, reply.setup.options, self._copies)
+        self._callbacks = reporter.report(report, Times(self._added, recovery))
 
-    def _report(
-        self, reply: Reply, verdict: Verdict, taken: Sequence[tuple[Step, Result]], extra_tokens: int
-    ) -> Report:
+    async def finish(self) -> None:
+        if self._callbacks:
+            await self._callbacks
+
+    def _report(self, reply: Reply, verdict: Verdict, headers: Headers, taken: _Steps) -> Report:
         setup = reply.setup
         generated = [step for step, result in taken if result in ("recovered", "failed")]
         repairs = setup.repairs | {_REPAIR_OF[step] for step in generated}
@@ -119,11 +137,11 @@ class Summary:
             outcome=outcome,
             repairs=tuple(sorted(repairs, key=_PLACE_OF.__getitem__)),
             recoveries=(*free, *taken),
-            extra_tokens=extra_tokens,
-            observed=setup.settings.mode == "observe",
+            extra_tokens=max(reply.spent - self._failed.tokens, 0) if self._failed else 0,
+            observed=self._is_observed,
             model=self._caller.model,
             engine=setup.model.engine.name,
-            request_id=self._caller.request_id,
+            request_id=self._caller.request_id or header(headers, REQUEST_ID).decode("latin-1"),
             cause=self._cause(outcome, verdict.failure, repairs),
         )
 
@@ -134,4 +152,6 @@ class Summary:
             return "client_left"
         if failure:
             return cause_of_failure(failure)
-        return cause_of_turn(self._failed or (Ending() if outcome == "empty" else None), repairs)
+        if self._failed:
+            return cause_of_turn(self._failed.ending, repairs)
+        return cause_of_turn(Ending() if outcome == "empty" else None, repairs)

@@ -1,4 +1,4 @@
-"""ASGI scopes and headers, and requests of our own to the wrapped app."""
+"""Requests of our own to the wrapped app, and their ASGI scopes."""
 
 from __future__ import annotations
 
@@ -50,6 +50,16 @@ class Scopes:
         self._own: Scope | None = scope  # the first request gets it, so that outer layers see its routing
         self._pristine = dict(scope)
         self._api = api
+
+    @property
+    def headers(self) -> Headers:
+        """The client's."""
+        headers: Headers = self._pristine["headers"]
+        return headers
+
+    @property
+    def prefix(self) -> str:
+        return self._api.prefix_of(self._pristine["path"])
 
     def beside(self, route: str) -> Scope:
         return sibling(self._pristine, self._api, route)

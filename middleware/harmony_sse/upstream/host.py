@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 
 from starlette import routing
 from starlette.applications import Starlette
+from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import ASGIApp, Scope
 
 from ..base.http import header
 from ..engines import Engine
+from ..request.routing import Mount
+from ..request.upstream_request import COMPLETIONS
+from .calls import Scopes
 
 _FRAMEWORKS = frozenset(("starlette", "fastapi", "harmony_sse"))
 _MAX_LAYERS = 64
@@ -38,21 +42,24 @@ class _Way(NamedTuple):
 
 
 class Host:
-    def __init__(self, app: ASGIApp, *, is_added: bool) -> None:
-        """`is_added`: `app` is the inner layers of a Starlette app, as `add_middleware` gives them."""
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._is_added = is_added
         self._ways: dict[tuple[str, str, bytes], _Way] = {}
 
     def served(self, scope: Scope) -> Served:
         return Served.BY_NAME if isinstance(self._app, Forwarder) else self._way(scope).served
 
-    def has_other_code(self, scope: Scope, engine: Engine) -> bool:
-        """Whether this request meets any code but the engine's. That may be a guardrail."""
+    def mount(self, scopes: Scopes, route: str, engine: Engine, *, is_named: bool) -> Mount:
+        """For a request to that route. `is_named`: the operator has named the engine, and so ruled out a guardrail."""
         if isinstance(self._app, Forwarder):
-            return False
-        way = self._way(scope)
-        return way.endpoint not in engine.packages or not way.packages <= _FRAMEWORKS.union(engine.packages)
+            return Mount()
+        way = self._way(scopes.beside(route))
+        completions = self._way(scopes.beside(COMPLETIONS)).served
+        is_all_the_engines = way.endpoint in engine.packages and way.packages <= _FRAMEWORKS.union(engine.packages)
+        may_have_guardrail = not (is_named or is_all_the_engines)
+        # A wildcard passes on what the host has not thought of, and so has not guarded.
+        is_unguarded = may_have_guardrail and completions is Served.BY_WILDCARD
+        return Mount(may_have_guardrail, way.served is not Served.NOT, completions is not Served.NOT, not is_unguarded)
 
     def _way(self, scope: Scope) -> _Way:
         key = (scope["path"], scope.get("root_path", ""), header(scope["headers"], b"host"))
@@ -66,10 +73,20 @@ class Host:
         layers = list(_layers_from(self._app))
         if isinstance(layers[-1], routing.Router):
             return _way_through(layers, scope)
-        router = getattr(scope.get("app"), "router", None) if self._is_added else None
+        router = getattr(scope.get("app"), "router", None) if _is_before_routing(scope) else None
         if isinstance(router, routing.Router):
             return _way_through([*layers, router], scope)  # a layer does not show what it wraps
         return _Way(Served.BY_NAME)
+
+
+def is_inner_layers(app: ASGIApp) -> bool:
+    """Whether it is what `add_middleware` gives a middleware: the layers of a Starlette app further in."""
+    return any(isinstance(layer, ExceptionMiddleware) for layer in _layers_from(app))
+
+
+def _is_before_routing(scope: Scope) -> bool:
+    """Whether the request is in the layers of `scope["app"]`, and has not been routed by it."""
+    return "router" not in scope or scope.get("endpoint") is scope.get("app")
 
 
 def _layers_from(app: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Remembers, for a while, what has proved to hold for every client of an upstream, and which routes rest for one."""
+"""What an upstream's responses show that it cannot do. That is kept for a while, and told to the operator."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from ..engines import Model
+from ..engines import GENERIC, Model
 from ..request.refusals import NO_SUCH_ROUTE, Limitation
+from ..request.routing import Routing
+from ..request.upstream_request import COMPLETIONS, ShownPrompt, UpstreamRequest
+from ..stream.reply import Reply
 from ..telemetry.reporter import Reporter
 
 K = TypeVar("K")
@@ -21,20 +24,45 @@ _FAILURES_RUNNING = 3  # of a route, before it is left alone
 _MAX_TARGETS = 1024
 _MAX_NAME = 1024
 
+_NO_TOKENS = "{engine} returned no token ids, so text that its parser drops is lost"
+_USE_COMPLETIONS = (
+    ": set source=completions (--source completions, or HARMONY_SSE_SOURCE=completions), "
+    "or, if the upstream is a gateway, move harmony-sse next to the engine"
+)
+_IN_A_GATEWAY = (
+    "the upstream gives no token ids and has no /v1/completions, so most broken turns cannot be mended here. If it is "
+    "a gateway, move harmony-sse next to the engine: run `harmony-sse serve` between the two, or mount it in the engine"
+)
+_FELL_BACK = (
+    "{engine} answered {answer} on /v1/completions, so a request went to its chat route, whose parser can lose text; "
+    "`harmony-sse doctor` shows the engine's reason"
+)
+_WITHHELD = (
+    "the token ids held text that the reply left out. That was taken for a guardrail's doing, so the turn went out as "
+    "it came. If no guardrail stands between harmony-sse and the engine, say so with engine={engine} "
+    "(HARMONY_SSE_ENGINE={engine})"
+)
+_NO_PROMPT = (
+    "{engine} did not show its prompt (it answered {status}), so a request had only its chat route, and no resume; "
+    "if the upstream is a gateway, move harmony-sse next to the engine"
+)
+
 
 class Target(NamedTuple):
-    """One model of one engine. Nothing that is learnt of one is applied to another."""
+    """One model of one engine, as one client reaches it. Nothing that is learnt of one model is applied to another."""
 
     prefix: str
     route: str  # that its requests are written for
     engine: str
     model: str
+    credentials: bytes = b""  # a digest
+
+    @property
+    def for_all(self) -> Target:
+        return Target(self.prefix, self.route, self.engine, self.model)
 
 
-class _Route(NamedTuple):
-    target: Target
-    limitation: Limitation
-    credentials: bytes | None  # None for every client
+_Route = tuple[Target, Limitation]  # a route, by the limitation that would leave it alone
 
 
 class _Context(NamedTuple):
@@ -50,79 +78,151 @@ class KnownLimits:
         self._rests: dict[_Route, float] = {}  # until when
         self._contexts: dict[Target, _Context] = {}
 
-    def about(self, target: Target, credentials: bytes) -> frozenset[Limitation]:
+    def of(self, target: Target) -> frozenset[Limitation]:
         """What holds for every client, and the routes that rest for this one."""
         if not self._until and not self._rests:
             return frozenset()
         now = monotonic()
-        resting = [
-            limitation for limitation in _ROUTES if self._rests.get(_Route(target, limitation, credentials), 0) > now
-        ]
-        return self._shared(target).union(resting)
+        resting = [route for route in _ROUTES if self._rests.get((target, route), 0) > now]
+        return self._for_all(target).union(resting)
 
     def corrected(self, target: Target, model: Model) -> Model:
-        context = self._contexts.get(target)
+        context = self._contexts.get(target.for_all) if self._contexts else None
         if context is None or context.until <= monotonic():
             return model
         return replace(model, context=min(model.context, context.tokens))
 
-    def learn(self, target: Target, limitation: Limitation) -> None:
-        if limitation in self._shared(target) or not _can_be_kept(target):
+    def note_status(self, target: Target, routing: Routing, request: UpstreamRequest, status: int) -> None:
+        """Call for every response to a request for a turn."""
+        if request.context and request.route == COMPLETIONS and status == 200:
+            self._learn_context(target, request.context)
+        is_resume_without_ids = request.step == "resume" and not request.continues_ids
+        if is_resume_without_ids and status in NO_SUCH_ROUTE:
+            self._reporter.warn_once(_IN_A_GATEWAY)
+        # A failure of our own choice counts only once the chat route has shown that the engine is up.
+        if request.route == COMPLETIONS and not request.is_our_choice:
+            self._note_route(target, Limitation.COMPLETIONS, status, has_worked=status == 200)
+        elif request.completions_status is not None and status == 200:
+            self._note_fallback(target, routing, request.completions_status)
+        elif request.question_status is not None and status == 200:
+            self._note_no_prompt(target, request.question_status)
+
+    def note_shown_prompt(self, target: Target, question: UpstreamRequest, shown: ShownPrompt) -> None:
+        if shown.has_ids:
+            self._forget(target, Limitation.NO_IDS)
+        if shown.prompt:
+            self._note_route(target, Limitation.PROMPT, shown.status, has_worked=True)
+        elif not question.is_our_choice:
+            self._note_no_prompt(target, shown.status)
+
+    def note_first_turn(self, target: Target, routing: Routing, request: UpstreamRequest, reply: Reply) -> None:
+        if request.limitation:
+            self._learn(target, request.limitation)
+        if request.is_our_choice and reply.generated:
+            self._note_route(target, Limitation.COMPLETIONS, 200, has_worked=True)
+        if request.hides_ids and request.route != COMPLETIONS and reply.lacks_ids:
+            self._note_no_ids(target, routing)
+        if reply.has_withheld:
+            self._reporter.count_unprotected("withheld")
+            self._reporter.warn_once(_WITHHELD.format(engine=target.engine))
+        self._note_protection(routing, request, lacks_ids=reply.lacks_ids)
+
+    def note_failed_turn(self, routing: Routing) -> None:
+        """An engine that is not known may be a gateway too."""
+        if routing.engine is GENERIC and _lacks_completions(routing):
+            self._reporter.warn_once(_IN_A_GATEWAY)
+
+    def _note_protection(self, routing: Routing, request: UpstreamRequest, *, lacks_ids: bool) -> None:
+        """Only a request that could have had a step says whether that is on."""
+        engine = routing.engine
+        if routing.is_fit_for_tap:
+            self._reporter.note_protection(engine.name, "tap", is_on=request.tap is not None and not lacks_ids)
+        if routing.is_fit_for_completions:
+            self._reporter.note_protection(engine.name, "resume", is_on=request.may_resume)
+        if request.route == COMPLETIONS:
             return
-        _make_room(self._until, target)
-        is_lasting = limitation in _LASTING
-        self._until.setdefault(target, {})[limitation] = math.inf if is_lasting else monotonic() + _SECONDS
-        how_long = "" if is_lasting else f" for {_SECONDS // 60} minutes"
-        self._reporter.change(f"%s at %s {limitation.value}{how_long}", target.model, target.prefix)
+        if lacks_ids:
+            self._reporter.count_unprotected("no_token_ids")
+        elif request.tap is None and routing.settings.tap and engine.tap:
+            lacks_library = routing.is_fit_for_tap and engine.completions and not routing.has_library
+            self._reporter.count_unprotected("no_vocabulary" if lacks_library else "no_tap")
 
-    def forget(self, target: Target, limitation: Limitation) -> None:
-        if self._until.get(target, {}).pop(limitation, None):
-            self._reporter.change("it no longer holds that %s at %s " + limitation.value, target.model, target.prefix)
+    def _note_no_ids(self, target: Target, routing: Routing) -> None:
+        if routing.engine.completions and _lacks_completions(routing):
+            self._reporter.warn_once(_IN_A_GATEWAY)
+        elif routing.would_use_completions_without_ids:
+            self._learn(target, Limitation.NO_IDS)
+        elif routing.settings.source != "completions":
+            cure = _USE_COMPLETIONS if routing.engine.completions else ""
+            self._reporter.warn_once(_NO_TOKENS.format(engine=target.engine) + cure)
 
-    def learn_context(self, target: Target, tokens: int) -> None:
-        if not _can_be_kept(target):
-            return
-        known = self._contexts.get(target)
-        if known is None or known.tokens != tokens:
-            message = f"%s at %s takes at most {tokens} tokens, so no more are asked of /v1/completions"
-            self._reporter.change(message, target.model, target.prefix)
-        _make_room(self._contexts, target)
-        self._contexts[target] = _Context(tokens, monotonic() + _SECONDS)
+    def _note_fallback(self, target: Target, routing: Routing, status: int) -> None:
+        answer = "with no output" if status == 200 else status
+        self._reporter.warn_once(_FELL_BACK.format(engine=target.engine, answer=answer))
+        if routing.settings.source == "auto":
+            self._note_route(target, Limitation.COMPLETIONS, status, has_worked=False)
 
-    def note_success(self, target: Target, route: Limitation, credentials: bytes) -> None:
-        """`route` is the lesson that would leave it alone."""
-        self._failures.pop(_Route(target, route, credentials), None)
-        self._failures.pop(_Route(target, route, None), None)
+    def _note_no_prompt(self, target: Target, status: int) -> None:
+        self._reporter.warn_once(_NO_PROMPT.format(engine=target.engine, status=status))
+        self._note_route(target, Limitation.PROMPT, status, has_worked=False)
 
-    def note_failure(self, target: Target, route: Limitation, credentials: bytes, status: int) -> None:
+    def _note_route(self, target: Target, route: Limitation, status: int, *, has_worked: bool) -> None:
         """Only a route that is missing is so for every client. A 400, 401 or 429 says nothing of the route.
 
         The status is 0 where the app raised, and 200 where the answer was of no use.
         """
-        if status in NO_SUCH_ROUTE:
-            if self._fails_again(_Route(target, route, None)):
-                self.learn(target, route)
-        elif status in (0, 200) or status >= 500:
-            own = _Route(target, route, credentials)
-            if self._fails_again(own):
-                is_lasting = status == 200 and route is Limitation.PROMPT
-                _make_room(self._rests, own)
-                self._rests[own] = monotonic() + (_SECONDS if is_lasting else _REST_SECONDS)
+        if has_worked:
+            self._failures.pop((target, route), None)
+            self._failures.pop((target.for_all, route), None)
+        elif status in NO_SUCH_ROUTE:
+            if self._fails_again(target.for_all, route):
+                self._learn(target, route)
+        elif (status in (0, 200) or status >= 500) and self._fails_again(target, route):
+            is_lasting = status == 200 and route is Limitation.PROMPT
+            _make_room(self._rests, (target, route))
+            self._rests[target, route] = monotonic() + (_SECONDS if is_lasting else _REST_SECONDS)
 
-    def _fails_again(self, route: _Route) -> bool:
+    def _fails_again(self, target: Target, route: Limitation) -> bool:
         """Counts the failure. Returns whether that was one too many."""
-        failures = self._failures.pop(route, 0) + 1
-        if failures < _FAILURES_RUNNING and _can_be_kept(route.target):
-            _make_room(self._failures, route)
-            self._failures[route] = failures
+        failures = self._failures.pop((target, route), 0) + 1
+        if failures < _FAILURES_RUNNING and _can_be_kept(target):
+            _make_room(self._failures, (target, route))
+            self._failures[target, route] = failures
         return failures >= _FAILURES_RUNNING
 
-    def _shared(self, target: Target) -> frozenset[Limitation]:
-        limitations = self._until.get(target, {})
+    def _learn(self, target: Target, limitation: Limitation) -> None:
+        if limitation in self._for_all(target) or not _can_be_kept(target):
+            return
+        _make_room(self._until, target.for_all)
+        is_lasting = limitation in _LASTING
+        self._until.setdefault(target.for_all, {})[limitation] = math.inf if is_lasting else monotonic() + _SECONDS
+        how_long = "" if is_lasting else f" for {_SECONDS // 60} minutes"
+        self._reporter.change(f"%s at %s {limitation.value}{how_long}", target.model, target.prefix)
+
+    def _learn_context(self, target: Target, tokens: int) -> None:
+        if not _can_be_kept(target):
+            return
+        known = self._contexts.get(target.for_all)
+        if known is None or known.tokens != tokens:
+            message = f"%s at %s takes at most {tokens} tokens, so no more are asked of /v1/completions"
+            self._reporter.change(message, target.model, target.prefix)
+        _make_room(self._contexts, target.for_all)
+        self._contexts[target.for_all] = _Context(tokens, monotonic() + _SECONDS)
+
+    def _forget(self, target: Target, limitation: Limitation) -> None:
+        if self._until.get(target.for_all, {}).pop(limitation, None):
+            self._reporter.change("it no longer holds that %s at %s " + limitation.value, target.model, target.prefix)
+
+    def _for_all(self, target: Target) -> frozenset[Limitation]:
+        limitations = self._until.get(target.for_all, {})
         now = monotonic()
-        for limitation in [limitation for limitation, until in limitations.items() if until <= now]:
-            self.forget(target, limitation)
+        for expired in [limitation for limitation, until in limitations.items() if until <= now]:
+            self._forget(target, expired)
         return frozenset(limitations)
+
+
+def _lacks_completions(routing: Routing) -> bool:
+    return not routing.mount.has_completions or Limitation.COMPLETIONS in routing.limitations
 
 
 def _make_room(known: dict[K, Any], key: K) -> None:

@@ -48,7 +48,7 @@ class _TokenBytes(dict[int, bytes]):
 
 class Loader:
     def __init__(self, load: Callable[[], Library] | None = None) -> None:
-        self._source = load or _load
+        self._source = load or load_library
         self.library: Library | None = None
         self.problem: str | None = None  # with its cure
         self.finished = threading.Event()
@@ -58,9 +58,9 @@ class Loader:
     def start(self) -> None:
         if not self._started:
             self._started = True
-            threading.Thread(target=self._load, name="harmony-sse vocabulary", daemon=True).start()
+            threading.Thread(target=self._run, name="harmony-sse vocabulary", daemon=True).start()
 
-    def _load(self) -> None:
+    def _run(self) -> None:
         try:
             self.library = self._source()
         except ImportError:
@@ -75,15 +75,13 @@ class Loader:
 class Libraries:
     """Has the library loaded for the requests that can use it. Only the first of them wait."""
 
-    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+    def __init__(self, settings: Settings, reporter: Reporter, load: Callable[[], Library]) -> None:
+        self._load = load
         self._settings = settings
         self._reporter = reporter
-        self._loader = Loader()
+        self._loader = Loader(load)
         self._deadline: float | None = None
         self._pause = _FIRST_PAUSE
-
-    def use(self, library: Library) -> None:
-        self._loader = Loader(lambda: library)
 
     def warm_up(self) -> None:
         """Loading the vocabulary holds the GIL for a moment, which is best spent before any stream is open."""
@@ -111,12 +109,12 @@ class Libraries:
         loader = self._loader
         if loader.problem == NO_VOCABULARY and monotonic() >= loader.finished_at + self._pause:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-            self._loader = Loader()
+            self._loader = Loader(self._load)
 
     def _is_wanted(self, engine_can_use_it: bool) -> bool:
         settings = self._settings
         recovers = engine_can_use_it and (settings.tap or settings.resume)
-        return settings.mode == "repair" and (recovers or settings.source == "completions")
+        return recovers or settings.source == "completions"
 
 
 def is_local() -> bool:
@@ -130,7 +128,7 @@ def is_local() -> bool:
     return True
 
 
-def _load() -> Library:
+def load_library() -> Library:
     import openai_harmony
 
     return _load_once(openai_harmony, os.environ.get("TIKTOKEN_ENCODINGS_BASE"))

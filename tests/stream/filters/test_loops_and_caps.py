@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harmony_sse.asgi import budget
+from harmony_sse.request import recovery
 from harmony_sse.stream.filters import loops
 from tests.support import harness, messages, responses
 from tests.support.harness import FINAL, Body, encoding, message, stream, tokens, tools
@@ -124,7 +124,7 @@ def test_where_no_recovery_can_follow_it_is_left_alone(fields, options):
 
 
 def test_nor_where_the_shared_budget_is_spent(monkeypatch):
-    monkeypatch.setattr(budget, "_ALWAYS_ALLOWED", 0)
+    monkeypatch.setattr(recovery, "_ALWAYS_ALLOWED", 0)
     assert run(reasoning(LOOP)).brief == (LOOP, "", [], "length")
 
 
@@ -161,7 +161,7 @@ LONG = "".join(f" Step {n}." for n in range(400))
     ],
 )
 def test_reasoning_is_closed_at_the_least_cap(fields, options, cap, streamed, monkeypatch):
-    monkeypatch.setattr(budget, "_ALWAYS_ALLOWED", 0)
+    monkeypatch.setattr(recovery, "_ALWAYS_ALLOWED", 0)
     result = run(with_ids(LONG), ANSWER, request=fields | {"stream": streamed}, owner="vllm", **options)
     thought = "".join(words(LONG)[: cap - 3])  # the header takes three
     assert (result.brief, result.repairs) == ((thought, "Nobody.", [], "stop"), {"reasoning_cap", "resumed"})
