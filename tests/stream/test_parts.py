@@ -34,7 +34,7 @@ class AnswerLines(Sink):
     def __init__(self, setup, streaming):
         pass
 
-    def feed(self, events, origin, is_undecided=False):
+    def feed(self, events, origin, is_undecided):
         return b"".join(self.line(event.text) for event in events if isinstance(event, Answer))
 
     def finish(self, ending, usage):

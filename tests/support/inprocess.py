@@ -10,6 +10,7 @@ from harmony_sse.upstream.calls import local_scope
 from harmony_sse.upstream.host import Forwarder
 
 REQUEST = {"model": "gpt-oss", "messages": [{"role": "user", "content": "Go."}], "stream": True}
+PROMPT = b'{"tokens": [200006, 173781]}'
 
 
 class _Engine(Forwarder):
@@ -31,6 +32,8 @@ def engine(stream, gate=None):
         await receive()
         kind = b"text/event-stream" if scope["method"] == "POST" else b"application/json"
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]})
+        if scope["path"].endswith("/tokenize"):
+            return await send({"type": "http.response.body", "body": PROMPT})
         if scope["method"] != "POST":
             return await send({"type": "http.response.body", "body": listing})
         for at in range(len(parts) - 3):

@@ -91,8 +91,8 @@ class Sink(ABC):
     is_stored_upstream = False  # the client has been given an id under which the upstream keeps this generation
 
     @abstractmethod
-    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
-        """`is_undecided`: more of the origin's text is held, and will most likely come unchanged."""
+    def feed(self, events: list[Event], origin: Origin, is_undecided: Callable[[], bool]) -> bytes:
+        """`is_undecided` tells whether more of the origin's text is held, and will most likely come unchanged."""
 
     @abstractmethod
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:

@@ -209,8 +209,9 @@ class Reply:
         """The rest of the response, which may say whether the notes were kept."""
         return self.sink.finish(final, self._counts())
 
-    def _to_sink(self, events: list[Event], origin: facts.Origin, is_undecided: bool = False) -> bytes:
-        out = (self._made_sink or self.sink).feed(events, origin, is_undecided)
+    def _to_sink(self, events: list[Event], origin: facts.Origin) -> bytes:
+        """For an origin that has no text of its own."""
+        out = self.sink.feed(events, origin, is_undecided=lambda: False)
         return out if self.streaming else b""
 
     def _choice(self, index: int) -> Choice:
@@ -238,14 +239,16 @@ class Reply:
         events = choice.read(output)
         if self.parts.is_bridged and output.refusal:  # other APIs have no field for it
             events = [*events, Answer(output.refusal)]
-        out += self._to_sink(events, output, choice.reader.is_undecided)
+        out += (self._made_sink or self.sink).feed(events, output, choice.reader.is_undecided)
         if self.setup.demands:
             self._stop_if_demanded(choice)
         elif choice.turn.has_run_on:
             self._cancel_if_only_invented_text_is_left()
         elif self._fast_path and output.may_repeat and not choice.finish:
             self.splice = self._fast_path.enter(output, events, choice)
-        return self._keep_alive.unless(out) if self._keep_alive and not choice.finish else out
+        if self._keep_alive and not choice.finish:
+            return self._keep_alive.unless(out)
+        return out if self.streaming else b""
 
     def _stop_if_demanded(self, choice: Choice) -> None:
         demands = self.setup.demands

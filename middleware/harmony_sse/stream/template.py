@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..base.codec import dumps
 from ..harmony.events import Delta, Destination, HeldArguments
-from ..harmony.markers import MARKER_START, PARTIAL_MARKER
+from ..harmony.markers import MARKER_START
 from ..harmony.read.tokens import Vocabulary
 from .choice import Choice
 from .protocols import FastFilter, FastSource, Shortcut
@@ -40,7 +40,8 @@ class Flow(NamedTuple):
 
 
 class _Holding:
-    """The end of the text that the reader or a filter would hold. It asks them, or the patterns that they use."""
+    """The end of the text that the reader or a filter would hold. Filters are asked, and the reader holds only the
+    start of a marker."""
 
     __slots__ = ("_doubtful", "_filters", "_held", "_is_text", "_reads_markers", "_refused", "keeps_events_waiting")
 
@@ -83,16 +84,16 @@ class _Holding:
                 return None
         if not text or (self._doubtful and self._doubtful.search(whole)):
             return None
-        end = PARTIAL_MARKER.start(whole, len(whole) - 1) if self._reads_markers else len(whole)
+        end = len(whole)
+        if self._reads_markers and whole[-1] == MARKER_START[0]:  # any more of a marker has been refused
+            end -= 1
         if not self._is_text:
             return text, whole[end:]  # none of it goes out, so the event is written as any other
-        has_holder = False
-        for holds_back in self._filters if end else ():
-            held = holds_back(whole[:end])
-            if held is None or (held and has_holder):
+        if self._filters and end:
+            held = [holds_back(whole[:end]) for holds_back in self._filters]
+            if None in held or len(held) - held.count(0) > 1:  # one filter's hold may change another's
                 return None
-            has_holder |= bool(held)
-            end -= held
+            end -= sum(filter(None, held))
         return whole[:end], whole[end:]
 
     def hold(self, text: str) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...base.codec import Json, as_object, as_objects, dumps
 from ...base.errors import LimitExceeded
 from ...engines import Engine
@@ -125,7 +127,7 @@ class MessageSink(Sink):
         self._ids: list[int] = []  # that stand there, as Dynamo's do
         self._choices: dict[int, _Choice] = {}
 
-    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+    def feed(self, events: list[Event], origin: Origin, is_undecided: Callable[[], bool]) -> bytes:
         match origin:
             case Chunk():
                 self._add(events, origin)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...base.codec import Json
 from ...base.sse import DONE, KEEP_ALIVE, event_of
 from ...engines import Engine
@@ -59,7 +61,7 @@ class StreamSink(FastSink):
         self._done = DONE  # in the upstream's own spelling, once it has come
         self._is_superseded = False  # the ending that waits is needed only if the next generation brings none
 
-    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+    def feed(self, events: list[Event], origin: Origin, is_undecided: Callable[[], bool]) -> bytes:
         if isinstance(origin, Chunk):
             return self._write(events, origin, is_undecided)
         match origin:
@@ -93,7 +95,7 @@ class StreamSink(FastSink):
             return None
         return self._choices[origin.choice].shortcut(origin, [event] if event else [])
 
-    def _write(self, events: list[Event], chunk: Chunk, is_undecided: bool) -> bytes:
+    def _write(self, events: list[Event], chunk: Chunk, is_undecided: Callable[[], bool]) -> bytes:
         choice = self._choices.get(chunk.choice) or self._choice(chunk.choice, chunk.payload)
         if self._is_superseded:
             self._is_superseded = False
@@ -157,7 +159,7 @@ class ChoiceWriter:
         self._has_sent_role = False
         self._is_closed = False
 
-    def write(self, chunk: Chunk, events: list[Event], is_undecided: bool) -> bytes:
+    def write(self, chunk: Chunk, events: list[Event], is_undecided: Callable[[], bool]) -> bytes:
         self._check_shape(chunk)
         if self._is_unchanged(chunk, events):
             return chunk.raw
@@ -172,7 +174,8 @@ class ChoiceWriter:
         if not self._waiting and not chunk.is_intact:
             return self._rewrite(chunk)
         self._waiting.append(chunk)
-        return self._drain(may_wait=is_undecided and self._waiting[0].is_intact and len(self._waiting) <= _MAX_WAITING)
+        may_wait = self._waiting[0].is_intact and len(self._waiting) <= _MAX_WAITING
+        return self._drain(may_wait=may_wait and is_undecided())
 
     def shortcut(self, chunk: Chunk, events: list[Event]) -> Shortcut | None:
         """How more chunks like the one that was just written would be. It is empty where they would give nothing."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ class MessagesSink(FastSink):
         self._open: Text | None = None
         self._room = setup.settings.max_body_bytes
 
-    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+    def feed(self, events: list[Event], origin: Origin, is_undecided: Callable[[], bool]) -> bytes:
         if isinstance(origin, SideEvent):
             return self.keep_alive() if origin.raw.startswith(b":") and isinstance(origin, Unread) else b""
         if isinstance(origin, Output) and self._room < 0:

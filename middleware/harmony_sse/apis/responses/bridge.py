@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from ...base.codec import Json, as_text
@@ -56,7 +57,7 @@ class BridgeSink(FastSink):
         self._streaming = streaming
         self._writer = ResponseWriter(setup, Shapes(response), names_phases=True)
 
-    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+    def feed(self, events: list[Event], origin: Origin, is_undecided: Callable[[], bool]) -> bytes:
         if isinstance(origin, SideEvent):
             return origin.raw if isinstance(origin, Unread) else b""
         if isinstance(origin, Output):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from ...base.codec import Json, as_object, as_objects, as_text
@@ -39,7 +40,7 @@ class InPlaceSink(FastSink):
         self._final: Final | None = None
         self._trailer: bytes | None = b""  # a [DONE], which some gateways add; None once all else is out
 
-    def feed(self, events: list[Event], origin: Origin, is_undecided: bool = False) -> bytes:
+    def feed(self, events: list[Event], origin: Origin, is_undecided: Callable[[], bool]) -> bytes:
         if isinstance(origin, ItemEvent):
             out = self._relay(events, origin, is_undecided)
         elif isinstance(origin, SideEvent):
@@ -73,14 +74,14 @@ class InPlaceSink(FastSink):
             return Shortcut(render=partial(self._writer.spliced, type(event)))
         return Shortcut(keeps_bytes=True, render=partial(self._writer.passed, item.out)) if went_as_it_came else None
 
-    def _relay(self, events: list[Event], event: ItemEvent, is_undecided: bool) -> bytes:
+    def _relay(self, events: list[Event], event: ItemEvent, is_undecided: Callable[[], bool]) -> bytes:
         if event.raw:
             self._writer.check()
         if event.stage is Stage.ADDED:
             self._items[event.item] = relayed(event.item, self._outbox, self._writer)
         is_last = event.stage in (Stage.DONE, Stage.BROKEN_OFF)
         item = self._items.pop(event.item) if is_last else self._items[event.item]
-        item.feed(event, events, is_undecided)
+        item.feed(event, events, is_undecided())
         out = self._outbox.drain()
         self.style = (item, item.is_rewritten, out == event.raw) if out else None
         return out

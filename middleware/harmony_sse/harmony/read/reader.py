@@ -54,7 +54,6 @@ class TurnReader:
         gate = self._guardrail
         return gate is not None and gate.may_have_taken_the_result(tools_are_offered=self.turn.tools.offered)
 
-    @property
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""
         return self._text.is_undecided
