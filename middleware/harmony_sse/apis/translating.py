@@ -96,16 +96,3 @@ def checked(value: Any, kind: type[T], where: str = "") -> T:
         place += f".{missing[1]}"
         problem = "is required"
     raise BadRequest(f"{where}{place}".lstrip("."), problem[:1].lower() + problem[1:200])
-
-
-def object_at(value: object, where: str) -> Json:
-    if not isinstance(value, dict):
-        raise BadRequest(where, "must be an object")
-    return value
-
-
-def string_at(holder: Json, key: str, where: str) -> str:
-    value = holder.get(key)
-    if not isinstance(value, str):
-        raise BadRequest(f"{where}.{key}", "must be a string")
-    return value

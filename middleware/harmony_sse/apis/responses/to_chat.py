@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
 
 from ...base.codec import Json, as_count, as_object, as_text
 from ...base.errors import BadRequest
 from ...engines import Engine
 from ...repairs import Repair
 from ..api import Context, NeedsRoute, Translation
-from ..translating import NO_IMAGE, ChatMessages, object_at, string_at
+from ..translating import NO_IMAGE, ChatMessages, checked
 from .bridge import sink_for
 from .references import Kept, References
 from .tools import INPUT, Shapes, as_arguments, shown_name
@@ -28,112 +31,176 @@ _CONVERTED = (
     "input", "instructions", "tools", "tool_choice", "reasoning", "text", "max_output_tokens", "truncation",
     "include", "previous_response_id",
 )  # fmt: skip
-_TYPES: dict[str, tuple[Any, str]] = {
-    "instructions": (str, "a string"),
-    "tools": (list, "a list"),
-    "include": (list, "a list"),
-    "reasoning": (dict, "an object"),
-    "metadata": (dict, "an object"),
-    "previous_response_id": (str, "a string"),
-    "user": (str, "a string"),
-    "text": (dict, "an object"),
-    "stream": (bool, "true or false"),
-    "parallel_tool_calls": (bool, "true or false"),
-    "max_output_tokens": (int, "a whole number"),
-    "temperature": (int | float, "a number"),
-    "top_p": (int | float, "a number"),
-}
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_ROLES = ("user", "assistant", "system", "developer")
 _OF_HOSTED_TOOLS = ("web_search_call", "tool_search_call", "tool_search_output")
 # Agents offer these to every model, and no engine runs them.
 _LEFT_OUT = ("web_search", "web_search_2025_08_26", "tool_search")
 _ONE_STRING = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
 
 
-def translate(request: Json, context: Context) -> Translation:
+_Content = str | list[Json]
+
+
+class _Typed(Struct):
+    type: str
+
+
+class _Named(Struct):
+    name: str
+    namespace: Any = None
+
+
+class _Schema(Struct):
+    name: str
+    schema: Json
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class _TextConfig(Struct):
+    format: Json | None = None
+    verbosity: Any = None
+
+
+class _ReasoningConfig(Struct):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    exclude: Any = None
+    max_tokens: Any = None
+
+
+class _Request(Struct):
+    """The fields that are translated or echoed. It is checked with its nulls left out."""
+
+    input: str | list[Any] | None = None
+    instructions: str = ""
+    previous_response_id: str = ""
+    tools: tuple[Json, ...] = ()
+    include: tuple[Any, ...] = ()
+    reasoning: _ReasoningConfig = field(default_factory=_ReasoningConfig)
+    text: _TextConfig = field(default_factory=_TextConfig)
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    metadata: Json | None = None
+    user: str = ""
+    stream: bool = False
+    parallel_tool_calls: bool = True
+    temperature: float = 1.0
+    top_p: float = 1.0
+
+
+class _Item(Struct):
+    type: str | None = None
+
+
+class _MessageItem(Struct):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: _Content
+    phase: Any = None
+
+
+class _ReasoningItem(Struct):
+    content: _Content | None = None
+    summary: _Content | None = None
+
+
+class _CallItem(_Named, kw_only=True):
+    call_id: str
+
+
+class _ResultItem(Struct):
+    call_id: str
+    output: _Content
+
+
+class _Namespace(Struct):
+    name: str
+    tools: list[Json]
+    description: Any = None
+
+
+def translate(fields: Json, context: Context) -> Translation:
     """Raises BadRequest for a malformed request, and NeedsRoute for one that chat cannot serve."""
-    request = {key: value for key, value in request.items() if value is not None}
-    _check_types(request)
-    _check_support(request, context)
-    repairs: set[Repair] = set()
-    if request.get("text", {}).get("verbosity") not in (None, "medium"):
-        repairs.add(Repair.VERBOSITY)
+    fields = {key: value for key, value in fields.items() if value is not None}
+    request = checked(fields, _Request)
+    _check_support(request, fields, context)
+    repairs = set() if request.text.verbosity in (None, "medium") else {Repair.VERBOSITY}
     # The rest is sampling and the like, which chat spells the same way or refuses by name.
-    chat = {key: value for key, value in request.items() if key not in _IGNORED + _NEEDS_ROUTE + _CONVERTED}
+    chat = {key: value for key, value in fields.items() if key not in _IGNORED + _NEEDS_ROUTE + _CONVERTED}
     references = References(context.recalled or {})
-    kept = Kept(references.earlier_ids(request), _input(request, None if context.recalled is None else references))
+    has_memory = context.recalled is not None
+    kept = Kept(references.earlier_ids(fields), _input(request, references if has_memory else None))
     read_with = partial(_messages, request, references.items_of(kept.earlier), kept.input)
-    chat["messages"] = read_with(InputReader(context.engine, repairs))
-    chat |= tool_fields(request, repairs)
+    chat["messages"] = read_with(_InputReader(context.engine, repairs))
+    chat |= _tool_fields(request.tools, fields.get("tool_choice"), repairs)
     if "tools" not in chat:
         chat.pop("parallel_tool_calls", None)
-    if "max_output_tokens" in request:
-        chat["max_tokens"] = request["max_output_tokens"]
-    chat |= _reasoning_fields(request.get("reasoning", {}))
-    if response_format := _response_format(request.get("text", {}).get("format")):
-        chat["response_format"] = response_format
-    if request.get("stream"):
-        chat["stream_options"] = {"include_usage": True}
+    chat |= _output_fields(request)
     references.check()
-    is_stored = context.recalled is not None and request.get("store") is not False
-    shapes = Shapes(request)
+    shapes = Shapes(fields)
     return Translation(
         chat,
-        sink_for(request, kept if is_stored else None),
+        sink_for(fields, kept if has_memory and fields.get("store") is not False else None),
         frozenset(repairs),
         bare_text_tools=shapes.custom_names,
-        reasoning_cap=as_count(request.get("reasoning", {}).get("max_tokens")),
+        reasoning_cap=as_count(request.reasoning.max_tokens),
         as_replayed=shapes.as_replayed,
-        as_remembered=None
-        if context.recalled is None
-        else {"messages": read_with(InputReader(context.engine, set(), ""))},
+        as_remembered={"messages": read_with(_InputReader(context.engine, set(), ""))} if has_memory else None,
     )
 
 
-def _check_types(request: Json) -> None:
-    for key, (kind, words) in _TYPES.items():
-        if key in request and not _has_type(request[key], kind):
-            raise BadRequest(key, f"must be {words}")
-
-
-def _has_type(value: object, kind: Any) -> bool:
-    if isinstance(value, bool):  # Python takes it for an int, and JSON does not
-        return kind is bool
-    return isinstance(value, kind)
-
-
-def _check_support(request: Json, context: Context) -> None:
-    if request.get("previous_response_id") and context.recalled is None:
+def _check_support(request: _Request, fields: Json, context: Context) -> None:
+    if request.previous_response_id and context.recalled is None:
         raise NeedsRoute("previous_response_id")
     for key in _NEEDS_ROUTE:
-        if request.get(key):
+        if fields.get(key):
             raise NeedsRoute(key)
-    if request.get("truncation", "disabled") != "disabled":
+    if fields.get("truncation", "disabled") != "disabled":
         raise NeedsRoute("truncation")
-    if "message.output_text.logprobs" in request.get("include", ()):
+    if "message.output_text.logprobs" in request.include:
         raise NeedsRoute("include")
-    if request.get("max_output_tokens", 1) < 1:
-        raise BadRequest("max_output_tokens", "must be 1 or more")
-    if request.get("n", 1) != 1:
+    if fields.get("n", 1) != 1:
         raise BadRequest("n", "a response has one output")
 
 
-def _input(request: Json, references: References | None) -> list[Any]:
-    items = request.get("input")
+def _output_fields(request: _Request) -> Json:
+    fields: Json = {
+        "max_tokens": request.max_output_tokens,
+        "reasoning_effort": request.reasoning.effort,
+        "include_reasoning": False if request.reasoning.exclude is True else None,
+        "response_format": _response_format(request.text.format),
+        "stream_options": {"include_usage": True} if request.stream else None,
+    }
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _response_format(format: Json | None) -> Json | None:
+    if format is None:
+        return None
+    kind = checked(format, _Format, "text.format").type
+    if kind != "json_schema":
+        return None if kind == "text" else {"type": kind}
+    checked(format, _Schema, "text.format")
+    schema = {key: value for key, value in format.items() if key != "type" and value is not None}
+    return {"type": kind, "json_schema": schema}
+
+
+# The input
+
+
+def _input(request: _Request, references: References | None) -> list[Any]:
+    items = request.input
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
-    has_other_input = request.get("instructions") or request.get("previous_response_id")
-    if not isinstance(items, list) or not (items or has_other_input):
+    if items is None or not (items or request.instructions or request.previous_response_id):
         raise BadRequest("input", "must be a string, or a list of items")
     if references is None:
         return items
     return [references.resolved(item, f"input[{at}]") for at, item in enumerate(items)]
 
 
-def _messages(request: Json, earlier: list[Any], items: list[Any], reader: InputReader) -> list[Json]:
-    if instructions := request.get("instructions"):
-        reader.messages.add_instructions(instructions)
+def _messages(request: _Request, earlier: list[Any], items: list[Any], reader: _InputReader) -> list[Json]:
+    if request.instructions:
+        reader.messages.add_instructions(request.instructions)
     for item in earlier:
         reader.add(item, "previous_response_id")
     for at, item in enumerate(items):
@@ -141,109 +208,76 @@ def _messages(request: Json, earlier: list[Any], items: list[Any], reader: Input
     return reader.messages.finish()
 
 
-def _reasoning_fields(reasoning: Json) -> Json:
-    fields: Json = {}
-    effort = reasoning.get("effort")
-    if effort is not None:
-        if effort not in _EFFORTS:
-            raise BadRequest("reasoning.effort", f"must be one of {', '.join(_EFFORTS)}")
-        fields["reasoning_effort"] = effort
-    if reasoning.get("exclude") is True:
-        fields["include_reasoning"] = False
-    return fields
-
-
-def _response_format(format: Any) -> Json | None:
-    if format is None:
-        return None
-    kind = object_at(format, "text.format").get("type")
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return {"type": kind}
-    if kind == "json_schema":
-        string_at(format, "name", "text.format")
-        object_at(format.get("schema"), "text.format.schema")
-        schema = {key: value for key, value in format.items() if key != "type" and value is not None}
-        return {"type": kind, "json_schema": schema}
-    raise BadRequest("text.format.type", "must be text, json_object or json_schema")
-
-
-class InputReader:
+class _InputReader:
     def __init__(self, engine: Engine, repairs: set[Repair], between_parts: str = "\n") -> None:
         self.messages = ChatMessages(engine)
         self._between_parts = between_parts
         self._repairs = repairs
 
     def add(self, item: Any, where: str) -> None:
-        kind = object_at(item, where).get("type") or "message"
-        match kind:
+        match checked(item, _Item, where).type or "message":
             case "message":
-                self._add_message(item, where)
+                self._add_message(checked(item, _MessageItem, where), where)
             case "reasoning":
-                key = "content" if item.get("content") else "summary"
-                self.messages.add_reasoning(self._text(item.get(key) or "", f"{where}.{key}"))
+                reasoning = checked(item, _ReasoningItem, where)
+                key = "content" if reasoning.content else "summary"
+                self.messages.add_reasoning(self._text(reasoning.content or reasoning.summary or "", f"{where}.{key}"))
             case "function_call":
-                self._add_call(item, string_at(item, "arguments", where), where)
+                self._add_call(item, checked(item.get("arguments"), str, f"{where}.arguments"), where)
             case "custom_tool_call":
-                self._add_call(item, as_arguments(string_at(item, INPUT, where)), where)
+                self._add_call(item, as_arguments(checked(item.get(INPUT), str, f"{where}.{INPUT}")), where)
             case "function_call_output" | "custom_tool_call_output":
-                output = self._text(item.get("output"), f"{where}.output", is_result=True)
-                self.messages.add_result(string_at(item, "call_id", where), output)
-            case _ if kind in _OF_HOSTED_TOOLS:
+                result = checked(item, _ResultItem, where)
+                self.messages.add_result(result.call_id, self._text(result.output, f"{where}.output", is_result=True))
+            case kind if kind in _OF_HOSTED_TOOLS:
                 self._repairs.add(Repair.HOSTED_TOOL)
-            case str():
-                raise NeedsRoute(f"{where}.type")
             case _:
-                raise BadRequest(f"{where}.type", "must be a string")
+                raise NeedsRoute(f"{where}.type")
 
     def _add_call(self, item: Json, arguments: str, where: str) -> None:
-        name = shown_name(as_text(item.get("namespace")), string_at(item, "name", where))
-        self.messages.add_call(string_at(item, "call_id", where), name, arguments)
+        call = checked(item, _CallItem, where)
+        self.messages.add_call(call.call_id, shown_name(as_text(call.namespace), call.name), arguments)
 
-    def _add_message(self, item: Json, where: str) -> None:
-        role = item.get("role")
-        if role not in _ROLES:
-            raise BadRequest(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
-        text = self._text(item.get("content"), f"{where}.content")
-        if role == "user":
+    def _add_message(self, message: _MessageItem, where: str) -> None:
+        text = self._text(message.content, f"{where}.content")
+        if message.role == "user":
             self.messages.add_user(text)
-        elif role != "assistant":
+        elif message.role != "assistant":
             self.messages.add_instructions(text)
         else:
             self.messages.add_content(text)
-            if item.get("phase") == "final_answer":
+            if message.phase == "final_answer":
                 self.messages.end_turn()  # beside a later call it would become a preamble
 
-    def _text(self, content: object, where: str, *, is_result: bool = False) -> str:
+    def _text(self, content: _Content, where: str, *, is_result: bool = False) -> str:
         if isinstance(content, str):
             return content
-        if not isinstance(content, list):
-            raise BadRequest(where, "must be a string, or a list of parts")
         parts = (self._part(part, f"{where}[{at}]", is_result) for at, part in enumerate(content))
         return ("\n" if is_result else self._between_parts).join(parts)
 
-    def _part(self, part: Any, where: str, is_result: bool) -> str:
-        kind = string_at(object_at(part, where), "type", where)
+    def _part(self, part: Json, where: str, is_result: bool) -> str:
+        kind = checked(part, _Typed, where).type
         if is_result and kind == "input_image":
             self._repairs.add(Repair.TOOL_IMAGE)
             return NO_IMAGE
         if not kind.endswith(("text", "refusal")):
             raise NeedsRoute(f"{where}.type")
-        return string_at(part, "refusal" if kind == "refusal" else "text", where)
+        key = "refusal" if kind == "refusal" else "text"
+        return checked(part.get(key), str, f"{where}.{key}")
 
 
-def tool_fields(request: Json, repairs: set[Repair]) -> Json:
+# The tools
+
+
+def _tool_fields(tools: Sequence[Json], choice: object, repairs: set[Repair]) -> Json:
     functions: dict[str, Json] = {}
-    for at, tool in enumerate(request.get("tools", ())):
-        where = f"tools[{at}]"
-        for function in _functions(object_at(tool, where), where, repairs):
+    for at, tool in enumerate(tools):
+        for function in _functions(tool, f"tools[{at}]", repairs):
             if functions.setdefault(function["name"], function) != function:
-                raise NeedsRoute(f"{where}.name")  # the model could not tell the two apart
+                raise NeedsRoute(f"tools[{at}].name")  # the model could not tell the two apart
     fields: Json = {}
     if functions:
         fields["tools"] = [{"type": "function", "function": function} for function in functions.values()]
-    choice = request.get("tool_choice")
     is_moot = not functions and choice in ("auto", "none")
     if choice is not None and not is_moot:
         fields["tool_choice"] = _tool_choice(choice)
@@ -253,31 +287,28 @@ def tool_fields(request: Json, repairs: set[Repair]) -> Json:
 
 
 def _functions(tool: Json, where: str, repairs: set[Repair]) -> list[Json]:
-    kind = string_at(tool, "type", where)
+    kind = checked(tool, _Typed, where).type
     if kind in _LEFT_OUT:
         repairs.add(Repair.HOSTED_TOOL)
         return []
     if kind != "namespace":
         return [_function(tool, "", where)]
-    namespace = string_at(tool, "name", where)
-    members = tool.get("tools")
-    if not isinstance(members, list):
-        raise BadRequest(f"{where}.tools", "must be a list")
-    functions = [_function(member, namespace, f"{where}.tools[{at}]") for at, member in enumerate(members)]
-    about = as_text(tool.get("description"))
+    namespace = checked(tool, _Namespace, where)
+    functions = [_function(member, namespace.name, f"{where}.tools[{at}]") for at, member in enumerate(namespace.tools)]
+    about = as_text(namespace.description)
     if functions and about:  # once is enough for the model
-        _describe(functions[0], f"About all the {shown_name(namespace, '')} tools: {about}")
+        _describe(functions[0], f"About all the {shown_name(namespace.name, '')} tools: {about}")
     return functions
 
 
-def _function(tool: Any, namespace: str, where: str) -> Json:
-    kind = string_at(object_at(tool, where), "type", where)
+def _function(tool: Json, namespace: str, where: str) -> Json:
+    kind = checked(tool, _Typed, where).type
     if kind not in ("function", "custom"):
         raise NeedsRoute(f"{where}.type")
-    function = {"name": shown_name(namespace, string_at(tool, "name", where))}
+    function = {"name": shown_name(namespace, checked(tool, _Named, where).name)}
     keys = ("description", "parameters", "strict") if kind == "function" else ("description",)
     function |= {key: tool[key] for key in keys if tool.get(key) is not None}
-    object_at(function.get("parameters", {}), f"{where}.parameters")
+    checked(function.get("parameters", {}), dict, f"{where}.parameters")
     if kind == "function":
         return function
     _describe(function, f"Put the whole text into `{INPUT}`.")
@@ -298,5 +329,5 @@ def _tool_choice(choice: object) -> object:
         raise BadRequest("tool_choice", "must be auto, none, required or an object")
     if choice.get("type") not in ("function", "custom"):
         raise NeedsRoute("tool_choice")
-    name = shown_name(as_text(choice.get("namespace")), string_at(choice, "name", "tool_choice"))
-    return {"type": "function", "function": {"name": name}}
+    named = checked(choice, _Named, "tool_choice")
+    return {"type": "function", "function": {"name": shown_name(as_text(named.namespace), named.name)}}
