@@ -32,6 +32,7 @@ def invoke(*arguments, data=None):
         WIRE.replace("\n", "\r").encode("utf-8-sig"),
         WIRE.replace("\n", "\r\n").encode("utf-16"),
         WIRE.encode("utf-16-le"),
+        WIRE.encode("utf-32"),
         WIRE.replace("\n\n", "  \n    ").encode(),
         f"```\n{WIRE}```\n".encode(),
         json.dumps(message(content=TEXT).content, indent=2).encode(),

@@ -2,7 +2,7 @@
 
     bytes -> fences -> curl's transcript -> log prefixes -> a stream, values or raw Harmony -> turns
 
-A wrong reading is worse than none, so what could be read in two routing is refused.
+A wrong reading is worse than none, so what could be read in two ways is refused.
 """
 
 from __future__ import annotations
@@ -33,13 +33,11 @@ def read_pasted(data: bytes) -> list[Pasted]:
 
 
 def _decode(data: bytes) -> str:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_utf16 else json.detect_encoding(data)
     try:
-        return data.decode(encoding).lstrip("\ufeff")
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Unreadable(f"line {line}: not valid {encoding}; save the file as UTF-8") from None
+        raise Unreadable(f"line {line}: not valid {error.encoding}; save the file as UTF-8") from None
 
 
 def _without_blank_end(block: Block) -> Block:
