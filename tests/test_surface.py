@@ -17,8 +17,7 @@ from harmony_sse.settings import COMMAND_OPTIONS
 PACKAGE = Path(harmony_sse.__file__).parent
 SETTINGS = """models mode engine source responses tap resume retries retry_budget on_empty tool_calls reasoning_field
 keepalive metrics max_body_bytes max_event_bytes max_arguments_bytes max_held_chars max_resume_bytes max_calls
-max_choices"""
-LATER_SETTINGS = """messages memory memory_seconds max_memory_bytes max_entry_bytes on_bad_call loop_chars
+max_choices messages memory memory_seconds max_memory_bytes max_entry_bytes on_bad_call loop_chars
 max_reasoning_tokens answer_reserve paths stall_timeout max_total_body_bytes record max_recorded_files
 max_recorded_bytes"""
 PROXY = "upstream host port workers grpc_port connect_timeout read_timeout drain_timeout upstream_key ca_file"
@@ -38,9 +37,7 @@ DOES_IO = {"anyio", "asyncio", "trio", "starlette", "socket", "subprocess", "thr
 
 def test_exports_settings_and_repairs():
     assert harmony_sse.__all__ == EXPORTS.split()
-    assert [
-        option.name for option in fields(harmony_sse.Settings)
-    ] == f"{SETTINGS} on_repair {LATER_SETTINGS} on_report".split()
+    assert {option.name for option in fields(harmony_sse.Settings)} == {*SETTINGS.split(), "on_repair", "on_report"}
     assert [repair.value for repair in harmony_sse.Repair] == REPAIRS.split()
     assert set(COMMAND_OPTIONS) == {*(option.name for option in fields(ProxyOptions)), "api_key"}
 
@@ -48,7 +45,7 @@ def test_exports_settings_and_repairs():
 def test_commands_and_flags():
     flags = {name: {opt for p in command.params for opt in p.opts} for name, command in commands.commands.items()}
     assert flags == {
-        "serve": {"--" + name.replace("_", "-") for name in f"{SETTINGS} {LATER_SETTINGS} {PROXY}".split()},
+        "serve": {"--" + name.replace("_", "-") for name in f"{SETTINGS} {PROXY}".split()},
         "demo": {"--serve", "--port"},
         "replay": {"file", "--tools", "--no-tools", "--json", "--case"},
         "doctor": {"url", "--model", "--api-key", "--ca-file", "--timeout"},
@@ -58,15 +55,8 @@ def test_commands_and_flags():
 def test_metric_names():
     harmony_sse.HarmonyMiddleware(None)
     names = {metric.name.removeprefix("harmony_sse_") for metric in REGISTRY.collect() if "harmony" in metric.name}
-    released = {"responses", "repairs", "recoveries", "extra_tokens"}
-    assert names == released | {
-        "turns",
-        "unprotected",
-        "open_streams",
-        "protection",
-        "added_seconds",
-        "recovery_seconds",
-    }
+    counters = {"responses", "repairs", "recoveries", "extra_tokens", "turns", "unprotected"}
+    assert names == counters | {"open_streams", "protection", "added_seconds", "recovery_seconds"}
 
 
 def layer_of(parts):

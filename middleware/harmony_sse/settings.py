@@ -43,44 +43,52 @@ def _limit(default: int, about: str) -> Any:
 class Settings:
     """Every option of the middleware. `docs/settings.md` explains them."""
 
+    # Which traffic
     models: Sequence[str] = setting(("*gpt?oss*", "*gptoss*"), "Model names to claim; * and ? are wildcards.")
+    paths: Sequence[str] = setting((), "Other paths that take chat requests; * and ? are wildcards.")
     mode: str = setting("repair", "Repair, or only log and count.", ("repair", "observe"))
+    # The upstream
     engine: str = setting("auto", "The engine; auto asks /v1/models.", ("auto", *ENGINES))
     source: str = setting("auto", "The upstream route that serves chat.", ("auto", "chat", "completions"))
     responses: str = setting("auto", "How /v1/responses is served.", ("auto", "repair", "bridge"))
+    messages: str = setting("auto", "How /v1/messages is served.", ("auto", "bridge", "pass"))
+    # Recovery
     tap: bool = setting(True, "Ask the engine for its tokens.")
     resume: bool = setting(True, "Continue a failed turn through /v1/completions.")
     retries: int = setting(1, "Resumes and retries allowed for one request.")
     retry_budget: float = setting(0.2, "Their share of the last minute's requests.")
+    stall_timeout: float = setting(0.0, "Seconds after which a silent stream has failed; 0 for never.")
+    # Finishing a turn
     on_empty: str = setting("error", "What becomes of a chat turn that stays empty.", ("pass", "error"))
+    on_bad_call: str = setting("pass", "What becomes of an invented tool, or of invalid JSON.", ("pass", "recover"))
+    loop_chars: int = setting(32_768, "Reasoning that repeats itself for this long has failed; 0 for never.")
+    max_reasoning_tokens: int = setting(0, "Reasoning is closed after this many tokens; 0 for never.")
+    answer_reserve: int = setting(0, "Tokens of a request's budget that are kept for its answer.")
+    # What the client gets
     tool_calls: str = setting("whole", "Send calls whole, or as they come.", ("whole", "stream"))
     reasoning_field: str = setting("auto", "The field for reasoning.", ("auto", *REASONING_FIELDS))
     keepalive: float = setting(3.0, "Seconds between signs of life while text is held; 0 for none.")
+    # Memory
+    memory: str = setting("off", "Where reasoning and responses are kept: off, local, or a redis:// URL.", secret=True)
+    memory_seconds: int = _limit(3600, "How long an entry lasts after its last use.")
+    max_memory_bytes: int = _limit(256 * MIB, "Limit on all the entries of a local memory.")
+    max_entry_bytes: int = _limit(4 * MIB, "Limit on one entry of the memory.")
+    # Telemetry
     metrics: bool = setting(True, "Count in prometheus-client, where it is installed.")
+    on_repair: Callable[[Report], object] | None = None
+    on_report: Callable[[Report], object] | None = None
+    record: str = setting("", "A folder for a file about each turn that was not healthy.")
+    max_recorded_files: int = _limit(1000, "Limit on the files in that folder.")
+    max_recorded_bytes: int = _limit(256 * MIB, "Limit on their size together.")
+    # Limits
     max_body_bytes: int = _limit(64 * MIB, "Limit on a request, and on an unstreamed response.")
+    max_total_body_bytes: int = _limit(512 * MIB, "Limit on the bodies of all open requests together.")
     max_event_bytes: int = _limit(16 * MIB, "Limit on one SSE event.")
     max_arguments_bytes: int = _limit(8 * MIB, "Limit on one call's arguments.")
     max_held_chars: int = _limit(MIB, "Undecided text is placed once it passes this.")
     max_resume_bytes: int = _limit(MIB, "Sent text kept for a resume without token ids.")
     max_calls: int = _limit(128, "Limit on the calls in a turn.")
     max_choices: int = _limit(128, "Limit on the choices in a response.")
-    on_repair: Callable[[Report], object] | None = None
-    messages: str = setting("auto", "How /v1/messages is served.", ("auto", "bridge", "pass"))
-    memory: str = setting("off", "Where reasoning and responses are kept: off, local, or a redis:// URL.", secret=True)
-    memory_seconds: int = _limit(3600, "How long an entry lasts after its last use.")
-    max_memory_bytes: int = _limit(256 * MIB, "Limit on all the entries of a local memory.")
-    max_entry_bytes: int = _limit(4 * MIB, "Limit on one entry of the memory.")
-    on_bad_call: str = setting("pass", "What becomes of an invented tool, or of invalid JSON.", ("pass", "recover"))
-    loop_chars: int = setting(32_768, "Reasoning that repeats itself for this long has failed; 0 for never.")
-    max_reasoning_tokens: int = setting(0, "Reasoning is closed after this many tokens; 0 for never.")
-    answer_reserve: int = setting(0, "Tokens of a request's budget that are kept for its answer.")
-    paths: Sequence[str] = setting((), "Other paths that take chat requests; * and ? are wildcards.")
-    stall_timeout: float = setting(0.0, "Seconds after which a silent stream has failed; 0 for never.")
-    max_total_body_bytes: int = _limit(512 * MIB, "Limit on the bodies of all open requests together.")
-    record: str = setting("", "A folder for a file about each turn that was not healthy.")
-    max_recorded_files: int = _limit(1000, "Limit on the files in that folder.")
-    max_recorded_bytes: int = _limit(256 * MIB, "Limit on their size together.")
-    on_report: Callable[[Report], object] | None = None
 
     def __post_init__(self) -> None:
         for option in OPTIONS:

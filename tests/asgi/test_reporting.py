@@ -36,7 +36,8 @@ def test_one_log_line_with_no_text(caplog):
         "response a?b: outcome=repaired repairs=leaked_harmony cause=malformed_output model=gpt-oss engine=generic "
         "request_id=-"
     ]
-    assert result.reports == [Report("a\nb", "chat", "repaired", (Repair.LEAKED_HARMONY,))]
+    known = {"model": "gpt-oss", "engine": "generic", "cause": "malformed_output"}
+    assert result.reports == [Report("a\nb", "chat", "repaired", (Repair.LEAKED_HARMONY,), **known)]
 
 
 @pytest.mark.parametrize("is_async", [True, False])
