@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -107,7 +108,7 @@ class Engine:
     name: str
     signatures: tuple[str, ...] = ()  # its `owned_by` in /v1/models
     packages: tuple[str, ...] = ()  # of its server, and of the layers that it installs there
-    may_host_tools: bool = False  # such as a web search
+    may_be_hosted: bool = False  # a provider may bill each request, and run tools such as a web search
 
     # Its chat route.
     reasoning_field: str = "reasoning_content"  # where it writes reasoning, or "both"
@@ -234,10 +235,24 @@ OLLAMA = Engine(
     respells_tools=True,
 )
 # Providers give no tokens and take no rendered prompt. Most sign a model with its maker's name, and so are generic.
-HOSTED = Engine("hosted", signatures=("Cerebras", "fireworks"), may_host_tools=True)
-GENERIC = Engine("generic", may_host_tools=True)
+HOSTED = Engine("hosted", signatures=("Cerebras", "fireworks"), may_be_hosted=True)
+GENERIC = Engine("generic", may_be_hosted=True)
 
 ENGINES = {engine.name: engine for engine in (VLLM, DYNAMO, SGLANG, TENSORRT_LLM, LLAMACPP, OLLAMA, HOSTED, GENERIC)}
+
+
+def engine_with(tap: Tap | None) -> Engine:
+    """The first whose chat route sends its tokens in that way."""
+    return next((engine for engine in ENGINES.values() if tap and engine.tap is tap), GENERIC)
+
+
+def engine_of_listing(cards: Collection[dict[str, Any]]) -> Engine | None:
+    """Ollama has no signature of its own, but signs each [host/][namespace/]model:tag with its namespace."""
+    for card in cards:
+        *path, model = str(card.get("id")).split("/")
+        if ":" not in model or card.get("owned_by") != (path[-1] if path else OLLAMA.signatures[0]):
+            return None
+    return OLLAMA
 
 
 def engine_signed(owned_by: object) -> Engine:

@@ -210,10 +210,7 @@ def damaged_as_models_do(seed):
 
 @functools.cache
 def library():
-    loader = Loader()
-    loader.start()
-    loader.finished.wait()
-    return loader.library
+    return Loader().wait().library
 
 
 def read(pieces, finish="stop", ids=False, tools=TOOLS, raw=True, settings=SETTINGS):

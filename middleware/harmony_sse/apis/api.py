@@ -141,7 +141,7 @@ class Api(NamedTuple):
             if use is Use.ALWAYS or self.native is None:
                 raise
             return None  # the upstream may know better
-        may_do_more = translation.leaves_out_features and context.engine.may_host_tools
+        may_do_more = translation.leaves_out_features and context.engine.may_be_hosted
         return None if may_do_more else translation
 
     def translation_after(self, error: ErrorResponse, body: bytes, context: Context) -> Translation | None:

@@ -101,3 +101,15 @@ def is_done(data: bytes) -> bool:
 def event_of(payload: Json, name: bytes = b"") -> bytes:
     data = b"data: %b\n\n" % dumps(payload)
     return b"event: %b\n%b" % (name, data) if name else data
+
+
+def events_in(body: bytes) -> list[bytes]:
+    """Of a whole stream."""
+    return Framer(len(body) + 2).feed(body + b"\n\n")
+
+
+def payloads_in(body: bytes) -> list[Json]:
+    """Of a whole response, streamed or not."""
+    if whole := load_object(body):
+        return [whole]
+    return [load_object(data_of(event) or b"") or {} for event in events_in(body)]

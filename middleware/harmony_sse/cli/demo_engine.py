@@ -16,7 +16,7 @@ from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
 from ..base.codec import Json, as_objects, as_text, load_object
-from ..engines import VLLM
+from ..engines import Tap, engine_with
 from ..harmony.markers import ID_OF
 from ..harmony.read.tokens import NO_TEXT, Vocabulary
 from ..middleware import HarmonyMiddleware
@@ -86,7 +86,7 @@ SCENES = {
 def build(on_repair: Callable[[Report], object]) -> Starlette:
     """The engine under /bare/v1, and the same engine behind the middleware under /v1."""
     engine = Starlette(routes=[Route("/chat/completions", _chat, methods=["POST"]), Route("/models", _models)])
-    repaired = _Offline(engine, Settings(engine=VLLM.name, resume=False, on_repair=on_repair))
+    repaired = _Offline(engine, Settings(engine=engine_with(Tap.TOKEN_IDS).name, resume=False, on_repair=on_repair))
 
     async def with_attempts(scope: Scope, receive: Receive, send: Send) -> None:
         await repaired({**scope, "attempts": []}, receive, send)

@@ -12,8 +12,8 @@ from rich.text import Text
 
 from ..apis.chat.chunk import read_choice
 from ..apis.responses.items import text_of
-from ..base.codec import Json, as_object, as_objects, as_text, load_object
-from ..base.sse import Framer, data_of
+from ..base.codec import Json, as_object, as_objects, as_text
+from ..base.sse import payloads_in
 from ..base.upstream_errors import failure_in
 from ..harmony.markers import MARKER
 
@@ -35,13 +35,6 @@ def assemble(body: bytes) -> Seen:
     for payload in payloads_in(body):
         assembler.feed(payload)
     return assembler.finish()
-
-
-def payloads_in(body: bytes) -> list[Json]:
-    if whole := load_object(body):
-        return [whole]
-    events = Framer(len(body)).feed(body + b"\n\n")
-    return [load_object(data_of(event) or b"") or {} for event in events]
 
 
 class _Assembler:

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ..base.codec import Json, as_object, load_object
 from ..base.upstream_errors import error_text_in
-from ..engines import ENGINES, GENERIC, HOSTED, Engine, Preference
+from ..engines import ENGINES, GENERIC, Engine, Preference
 from ..harmony.grammar.header import opens_with_header
 from ..harmony.read.spellings import spelling_of
 from ..settings import Settings
@@ -120,9 +120,7 @@ class _Doctor:
         is_needed = self._engine.completions or self._settings.source == "completions"
         if not is_needed and self._engine is not GENERIC:
             return
-        loader = Loader()
-        loader.start()
-        loader.finished.wait()
+        loader = Loader().wait()
         self._has_library = loader.library is not None
         if loader.problem:
             self._say("problem" if is_needed else "note", "vocabulary", loader.problem)
@@ -237,7 +235,7 @@ class _Doctor:
     def _check_retry(self) -> None:
         if not self._settings.retries:
             self._say("note", "retry", "switched off")
-        elif self._engine in (HOSTED, GENERIC):
+        elif self._engine.may_be_hosted:
             self._say("ok", "retry", "on; a hosted provider bills each one")
         else:
             self._say("ok", "retry", "on")

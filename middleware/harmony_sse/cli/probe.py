@@ -13,13 +13,14 @@ from ..apis.chat import ids
 from ..base.codec import Json, as_object, as_objects, as_text, dumps, load_object
 from ..base.errors import Failure, Refusal
 from ..base.http import with_json_body
+from ..base.sse import payloads_in
 from ..harmony.markers import CHANNEL, ID_OF, MARKER
 from ..middleware import HarmonyMiddleware
 from ..proxy.relay import Relay
 from ..settings import Settings
 from ..upstream.calls import QUESTION, REPEAT, fetch, local_scope
 from ..upstream.host import Forwarder
-from .display import Seen, assemble, payloads_in
+from .display import Seen, assemble
 
 MAX_ANSWER = 16 << 20
 _NO_ANSWER = {"choices": [{"index": 0, "message": {"role": "assistant"}, "finish_reason": "stop"}]}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import Struct, ValidationError, convert
 from starlette.responses import Response
@@ -14,9 +15,9 @@ from ..apis.chat.ids import take_ids
 from ..base import sse
 from ..base.codec import Json, as_object, as_objects, as_text, dumps
 from ..base.http import with_json_body
-from ..engines import ENGINES
+from ..engines import ENGINES, GENERIC
 from ..harmony.grammar.header import opens_with_header
-from ..harmony.markers import CHANNEL, HEADER_IDS, MARKER_OF, MESSAGE
+from ..harmony.markers import CHANNEL, HEADER_IDS, MESSAGE
 from ..harmony.read.tokens import TURN_START
 from ..middleware import HarmonyMiddleware
 from ..repairs import Report
@@ -28,13 +29,22 @@ from ..upstream.calls import QUESTION, REPEAT, fetch, local_scope
 from .display import Seen, assemble
 from .pasted.found import Unreadable
 
-_MAX_REPAIRED_BYTES = 256 << 20
+_MAX_REPAIRED_BYTES = 1 << 32
 _PROMPT = {"prompt_token_ids": TURN_START}  # none is recorded, and a resume needs one
 _FIELDS = ("role", "reasoning", "reasoning_content", "content", "tool_calls")
 
 
+class Saved(NamedTuple):
+    """A response that can be played again."""
+
+    route: str
+    status: int
+    body: bytes
+    is_stream: bool
+
+
 class Answered(Struct):
-    """One response of the upstream's."""
+    """One response of the upstream's, as it was recorded."""
 
     route: str
     status: int
@@ -59,13 +69,15 @@ class Answered(Struct):
     def has_done(self) -> bool:
         return DONE in (self.events or ())
 
-    def as_bytes(self) -> bytes:
+    def as_saved(self) -> Saved:
         payloads = self.payloads
         if payloads and "choices" in payloads[0]:
             payloads[0] = payloads[0] | _PROMPT
         if self.events is None:
-            return dumps(payloads[-1] if payloads else {})
-        return b"".join(map(sse.event_of, payloads)) + (sse.DONE if self.has_done else b"")
+            body = dumps(payloads[-1] if payloads else {})
+        else:
+            body = b"".join(map(sse.event_of, payloads)) + (sse.DONE if self.has_done else b"")
+        return Saved(self.route, self.status or 500, body, is_stream=self.events is not None)
 
 
 class Asked(Struct):
@@ -113,29 +125,32 @@ def recording_in(data: bytes) -> Recording | None:
     return recording
 
 
-def repaired(turns: list[Answered], request: Json, settings: Settings) -> tuple[Seen, list[str]]:
-    """What a client gets of these responses, and the repairs."""
+def repaired(responses: list[Saved], request: Json, settings: Settings) -> tuple[Seen, list[str]]:
+    """What a client gets of these responses through the real middleware, and the repairs."""
     reports: list[Report] = []
-    waiting = list(turns)
+    played: list[Saved] = []
 
     async def upstream(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get(REPEAT) == QUESTION:
-            await Response(dumps(_PROMPT))(scope, receive, send)
-            return
-        is_next = scope["method"] == "POST" and bool(waiting) and scope["path"] == f"/v1/{waiting[0].route}"
-        if not is_next:
-            await Response(status_code=503 if REPEAT in scope else 404)(scope, receive, send)
-            return
-        answered = waiting.pop(0)
-        kind = "application/json" if answered.events is None else "text/event-stream"
-        await Response(answered.as_bytes(), answered.status or 500, media_type=kind)(scope, receive, send)
+        await _answer_to(scope, responses, played)(scope, receive, send)
 
     middleware = HarmonyMiddleware(upstream, replace(settings, metrics=False, on_repair=reports.append))
-    route = "responses" if turns[0].route == "responses" else "chat/completions"
+    route = "responses" if responses[0].route == "responses" else "chat/completions"
     body = dumps(_whole_request(request))
     scope = local_scope("POST", f"/v1/{route}", with_json_body([], len(body)))
     _, answer = asyncio.run(fetch(middleware, scope, body, _MAX_REPAIRED_BYTES))
     return assemble(answer), [repair.value for report in reports for repair in report.repairs]
+
+
+def _answer_to(scope: Scope, responses: list[Saved], played: list[Saved]) -> Response:
+    if scope.get(REPEAT) == QUESTION:
+        return Response(dumps(_PROMPT))
+    if scope.get(REPEAT) == "stand_in" and played:
+        played.pop()  # it is refused in the same way
+    saved = responses[len(played)] if len(played) < len(responses) else None
+    if saved is None or scope["path"] != f"/v1/{saved.route}":
+        return Response(status_code=503 if REPEAT in scope else 404)
+    played.append(saved)
+    return Response(saved.body, saved.status, media_type="text/event-stream" if saved.is_stream else "application/json")
 
 
 def replayed(recording: Recording, library: Library | None) -> tuple[Seen, list[str]]:
@@ -144,13 +159,14 @@ def replayed(recording: Recording, library: Library | None) -> tuple[Seen, list[
     engine = ENGINES.get(recording.engine)
     is_usable = engine is not None and (library is not None or not engine.completions)
     settings = Settings(
-        engine=recording.engine if is_usable else "generic",
+        engine=recording.engine if is_usable else GENERIC.name,
         source="completions" if turns[0].route == COMPLETIONS else "chat",
         responses="repair",
         retries=len(turns) - 1,
         on_bad_call="recover" if "bad_call" in recording.repairs else "pass",
     )
-    return repaired(turns, recording.request.fields() | {"stream": turns[0].events is not None}, settings)
+    saved = [turn.as_saved() for turn in turns]
+    return repaired(saved, recording.request.fields() | {"stream": saved[0].is_stream}, settings)
 
 
 def _whole_request(fields: Json) -> Json:
@@ -174,7 +190,7 @@ def case_of(recording: Recording, library: Library | None) -> Json:
         "request": recording.request.fields(),
         **dict(zip(("upstream", "retry"), scripts, strict=False)),
     }
-    return case | {"expect": _expected(case["request"], scripts, Settings(engine="generic", **settings))}
+    return case | {"expect": _expected(case["request"], scripts, Settings(engine=GENERIC.name, **settings))}
 
 
 def _script(answered: Answered, library: Library | None) -> Json:
@@ -201,8 +217,7 @@ def _model_text(answered: Answered, choices: list[tuple[Json, Json]], library: L
         return f"{CHANNEL}final{MESSAGE}{text}" if goes_on_in_the_answer else text
     ids = [id for payload, choice in choices for id in take_ids(payload, choice, hide=False)]
     if library and not HEADER_IDS.isdisjoint(ids):
-        parts = (MARKER_OF[id].encode() if id in MARKER_OF else library.vocabulary.bytes_of[id] for id in ids)
-        return b"".join(parts).decode(errors="replace")
+        return library.vocabulary.spell(ids).decode(errors="replace")
     scores = (as_objects(as_object(choice.get("logprobs")).get("content")) for _, choice in choices)
     text = "".join(as_text(score.get("token")) for entries in scores for score in entries)
     return text if opens_with_header(text) else None
@@ -217,7 +232,7 @@ def _delta(choice: Json) -> Json:
 
 
 def _expected(request: Json, scripts: list[Json], settings: Settings) -> Json:
-    seen, _ = repaired(list(map(_as_played, scripts)), request | {"stream": True}, settings)
+    seen, _ = repaired([_as_played(script).as_saved() for script in scripts], request | {"stream": True}, settings)
     turn = {"reasoning": seen.reasoning, "content": seen.content, "tool_calls": seen.tool_calls}
     finish = "error" if seen.error else seen.finish_reason
     expect = {key: value for key, value in turn.items() if value} | {"finish_reason": finish}

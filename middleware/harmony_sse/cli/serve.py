@@ -126,11 +126,8 @@ def _capability(step: str, engine: Engine | None, obstacle: str | None) -> str:
 
 
 def _vocabulary_problem() -> str | None:
-    loader = Loader()
-    loader.start()
-    if not loader.finished.wait(_VOCABULARY_SECONDS):
-        return "the vocabulary is still downloading"
-    return loader.problem
+    loader = Loader().wait(_VOCABULARY_SECONDS)
+    return loader.problem if loader.finished.is_set() else "the vocabulary is still downloading"
 
 
 def _tap_obstacle(engine: Engine | None, settings: Settings, route: str) -> str | None:

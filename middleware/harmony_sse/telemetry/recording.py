@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..base.codec import Json, as_object, dumps, load_object
 from ..base.errors import Failure, Refusal
 from ..base.http import READABLE, Inflater, header
-from ..base.sse import Framer, data_of, is_done
+from ..base.sse import data_of, events_in, is_done
 from ..base.upstream_errors import failure_in, failure_of, parse_failure_in, refusal_in
 from ..repairs import Report
 from ..request.conversation import Options
@@ -131,7 +131,7 @@ def _content(status: int, body: bytes) -> Json:
         return {"body": {"error": _error(parse_failure_in(status, body) or refusal_in(status, body))}} if status else {}
     if whole := load_object(body):
         return {"body": _payload(whole)}
-    datas = (data_of(event) for event in Framer(len(body) + 2).feed(body + b"\n\n"))
+    datas = map(data_of, events_in(body))
     return {"events": [DONE if is_done(data) else _payload(load_object(data)) for data in datas if data is not None]}
 
 

@@ -14,7 +14,7 @@ from ..apis.api import Api
 from ..background import Background
 from ..base.codec import Json, as_count, as_object, as_objects, as_text, load_object
 from ..base.http import ABOUT_BODY, without
-from ..engines import DEFAULT_CONTEXT, ENGINES, GENERIC, OLLAMA, Engine, Model, engine_signed
+from ..engines import DEFAULT_CONTEXT, ENGINES, GENERIC, Engine, Model, engine_of_listing, engine_signed
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
 from ..telemetry.reporter import Reporter
@@ -29,7 +29,6 @@ _MAX_MODELS = 1 << 16  # under one prefix
 _MAX_PREFIXES = 256
 _MAX_ALIASES = 64  # of one model
 _DEFAULT_TAG = ":latest"
-_DEFAULT_NAMESPACE = "library"
 
 
 class Discovery:
@@ -165,8 +164,7 @@ def _models_scope(scope: Scope, api: Api) -> Scope:
 def models_in(listing: Json, named: Engine | None = None) -> dict[str, Model]:
     """The models by each name that a request may use."""
     cards = {as_text(card.get("id")): card for card in as_objects(listing.get("data"))}
-    if named is None and all(map(_is_signed_with_its_namespace, cards.values())):
-        named = OLLAMA
+    named = named or engine_of_listing(cards.values())
     models = {name: _model(card, cards, named) for name, card in cards.items()}
     for name, card in cards.items():
         for alias in _aliases(card):
@@ -195,13 +193,6 @@ def _aliases(card: Json) -> list[str]:
     if name.endswith(_DEFAULT_TAG):
         aliases.append(name.removesuffix(_DEFAULT_TAG))
     return list(filter(None, aliases))
-
-
-def _is_signed_with_its_namespace(card: Json) -> bool:
-    """Ollama has no signature of its own. Its names are [host/][namespace/]model:tag."""
-    *path, model = as_text(card.get("id")).split("/")
-    namespace = path[-1] if path else _DEFAULT_NAMESPACE
-    return ":" in model and card.get("owned_by") == namespace
 
 
 def _context(card: Json) -> int | None:

@@ -60,6 +60,12 @@ class Loader:
             self._started = True
             threading.Thread(target=self._run, name="harmony-sse vocabulary", daemon=True).start()
 
+    def wait(self, seconds: float | None = None) -> Loader:
+        """For a command, which has no event loop to hold up."""
+        self.start()
+        self.finished.wait(seconds)
+        return self
+
     def _run(self) -> None:
         try:
             self.library = self._source()
@@ -157,9 +163,7 @@ def local_library() -> Library:
     """The process keeps it, so a middleware that asks afterwards has it at once."""
     if not is_local():
         raise NoVocabulary(NO_VOCABULARY)
-    loader = Loader()
-    loader.start()
-    loader.finished.wait()
+    loader = Loader().wait()
     if loader.library is None:
         raise NoVocabulary(loader.problem)
     return loader.library

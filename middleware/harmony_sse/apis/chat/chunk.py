@@ -8,7 +8,7 @@ from ... import engines
 from ...base.codec import Json, as_count, as_object, as_objects, as_text, dumps
 from ...base.sse import event_of
 from ...harmony.events import CallDelta, Delta
-from ...harmony.markers import MARKER_OF, TERMINATORS
+from ...harmony.markers import TERMINATORS
 from ...harmony.read.tokens import Vocabulary
 from ...stream.facts import Output, SideEvent
 from .history import REASONING_KEYS
@@ -252,7 +252,7 @@ def _hide_ids(holder: Json, key: str, delta: Delta, answer: bytes, vocabulary: V
     if not ids or not isinstance(ids, list):
         return False
     if vocabulary and delta.ids:
-        tokens = [MARKER_OF[id].encode() if id in MARKER_OF else vocabulary.bytes_of[id] for id in delta.ids]
+        tokens = [vocabulary.spell([id]) for id in delta.ids]
     else:
         tokens = [delta.content.encode(errors="replace")] if len(ids) == 1 else []
     holder[key] = ids[_span(tokens, answer)] or None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from array import array
 
-from ...base.codec import Json, as_object, as_objects, load_object, loads
-from ...base.sse import Framer, data_of
+from ...base.codec import Json, as_object, as_objects, loads
+from ...base.sse import events_in, payloads_in
 from ...engines import Engine, PromptField, Tap
 from ...request.upstream_request import ShownPrompt
 from ..openai_fields import BUDGET_FIELDS
@@ -14,7 +14,7 @@ _NVEXT_IDS = "completion_token_ids"
 KEYS = ("token_ids", _NVEXT_IDS)
 _PROMPT_KEY = "prompt_token_ids"
 _IN_AN_EXTENSION = {"nvext": _PROMPT_KEY, "sglext": "input_ids"}
-_ASKS_SGLANG = "return_input_ids_in_sglext"
+_ASKS_FOR_SGLEXT = "return_input_ids_in_sglext"
 _ANNOTATION = "token_ids"
 _STREAM_FIELDS = ("stream", "stream_options")
 
@@ -23,10 +23,10 @@ def asking_for_ids(request: Json, tap: Tap) -> Json | None:
     """None where the request asks for them already."""
     if tap is Tap.LOGPROBS:
         return None if request.get("logprobs") else {**request, "logprobs": True}
-    for_dynamo = with_nvext(request, "extra_fields", _NVEXT_IDS)
-    if request.get("return_token_ids") or for_dynamo is None:
+    in_nvext = with_nvext(request, "extra_fields", _NVEXT_IDS)
+    if request.get("return_token_ids") or in_nvext is None:
         return None
-    return for_dynamo if tap is Tap.NVEXT else {**request, "return_token_ids": True}
+    return in_nvext if tap is Tap.NVEXT else {**request, "return_token_ids": True}
 
 
 def with_nvext(request: Json, key: str, word: str) -> Json | None:
@@ -64,8 +64,8 @@ def asking_for_prompt(request: Json, engine: Engine) -> Json | None:
     """None where the request asks for it already, or the tap does."""
     if engine.prompt_field is PromptField.NVEXT:
         return with_nvext(request, "extra_fields", _PROMPT_KEY)
-    if engine.prompt_field is PromptField.SGLEXT and not request.get(_ASKS_SGLANG):
-        return {**request, _ASKS_SGLANG: True}
+    if engine.prompt_field is PromptField.SGLEXT and not request.get(_ASKS_FOR_SGLEXT):
+        return {**request, _ASKS_FOR_SGLEXT: True}
     return None
 
 
@@ -97,11 +97,9 @@ def take_prompt(chunk: Json, *, hide: bool) -> array[int] | None:
 
 
 def shown_in(answer: bytes) -> ShownPrompt:
-    whole = load_object(answer)
-    events = [] if whole else Framer(len(answer) + 2).feed(answer + b"\n\n")
-    chunks = [whole] if whole else [load_object(data_of(event) or b"") or {} for event in events]
+    chunks = payloads_in(answer)
     prompts = [
-        *map(_in_annotation, events),
+        *map(_in_annotation, events_in(answer)),
         *(take_prompt(chunk, hide=False) or compact(chunk.get("tokens")) for chunk in chunks),
     ]
     has_ids = any(take_ids(chunk, c, hide=False) for chunk in chunks for c in as_objects(chunk.get("choices")))

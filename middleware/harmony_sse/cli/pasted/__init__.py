@@ -7,7 +7,6 @@ A wrong reading is worse than none, so what could be read in two ways is refused
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from collections.abc import Iterator

@@ -142,9 +142,7 @@ def read_ids(ids: list[int], line: int) -> Pasted:
         library = local_library()
     except NoVocabulary as problem:
         raise Unreadable(f"line {line}: token ids cannot be read, because {problem}") from None
-    bytes_of = library.vocabulary.bytes_of
-    pieces = (MARKER_OF[token].encode() if token in MARKER_OF else bytes_of[token] for token in ids)
-    text = b"".join(pieces).decode(errors="replace")
+    text = library.vocabulary.spell(ids).decode(errors="replace")
     if is_prompt(text):
         raise Unreadable(f"line {line}: these token ids begin with a prompt; keep only those of the output")
     return Pasted("ids", line, text=text, ids=ids)
