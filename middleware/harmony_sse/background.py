@@ -25,8 +25,6 @@ class Background:
     of each request, a task group would cost a quarter of an open stream's memory.
     """
 
-    __slots__ = ("_done", "_scope", "_task")
-
     def __init__(
         self, work: Callable[[], Coroutine[Any, Any, object]], context: contextvars.Context | None = None
     ) -> None:

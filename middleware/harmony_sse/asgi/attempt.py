@@ -38,12 +38,6 @@ _SENDING = -math.inf  # the app waits for the client, so it is not the one that 
 
 
 class Attempt:
-    __slots__ = (
-        "_body", "_bug", "_client", "_context", "_disconnect", "_ended", "_is_stopped", "_is_streaming", "_reply",
-        "_returned", "_said_all", "_scope", "_silent_ticks", "_sniffer", "_splice", "_task", "_unsent", "exception",
-        "first_read_seconds", "response",
-    )  # fmt: skip
-
     def __init__(self, client: Client, reply: Reply, response: Response, sniffer: Sniffer | None) -> None:
         """With a `sniffer`, nothing comes here until it has claimed the response."""
         self.response = response

@@ -48,8 +48,6 @@ class BodyBudget:
 
 
 class Body:
-    __slots__ = ("_held", "_is_replayed", "_more", "_raw", "_receive", "_room", "data", "is_whole")
-
     def __init__(self, receive: Receive, room: BodyBudget) -> None:
         self.data = b""  # decompressed
         self.is_whole = False  # it has been read, within its limits

@@ -14,8 +14,6 @@ _MAX_STRAY_MESSAGES = 8  # the body has been read, so there should be none befor
 
 
 class Client:
-    __slots__ = ("_error_body", "_has_all", "gone", "headers", "send", "started")
-
     def __init__(self, send: Send, error_body: Callable[[Failure], Json] = Failure.body) -> None:
         self.send = send
         self._error_body = error_body

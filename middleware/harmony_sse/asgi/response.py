@@ -34,11 +34,6 @@ class _Form(Enum):
 
 
 class Response:
-    __slots__ = (
-        "_buffer", "_declined", "_form", "_framer", "_inflater", "_is_begun", "_recovery", "_reply", "body", "ending",
-        "has_ended", "headers", "request", "status",
-    )  # fmt: skip
-
     def __init__(self, reply: Reply, request: UpstreamRequest, recovery: Recovery | None) -> None:
         """With no `recovery` the generation is never cancelled, and a reason to do so is only counted."""
         self.request = request

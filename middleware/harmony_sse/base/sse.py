@@ -17,8 +17,6 @@ _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 class Framer:
     """Cuts a byte stream into events, each with the blank line that ends it."""
 
-    __slots__ = ("_at_start", "_limit", "buffer")
-
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.buffer = bytearray()  # the unfinished event

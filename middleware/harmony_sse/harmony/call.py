@@ -17,8 +17,6 @@ def new_call_id() -> str:
 
 
 class Call:
-    __slots__ = ("_data", "_scanned", "_scanner", "_sent", "extra", "id", "index", "name", "parsed")
-
     def __init__(self, name: str, id: str = "", extra: dict[str, Any] | None = None, *, parsed: bool = False) -> None:
         self.name = name
         self.id = id

@@ -9,8 +9,6 @@ Item = Call | str
 
 
 class Fallback:
-    __slots__ = ("_is_old", "items", "unsaid")
-
     def __init__(self) -> None:
         self.items: list[Item] = []
         self.unsaid: list[str] = []  # their text, which becomes reasoning as soon as anything else goes out

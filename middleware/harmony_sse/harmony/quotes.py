@@ -30,8 +30,6 @@ class QuoteEnd(NamedTuple):
 
 
 class JsonScanner:
-    __slots__ = ("_depth", "_escaped", "open", "seen", "value_end")
-
     def __init__(self) -> None:
         self.open = False  # inside a string
         self.seen = 0
@@ -91,8 +89,6 @@ class JsonScanner:
 class ArgumentsScanner(JsonScanner):
     """A model may break off inside a string and start the call again. Then the next quote mark closes nothing."""
 
-    __slots__ = ("_has_quote",)
-
     def __init__(self) -> None:
         super().__init__()
         self._has_quote = False  # the string seems to have closed
@@ -114,8 +110,6 @@ class ArgumentsScanner(JsonScanner):
 
 
 class MarkdownScanner:
-    __slots__ = ("_allows_fences", "_fence", "_line_is_blank", "_line_may_close", "_line_opened_fence", "_run", "_span")
-
     def __init__(self, fences: bool) -> None:
         self._allows_fences = fences
         self._run = ""  # backticks or tildes whose end has not been seen yet
@@ -232,8 +226,6 @@ Scanner = JsonScanner | MarkdownScanner
 
 class Quotes:
     """The scanners for one body, chosen by its style and its first character."""
-
-    __slots__ = ("_scanners", "_style", "_unread")
 
     def __init__(self, style: Style, text: str = "") -> None:
         self._style = style

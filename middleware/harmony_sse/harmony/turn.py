@@ -31,8 +31,6 @@ _ARGUMENTS_MARGIN = 4096  # bytes; more than the fast path gathers before it han
 class Transcript:
     """The text that a turn has sent, kept for a resume that has no token ids to go by."""
 
-    __slots__ = ("_limit", "_texts")
-
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._texts: dict[Text, bytearray] = {Reasoning: bytearray(), Answer: bytearray()}
@@ -85,33 +83,6 @@ class Fault(Enum):
 
 
 class Turn:
-    __slots__ = (
-        "_answer",
-        "_answer_joint",
-        "_begun",
-        "_call_ids",
-        "_events",
-        "_fallback",
-        "_in_preamble",
-        "_joining",
-        "_open_calls",
-        "_overrun",
-        "_sealed",
-        "_written",
-        "answer_size",
-        "faults",
-        "has_empty_answer",
-        "has_reasoning",
-        "is_stopped",
-        "names",
-        "phase",
-        "raw_calls",
-        "repairs",
-        "settings",
-        "tools",
-        "transcript",
-    )  # fmt: skip
-
     def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair], *, keeps_text: bool = False) -> None:
         self.tools = tools
         self.settings = settings

@@ -35,8 +35,6 @@ def as_written(name: str, arguments: str) -> tuple[str, str]:
 class Notes:
     """What one reply leaves for later requests."""
 
-    __slots__ = ("are_kept", "as_replayed", "entries", "history")
-
     def __init__(self, history: str | None = None, as_replayed: AsReplayed = as_written) -> None:
         self.history = history  # the fingerprint of the request's; None where no reasoning is to be kept
         self.as_replayed = as_replayed

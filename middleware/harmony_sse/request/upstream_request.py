@@ -91,8 +91,6 @@ class UpstreamRequest(Struct, frozen=True):
 class Prepared:
     """A request with its body, which may be a second copy of a large one and so is given out only once."""
 
-    __slots__ = ("_body", "request", "size")
-
     def __init__(self, request: UpstreamRequest, body: bytes) -> None:
         self.request = request
         self.size = len(body)

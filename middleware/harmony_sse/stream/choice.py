@@ -22,11 +22,6 @@ _INTERRUPTED = Ending("length", recoverable=True)
 
 
 class Choice:
-    __slots__ = (
-        "_contract", "_earlier_deltas", "_is_interrupted", "_judged", "_setup", "ending", "filters", "finish",
-        "is_closed", "reader", "turn",
-    )  # fmt: skip
-
     def __init__(self, setup: Setup, filters: Sequence[MakeFilter], request: UpstreamRequest, source: Source) -> None:
         self.turn = Turn(setup.options.tools, setup.settings, setup.repairs, keeps_text=request.may_resume)
         if "\n" in setup.options.stop_strings:

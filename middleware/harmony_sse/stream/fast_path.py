@@ -23,8 +23,6 @@ class FastPath:
     A template is made of an event that the general path has just taken, so that path stays the definition.
     """
 
-    __slots__ = ("_keep_alive", "_kind", "_pause", "_sink", "_skip", "_source", "_template")
-
     def __init__(self, source: FastSource, sink: FastSink, keep_alive: KeepAlive) -> None:
         self._source = source
         self._sink = sink

@@ -16,8 +16,6 @@ from .protocols import Source
 class Generation:
     """It alone knows whether the upstream has said all that is wanted of it."""
 
-    __slots__ = ("failure", "is_complete", "is_over", "is_unwanted", "is_whole", "request", "source")
-
     def __init__(self, request: UpstreamRequest, source: Source) -> None:
         self.request = request
         self.source = source

@@ -8,8 +8,6 @@ from .protocols import Sink
 
 
 class KeepAlive:
-    __slots__ = ("_interval", "_quiet_since", "_sink")
-
     def __init__(self, interval: float, sink: Sink) -> None:
         self._interval = interval
         self._sink = sink

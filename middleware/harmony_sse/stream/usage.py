@@ -24,8 +24,6 @@ class Counts(Struct, frozen=True, gc=False):
 
 
 class Usage:
-    __slots__ = ("_earlier_reasoning", "_first", "_is_raw", "_seen_reasoning", "earlier", "latest", "prompt")
-
     def __init__(self) -> None:
         self.prompt: int | None = None
         self.earlier = 0  # tokens from the generations before this one

@@ -57,19 +57,6 @@ class _FailedTurn(NamedTuple):
 
 
 class Summary:
-    __slots__ = (
-        "_added",
-        "_callbacks",
-        "_caller",
-        "_copies",
-        "_failed",
-        "_is_observed",
-        "_is_open",
-        "_reporter",
-        "_span",
-        "is_reported",
-    )  # fmt: skip
-
     def __init__(self, reporter: Reporter, caller: Caller, *, is_observed: bool = False) -> None:
         self._copies: list[ResponseCopy] | None = [] if reporter.recorder else None
         self.is_reported = False

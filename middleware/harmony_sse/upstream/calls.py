@@ -44,8 +44,6 @@ def sibling(scope: Scope, api: Api, route: str) -> Scope:
 class Scopes:
     """The scopes for one client request's requests to the app."""
 
-    __slots__ = ("_api", "_own", "_pristine")
-
     def __init__(self, scope: Scope, api: Api) -> None:
         self._own: Scope | None = scope  # the first request gets it, so that outer layers see its routing
         self._pristine = dict(scope)

@@ -25,8 +25,6 @@ _MAX_WAITING = 32  # chunks
 class _Tail:
     """What has come after a finish chunk, and so waits with it. Only the last usage chunk counts."""
 
-    __slots__ = ("_events", "_usage", "has_usage")
-
     def __init__(self) -> None:
         self.has_usage = False  # the client has usage, or gets it from here
         self._events: list[bytes] = []
@@ -141,11 +139,6 @@ class ChoiceWriter:
     So that this holds for a delta that ends in `<` too, a chunk waits while its text does. The finish chunk waits for
     the end of the stream, since text, usage or an error may still follow it.
     """
-
-    __slots__ = (
-        "_envelope", "_field", "_has_seen_role", "_has_sent_role", "_index", "_is_closed", "_repairs", "_unsent",
-        "_waiting", "finish",
-    )  # fmt: skip
 
     def __init__(self, index: int, envelope: Envelope, field: ReasoningField, repairs: set[Repair]) -> None:
         self.finish: Chunk | None = None

@@ -17,8 +17,6 @@ from .history import REASONING_KEYS
 class Envelope:
     """The fields that every chunk and message must have. They come from the first, or are made up."""
 
-    __slots__ = ("_kind", "_model", "fields", "id")
-
     def __init__(self, kind: str, model: str) -> None:
         self.fields: Json = {}
         self.id = ""
@@ -45,8 +43,6 @@ class Envelope:
 class ReasoningField:
     """The forced one, else the first that the engine used, else its usual one."""
 
-    __slots__ = ("_name", "_usual")
-
     def __init__(self, setup: Setup) -> None:
         forced = setup.options.reasoning_field
         self._name = None if forced == "auto" else forced
@@ -69,8 +65,6 @@ def naming_stop_string(choice: Json, string: str | None, engine: Engine) -> Json
 
 
 class Unsent:
-    __slots__ = ("calls", "content", "reasoning")
-
     def __init__(self, events: Sequence[Event] = ()) -> None:
         self.reasoning = ""
         self.content = ""

@@ -44,8 +44,6 @@ def text_of(item: Json) -> str:
 class OutputItem:
     """An item as the client knows it."""
 
-    __slots__ = ("_parts", "annotations", "done", "fields", "index", "kind")
-
     def __init__(self, fields: Json) -> None:
         self.fields = fields
         self.kind = KIND_OF.get(as_text(fields.get("type")))
@@ -96,8 +94,6 @@ class OutputItem:
 
 class UpstreamItem:
     """An item as the upstream sends it."""
-
-    __slots__ = ("_arguments", "_checksum", "_length", "fields", "is_announced", "is_call", "kind", "number")
 
     def __init__(self, fields: Json, number: int, *, is_announced: bool) -> None:
         self.fields = fields

@@ -21,8 +21,6 @@ _MAX_UNDECIDED = 32  # events
 class Slot:
     """One place in the order."""
 
-    __slots__ = ("_action", "_hurry")
-
     def __init__(self, hurry: Callable[[], None] | None = None) -> None:
         """`hurry` has the slot decided at once."""
         self._hurry = hurry

@@ -38,8 +38,6 @@ class Sequel(Enum):
 
 
 class Body:
-    __slots__ = ("_turn", "is_empty")
-
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self.is_empty = True
@@ -76,8 +74,6 @@ class Body:
 class Labelled(Body):
     """Reasoning or an answer. Its header says so, and it goes out as it comes."""
 
-    __slots__ = ("_kind", "_may_be_empty")
-
     def __init__(self, turn: Turn, kind: Text, *, may_be_empty: bool = False) -> None:
         """`may_be_empty`: the model wrote a well-formed `final` header, so no text is an answer too."""
         super().__init__(turn)
@@ -107,8 +103,6 @@ class Labelled(Body):
 
 class Unlabelled(Body):
     """Text that is the answer if it ends a turn that has none, and otherwise reasoning."""
-
-    __slots__ = ("_may_answer", "_on_commentary", "_parts", "_size", "has_overflowed")
 
     def __init__(self, turn: Turn, *, may_answer: bool, on_commentary: bool = False) -> None:
         super().__init__(turn)
@@ -174,8 +168,6 @@ class Unlabelled(Body):
 
 class Preamble(Body):
     """What the model tells the user before a call. One that opens with `{` may be the call's arguments."""
-
-    __slots__ = ("_arguments", "_has_begun", "_held")
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
@@ -245,8 +237,6 @@ class Preamble(Body):
 
 class Arguments(Body):
     """The body of a message with a recipient."""
-
-    __slots__ = ("_from_header", "call")
 
     def __init__(self, turn: Turn, recipient: str, from_header: str = "") -> None:
         """`from_header`: arguments that stood before <|message|>. They count if none follow it."""

@@ -18,8 +18,6 @@ class Listener(Protocol):
 
 
 class Lexer:
-    __slots__ = ("_held", "_held_size", "_last_char", "_limit", "_listener", "_open_quotes", "_unclosed")
-
     def __init__(self, listener: Listener, limit: int) -> None:
         self._listener = listener
         self._limit = limit

@@ -11,8 +11,6 @@ _MAY_OPEN_A_QUOTE = "\"'`~"
 
 
 class OpenHeader:
-    __slots__ = ("_early", "_segments", "_size", "_turn")
-
     def __init__(self, turn: Turn, segments: list[Segment], size: int = 0) -> None:
         self._turn = turn
         self._segments = segments

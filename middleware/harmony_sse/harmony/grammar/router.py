@@ -37,11 +37,6 @@ class Place(Enum):
 
 
 class Router:
-    __slots__ = (
-        "_body", "_broken", "_has_call_marker", "_header", "_is_first", "_may_answer", "_quotes", "_tail", "_waiting",
-        "_watches_quotes", "is_mid_message", "messages", "turn",
-    )  # fmt: skip
-
     def __init__(self, turn: Turn, *, exact: bool = False, reasoning_field: bool = False) -> None:
         """`exact`: the markers come from token ids, so none is quoted."""
         self.turn = turn
@@ -414,8 +409,6 @@ class Router:
 
 class _Between(Unlabelled):
     """Text that has no header at all."""
-
-    __slots__ = ()
 
 
 def _is_cut(call: Call, *, suspect: bool, exact: bool) -> bool:

@@ -15,8 +15,6 @@ _MAX_NAME = 4096
 class _ParsedCall:
     """One call, and how the engine spelled it."""
 
-    __slots__ = ("_held", "_turn", "call", "id", "index", "is_settled", "is_terminated", "name")
-
     def __init__(self, turn: Turn, call: Call, first: CallDelta) -> None:
         self.call = call
         self.index = first.index
@@ -96,8 +94,6 @@ class _ParsedCall:
 
 
 class EngineCalls:
-    __slots__ = ("_calls", "_dropped", "_turn")
-
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._calls: list[_ParsedCall] = []

@@ -44,8 +44,6 @@ _OPENING_OF = {"stripped": _Opening.STRIPPED, "tags": _Opening.TAGS, "plain": _O
 class Field:
     """One text field of an engine's reply. How it opens decides how the rest is read."""
 
-    __slots__ = ("_content", "_kind", "_opening", "_reader", "_turn")
-
     def __init__(self, turn: Turn, kind: Text, content: Content, reader: TextReader | None = None) -> None:
         self._turn = turn
         self._kind = kind
@@ -171,16 +169,12 @@ def _opening_at_channel(text: str, last: bool) -> _Opening:
 
 
 class _Raw(Lexer):
-    __slots__ = ("router",)
-
     def __init__(self, router: Router) -> None:
         super().__init__(router, router.turn.settings.max_held_chars)
         self.router = router
 
 
 class EngineText:
-    __slots__ = ("_calls", "_content", "_expected", "_in_reasoning", "_is_gathering", "_reasoning", "_turn")
-
     def __init__(self, turn: Turn, expected: Content) -> None:
         self._turn = turn
         self._expected = expected  # until the engine shows more of itself

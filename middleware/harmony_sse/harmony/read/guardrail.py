@@ -46,10 +46,6 @@ class State(Enum):
 class _Written:
     """What the ids hold in their well-formed messages, up to the first that is not."""
 
-    __slots__ = (
-        "_arguments", "_decoder", "_header", "_owed", "_vocabulary", "has_answer", "has_call", "is_malformed", "size",
-    )  # fmt: skip
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.is_malformed = False
         self.has_answer = False
@@ -138,8 +134,6 @@ class _Written:
 
 
 class GuardrailCheck:
-    __slots__ = ("_sent", "_sent_size", "_waiting", "_waiting_chars", "_written", "has_withheld", "state")
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.state = State.WATCHING
         self.has_withheld = False  # known once it is flushed

@@ -48,10 +48,6 @@ class Spelling(Enum):
 
 
 class IdCheck:
-    __slots__ = (
-        "_has_fallen_silent", "_ids", "_name", "_unmatched", "_vocabulary", "deltas", "field", "is_in_step", "spelling",
-    )  # fmt: skip
-
     def __init__(self, vocabulary: Vocabulary, *, raw: bool) -> None:
         """`raw`: the engine's text is known to be Harmony that it has not parsed."""
         self.spelling = Spelling.RAW if raw else Spelling.UNKNOWN
@@ -267,8 +263,6 @@ def squeeze(text: str) -> str:
 
 
 class UnmatchedText:
-    __slots__ = ("_closed", "_has_channel", "_open", "_partial", "_size", "_vocabulary", "has_bare_message")
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.has_bare_message = False
         self._vocabulary = vocabulary

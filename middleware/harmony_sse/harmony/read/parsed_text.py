@@ -42,8 +42,6 @@ class TextReader(Protocol):
 class ParsedAnswer:
     """Only a terminator at its very end is removed."""
 
-    __slots__ = ("_held", "_turn")
-
     router: Router | None = None
 
     def __init__(self, turn: Turn) -> None:
@@ -84,8 +82,6 @@ class HeadlessAnswer:
     A boundary between two messages is the sign of that, and so is the header of a declared call. But an answer
     may also mention either, so all that follows it waits for the end of the turn.
     """
-
-    __slots__ = ("_answer", "_lexer", "_rest", "_search", "_turn", "router")
 
     def __init__(self, turn: Turn) -> None:
         self.router: Router | None = None
@@ -139,8 +135,6 @@ class HeadlessAnswer:
 
 class _BoundarySearch:
     """Splits text into its opening, and the rest from the first unquoted boundary on."""
-
-    __slots__ = ("_front", "_opening", "_quotes", "_rest", "_tools", "size")
 
     def __init__(self, tools: Tools) -> None:
         self._tools = tools
@@ -226,8 +220,6 @@ def _is_raw(rest: str, tools: Tools) -> bool:
 
 
 class ParsedReasoning:
-    __slots__ = ("_lexer", "_search")
-
     def __init__(self, turn: Turn) -> None:
         self._search = _FinalSearch(turn)
         self._lexer = Lexer(self._search, turn.settings.max_held_chars)
@@ -251,8 +243,6 @@ class ParsedReasoning:
 
 class _FinalSearch:
     """Holds markers while they may be a `final` header, and hands over to a router once they are."""
-
-    __slots__ = ("_before", "_candidate", "_quotes", "_turn", "router")
 
     def __init__(self, turn: Turn) -> None:
         self.router: Router | None = None

@@ -17,8 +17,6 @@ from .tokens import TokenReader, Vocabulary
 
 
 class TurnReader:
-    __slots__ = ("_guardrail", "_tap", "_text", "deltas", "id_count", "turn")
-
     def __init__(
         self,
         turn: Turn,

@@ -88,8 +88,6 @@ def as_lost_call(text: str, tools: Tools) -> str | None:
 class Stripped:
     """Puts the markers back into `analysisThey ask…assistantfinalIt is…`."""
 
-    __slots__ = ("_held", "_lacks_role", "_lexer", "router")
-
     is_holding = True  # any word may begin a header
 
     def __init__(self, router: Router, *, at_start: bool) -> None:
@@ -148,8 +146,6 @@ def _header_may_go_on(ahead: str) -> bool:
 
 class Tagged:
     """Reasoning in one or more pairs of tags, and then the answer."""
-
-    __slots__ = ("_answer", "_answering", "_closing_tag", "_held", "_opening_tag", "_turn")
 
     def __init__(self, turn: Turn, answer: TextReader) -> None:
         self._turn = turn
@@ -214,8 +210,6 @@ class Tagged:
 class LateFinal:
     """For stripped text with no opening word, `We need one line.assistantfinalHoney keeps.` It passes text to the
     reader of the answer, until that word shows it to have been reasoning."""
-
-    __slots__ = ("_before", "_held", "_is_searching", "_quotes", "_reader", "_turn")
 
     def __init__(self, turn: Turn, answer: TextReader) -> None:
         self._turn = turn

@@ -21,19 +21,6 @@ from .tokens import TokenReader, Vocabulary
 
 
 class Tap:
-    __slots__ = (
-        "_answer_size",
-        "_calls",
-        "_check",
-        "_expects_raw",
-        "_has_text",
-        "_latest_call",
-        "_turn",
-        "_unproven",
-        "_vocabulary",
-        "tokens",
-    )  # fmt: skip
-
     def __init__(self, turn: Turn, vocabulary: Vocabulary, *, raw: bool, tokens: TokenReader | None = None) -> None:
         """`tokens` has read the turn so far, where this generation continues it."""
         self.tokens = tokens  # set once the ids have shown a header

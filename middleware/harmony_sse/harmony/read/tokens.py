@@ -54,8 +54,6 @@ class Vocabulary:
 class Numbering:
     """Gives ids to tokens that come as text, for one generation."""
 
-    __slots__ = ("_bytes_of", "_id_of", "_size", "vocabulary")
-
     def __init__(self) -> None:
         self._id_of = dict(ID_OF)
         self._bytes_of = dict.fromkeys(MARKER_OF, NO_TEXT)
@@ -77,8 +75,6 @@ class Numbering:
 
 
 class TokenReader:
-    __slots__ = ("_boundary", "_ids", "_partial", "_reasoning_count", "router", "vocabulary")
-
     def __init__(self, router: Router, vocabulary: Vocabulary) -> None:
         self.router = router
         self.vocabulary = vocabulary
