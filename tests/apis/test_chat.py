@@ -201,7 +201,7 @@ def test_each_choice_has_its_own_state_and_none_is_retried():
 
 def test_an_empty_delta_goes_out_while_text_is_held(monkeypatch):
     clock = iter(range(1000))
-    monkeypatch.setattr("harmony_sse.stream.keep_alive.monotonic", lambda: next(clock))
+    monkeypatch.setattr("harmony_sse.stream.generation.monotonic", lambda: next(clock))
     result = run(stream(CALL, '{"a":"', *"x" * 12, '"}'), request={"tools": tools("tides")})
     assert [sent["choices"][0]["delta"] for sent in result.events[1:5]] == [{}] * 4
     assert result.brief[3] == "tool_calls"

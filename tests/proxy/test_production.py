@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from starlette.responses import Response
 
 from harmony_sse.cli.commands import commands
-from harmony_sse.proxy import failures
+from harmony_sse.proxy import connections
 from harmony_sse.proxy.forwarding import BaseUrl
 from tests.conformance import check
 from tests.support import engine
@@ -91,7 +91,7 @@ def test_a_time_out_and_response_headers():
 
 
 def test_running_out_of_descriptors_is_named():
-    assert failures.before_response(OSError(errno.EMFILE, "Too many open files")).cause == "out_of_descriptors"
+    assert connections.failure_to_connect(OSError(errno.EMFILE, "Too many open files")).cause == "out_of_descriptors"
 
 
 def test_a_private_authority(tmp_path):

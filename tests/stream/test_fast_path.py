@@ -264,7 +264,7 @@ def test_the_tokens_of_a_recovery_count_where_the_client_leaves(wrote):
 
 def test_a_slow_header_keeps_the_client_alive():
     script = [chunk({"role": "assistant"}), *one_token_an_event(THINK + CALL + "{}<|call|>", "raw"), DONE]
-    with mock.patch("harmony_sse.stream.keep_alive.monotonic", itertools.count().__next__):
+    with mock.patch("harmony_sse.stream.generation.monotonic", itertools.count().__next__):
         deltas = [sent["choices"][0]["delta"] for sent in run(script, request=TOOLS, keepalive=2).events[:-1]]
     assert deltas.count({}) >= len(tokens(CALL)) // 2
 
@@ -338,7 +338,7 @@ def test_and_so_do_counters_scores_and_stop_strings(make, fields):
 def test_held_arguments_keep_the_client_alive_and_their_limit():
     script = stream(call_delta('{"a":"', "tides"), *[call_delta("abcd")] * 5000, call_delta('"}'), finish="tool_calls")
     assert "max_arguments_bytes=9000" in run(script, request=TOOLS, max_arguments_bytes=9000).error
-    with mock.patch("harmony_sse.stream.keep_alive.monotonic", itertools.count().__next__):
+    with mock.patch("harmony_sse.stream.generation.monotonic", itertools.count().__next__):
         assert 45 < len(run(script, request=TOOLS, keepalive=100).events) < 55
 
 

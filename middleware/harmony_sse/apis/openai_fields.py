@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..base.codec import Json, as_count, as_object, as_objects, as_requested_count, as_text
+from ..base.codec import Json, as_count, as_object, as_objects, as_requested_count, as_text, omit
 from ..engines import Engine
 from ..harmony.tools import Tools
 from ..request.conversation import Options, RequestFormat, Tool
@@ -76,10 +76,10 @@ def _without_exclusion(request: Json) -> Json | None:
     """Engines mishandle both ways to exclude reasoning, so it is done here."""
     if not _excludes_reasoning(request):
         return None
-    changed = {key: value for key, value in request.items() if key != "include_reasoning"}
+    changed = omit(request, "include_reasoning")
     reasoning = as_object(request.get("reasoning"))
     if "exclude" in reasoning:
-        changed["reasoning"] = {key: value for key, value in reasoning.items() if key != "exclude"}
+        changed["reasoning"] = omit(reasoning, "exclude")
         if not changed["reasoning"]:
             del changed["reasoning"]
     return changed

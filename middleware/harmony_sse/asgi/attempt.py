@@ -245,7 +245,7 @@ class Attempt:
         elif response.has_said_all:
             self._unsent = response.conclude(None)
             self._note_last_word()
-        elif has_begun and response.is_plain_stream and not (self._is_stopped or response.has_ended):
+        elif has_begun and response.is_plain_stream and not self._is_stopped:
             self._is_streaming = True
             self._splice = response.splice
         if response.has_ended:

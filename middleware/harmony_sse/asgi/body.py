@@ -48,12 +48,12 @@ class BodyBudget:
 
 
 class Body:
-    def __init__(self, receive: Receive, room: BodyBudget) -> None:
+    def __init__(self, receive: Receive, budget: BodyBudget) -> None:
         self.data = b""  # decompressed
         self.is_whole = False  # it has been read, within its limits
         self._raw = b""
         self._receive = receive
-        self._room = room
+        self._budget = budget
         self._held = 0
         self._more = True
         self._is_replayed = False
@@ -87,7 +87,7 @@ class Body:
         return True
 
     def close(self) -> None:
-        self._room.give_back(self._held)
+        self._budget.give_back(self._held)
         self._held = 0
 
     def parse(self) -> Json | None:
@@ -106,7 +106,7 @@ class Body:
         return {"type": "http.request", "body": self._raw, "more_body": self._more}
 
     def _hold(self, size: int) -> None:
-        self._room.take(size, held=self._held)
+        self._budget.take(size, held=self._held)
         self._held += size
 
 

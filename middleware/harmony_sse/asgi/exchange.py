@@ -153,8 +153,8 @@ class Exchange:
         error = ErrorResponse(response.status or 500, response.body)
         if response.request.step:
             return await in_thread(request.plan.with_smaller_budget, response.request, error)
-        if stand_in := await in_thread(request.plan.instead, response.request, error):
-            return stand_in
+        if alternative := await in_thread(request.plan.instead, response.request, error):
+            return alternative
         was_bridged = request.reply.parts.is_bridged
         if not await request.change_route(error):
             return None

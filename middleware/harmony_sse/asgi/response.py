@@ -62,7 +62,8 @@ class Response:
 
     @property
     def is_plain_stream(self) -> bool:
-        return self._form is _Form.STREAM and not self._inflater
+        """Whether more events may come, uncompressed."""
+        return self._form is _Form.STREAM and not self._inflater and not self.has_ended
 
     @property
     def is_buffered(self) -> bool:

@@ -70,6 +70,10 @@ def as_objects(value: object) -> list[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
+def omit(fields: Json, *keys: str) -> Json:
+    return {key: value for key, value in fields.items() if key not in keys}
+
+
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else ""
 

@@ -83,7 +83,7 @@ class _Doctor:
         claimed = [name for name, model in models.items() if self._settings.claims(*model.names)]
         name = self._model = self._model or next(iter(claimed or models), None)
         if name is None or status in _UNAUTHORIZED + _UNREACHABLE:
-            self._say("problem", "engine", f"/v1/models: {_complaint(status, listing)}{_advice(status)}")
+            self._say("problem", "engine", f"/v1/models: {_problem(status, listing)}{_advice(status)}")
             return False
         self._engine = models[name].engine if name in models else named or GENERIC
         self._say("note" if self._engine is GENERIC else "ok", "engine", f"{self._engine.name}, model {name}")
@@ -139,7 +139,7 @@ class _Doctor:
 
     def _has_failed(self, topic: str, outcome: ProbeResult) -> bool:
         if outcome.status != 200 or not outcome.replies:
-            self._say("problem", topic, _complaint_in(outcome.status, outcome.body))
+            self._say("problem", topic, _problem_in(outcome.status, outcome.body))
         elif error := outcome.seen.error:
             self._say("problem", topic, error)
         else:
@@ -258,24 +258,24 @@ class _Doctor:
 
 def _why(reply: EngineReply) -> str:
     if reply.status != 200:
-        return _complaint_in(reply.status, reply.body)
+        return _problem_in(reply.status, reply.body)
     return reply.seen.error or "no markers came back"
 
 
 def _why_no_prompt(question: EngineReply) -> str:
-    return "no ids came" if question.status == 200 else _complaint_in(question.status, question.body)
+    return "no ids came" if question.status == 200 else _problem_in(question.status, question.body)
 
 
-def _complaint_in(status: int, body: bytes) -> str:
-    return _complaint(status, load_object(body) or {})
+def _problem_in(status: int, body: bytes) -> str:
+    return _problem(status, load_object(body) or {})
 
 
-def _complaint(status: int, reply: Json) -> str:
-    complaint = error_text_in(reply)
+def _problem(status: int, reply: Json) -> str:
+    said = error_text_in(reply)
     is_from_relay = as_object(reply.get("error")).get("code") in _NO_ANSWER
     if is_from_relay:
-        return complaint
-    return f"HTTP {status}: {complaint or 'no usable answer'}"
+        return said
+    return f"HTTP {status}: {said or 'no usable answer'}"
 
 
 def _advice(status: int) -> str:

@@ -1,7 +1,7 @@
-"""Model output to turn events. Nothing here does I/O or knows a wire format.
+"""Model output to turn events. Nothing here does I/O or knows an API.
 
-             ┌▶ tap ─▶ probation ─▶ tokens ──────┐
-Delta ─▶ reader                                  ├▶ router ─▶ bodies ─▶ turn ─▶ events
-             └▶ engine_text ─┬▶ fields ─▶ lexer ─┘                       ▲
-                             └▶ engine_calls ────────────────────────────┘
+             ┌▶ tap ─▶ id_check ─▶ tokens ────────────┐
+Delta ─▶ reader                                       ├▶ router ─▶ bodies ─▶ turn ─▶ events
+             └▶ engine_text ─┬▶ parsed_text ─▶ lexer ─┘                       ▲
+                             └▶ engine_calls ─────────────────────────────────┘
 """

@@ -19,9 +19,8 @@ from enum import Enum, auto
 from ..base.errors import LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
-from .call import Call, new_call_id
+from .call import Call, Fallback, new_call_id
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
-from .fallback import Fallback
 from .markers import PATIENCE
 from .tools import Tools, is_strict_object, mend_arguments
 
@@ -61,7 +60,7 @@ class Phase(Enum):
     ENDED = auto()
 
 
-class _Answer(Enum):
+class _Answered(Enum):
     NONE = auto()
     PREAMBLE = auto()
     FINAL = auto()
@@ -75,7 +74,7 @@ class Fault(Enum):
     GAP = auto()  # an event that may have been part of one could not be read
     CUT_NONE = auto()  # one broke off that was no call anyway
     LOST = auto()  # a header began one, and nothing came of it
-    HELD = auto()  # a bad call is in reserve
+    HELD = auto()  # a bad call waits as the fallback
     BAD = auto()  # a call was withheld, as the client's format cannot hold its arguments
     NO_CALL_YET = auto()  # the tap could not read a call, and the engine's own reading of it has not come
     NO_RESULT_YET = auto()  # it could not read other output, and no answer or call has come since
@@ -97,7 +96,7 @@ class Turn:
         self.has_empty_answer = False  # the model wrote a well-formed `final` message with nothing in it
         self.answer_size = 0
         self.transcript = Transcript(settings.max_resume_bytes) if keeps_text else None
-        self._answer = _Answer.NONE
+        self._answer = _Answered.NONE
         self._answer_joint = "\n"  # between its messages
         self._in_preamble = False
         self._sealed = False  # a marker closed the latest answer or call
@@ -139,11 +138,11 @@ class Turn:
 
     @property
     def answered(self) -> bool:
-        return self._answer is not _Answer.NONE or bool(self.names)
+        return self._answer is not _Answered.NONE or bool(self.names)
 
     @property
     def has_other_answer(self) -> bool:
-        return self._answer is _Answer.OTHER
+        return self._answer is _Answered.OTHER
 
     @property
     def committed(self) -> bool:
@@ -200,8 +199,8 @@ class Turn:
     # Text
 
     def begin_header(self) -> None:
-        if self._answer is _Answer.PREAMBLE and self.tools.offered:
-            self._answer = _Answer.NONE
+        if self._answer is _Answered.PREAMBLE and self.tools.offered:
+            self._answer = _Answered.NONE
 
     def begin_text(self, kind: Text, *, preamble: bool = False) -> None:
         if kind in self._written and kind not in self._joining:
@@ -250,7 +249,7 @@ class Turn:
         self.answer_size += 1
         self._fallback.clear()
         if is_answer:
-            self._answer = _Answer.OTHER
+            self._answer = _Answered.OTHER
 
     def take_back_answer(self, text: str) -> None:
         """The whole answer, which never went out, is reasoning."""
@@ -289,9 +288,9 @@ class Turn:
         if self._fallback.items:
             self._fallback.clear()
         if not self._in_preamble:
-            self._answer = _Answer.FINAL
-        elif self._answer is _Answer.NONE:
-            self._answer = _Answer.PREAMBLE
+            self._answer = _Answered.FINAL
+        elif self._answer is _Answered.NONE:
+            self._answer = _Answered.PREAMBLE
 
     def _keep(self, transcript: Transcript, kind: Text, text: str) -> None:
         transcript.add(kind, text)
@@ -324,7 +323,7 @@ class Turn:
         elif self._may_be_recovered(call):
             self._hold_bad_call(call)
         elif not call.has_gone_out and not self._is_a_call(call):
-            self.reject_call(call, reserve=call.parsed)
+            self.reject_call(call, as_fallback=call.parsed)
         else:
             self._deliver(call)
 
@@ -342,8 +341,8 @@ class Turn:
             self.phase = Phase.CALLING
             self.repairs.add(Repair.CUT_CALL)
 
-    def reject_call(self, call: Call, *, reserve: bool = False) -> None:
-        """It is no call. `reserve`: it goes out as one after all, if the turn ends with nothing better."""
+    def reject_call(self, call: Call, *, as_fallback: bool = False) -> None:
+        """It is no call. `as_fallback`: it goes out as one after all, if the turn ends with nothing better."""
         self.forget_call(call)
         self.repairs.add(Repair.NOT_A_CALL if self.tools.offered else Repair.CALL_WITHOUT_TOOLS)
         if self.tools.declares(call.name):
@@ -353,7 +352,7 @@ class Turn:
         elif self.tools.json_answer and not self.tools.offered and call.is_complete:
             self.begin_text(Answer)
             self._write(Answer, call.arguments)
-        elif reserve and not self.answered:
+        elif as_fallback and not self.answered:
             self._fallback.add(call, call.arguments)
         else:
             self._say_fallback()
@@ -475,14 +474,14 @@ class Turn:
         self.faults = tuple(fault for fault in self.faults if fault not in faults)
 
     def add_tools(self, names: set[str]) -> None:
-        """The upstream's prompt offers them. A call to one of them that has waited in reserve is a call after all."""
+        """The upstream's prompt offers them. A call to one of them that waits as the fallback is a call after all."""
         self.tools = self.tools.with_added(names)
         items = self._fallback.items
         if items and all(isinstance(item, Call) and item.name in names and self.tools.offered for item in items):
             self.repairs.discard(Repair.CALL_WITHOUT_TOOLS)
             self.use_fallback()
 
-    # The reserve
+    # The fallback
 
     def fall_back_on_arguments(self, text: str) -> None:
         """A call has lost its recipient."""
@@ -494,11 +493,11 @@ class Turn:
         self._fallback.add(call, "")
 
     def discard_fallback(self) -> None:
-        """The generation ended in an error, so what it left in reserve is only reasoning."""
+        """The generation ended in an error, so its fallback is only reasoning."""
         self._fallback.generation_failed()
 
     def use_fallback(self) -> bool:
-        """Nothing recovers the turn. Returns whether there was anything in reserve to send."""
+        """Nothing recovers the turn. Returns whether there was a fallback to send."""
         if not self._fallback.items:
             self._say_fallback()
             return False
@@ -539,7 +538,7 @@ class Turn:
     def reopen(self) -> None:
         """Another generation starts a new message in a turn that failed."""
         self.faults = (Fault.LOST,) if Fault.LOST in self.faults else ()
-        self._answer = _Answer.NONE
+        self._answer = _Answered.NONE
         self._sealed = False
         self._overrun = 0
         if self.has_reasoning and Reasoning not in self._written:

@@ -6,6 +6,7 @@ is lost. So only one that can be sent again takes a used connection, and it gets
 
 from __future__ import annotations
 
+import errno
 import ssl
 from collections.abc import AsyncIterator
 from functools import cached_property
@@ -16,10 +17,36 @@ from typing import NamedTuple
 import aiohttp
 from yarl import URL
 
-from . import failures
+from ..base.errors import CUT_CONNECTION, TIMED_OUT, Failure
 
+MAX_HEADER_BYTES = 128 << 10  # all those of a request, and each of a response
+
+SLOW = Failure("the upstream timed out", TIMED_OUT, 504)
+CUT = Failure("the upstream closed the connection before its response was complete", CUT_CONNECTION)
 _IDLE_SECONDS = 2.0  # uvicorn closes a connection after 5
 _STALE_SECONDS = 1.0  # one that dies later than this was alive, and the upstream may have acted on the request
+
+
+def failure_to_connect(error: Exception) -> Failure:
+    """None quotes the upstream's address."""
+    number = getattr(error, "errno", None)
+    if isinstance(error, aiohttp.ClientSSLError):
+        return _down("TLS failed; for a private authority, pass --ca-file", "upstream_tls")
+    if number in (errno.EMFILE, errno.ENFILE):
+        return _down("the proxy is out of file descriptors; raise its limit (ulimit -n)", "out_of_descriptors")
+    if number == errno.ECONNREFUSED:
+        return _down("the connection was refused", "upstream_refused")
+    if isinstance(error, aiohttp.ClientResponseError) and error.message.startswith(
+        ("Got more than", "Too many headers")
+    ):
+        return Failure("the upstream's headers are too large", "upstream_unavailable", cause="headers_too_large")
+    if isinstance(error, aiohttp.ServerDisconnectedError) or number in (errno.ECONNRESET, errno.EPIPE):
+        return _down("it closed the connection without an answer", CUT_CONNECTION)
+    return Failure("the upstream cannot be reached", "upstream_unavailable")
+
+
+def _down(why: str, cause: str) -> Failure:
+    return Failure(f"the upstream cannot be reached: {why}", "upstream_unavailable", cause=cause)
 
 
 class Request(NamedTuple):
@@ -83,8 +110,8 @@ class Connections:
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            max_line_size=failures.MAX_HEADER_BYTES,
-            max_field_size=failures.MAX_HEADER_BYTES,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
             read_bufsize=1 << 16,
             trace_configs=traces,
         )

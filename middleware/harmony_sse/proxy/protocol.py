@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from .failures import MAX_HEADER_BYTES
+from .connections import MAX_HEADER_BYTES
 
 _MAX_HEAD_BYTES = 8 * MAX_HEADER_BYTES  # below it, the relay refuses large headers in the client's error shape
 _OFFER = b"upgrade:"

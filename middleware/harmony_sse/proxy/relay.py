@@ -15,10 +15,14 @@ from ..asgi.client import Client
 from ..base.errors import Failure, Refusal
 from ..base.http import header, is_event_stream
 from ..upstream.host import Forwarder
-from . import failures
-from .connections import Connections, Request
+from .connections import CUT, MAX_HEADER_BYTES, SLOW, Connections, Request, failure_to_connect
 from .forwarding import BaseUrl, request_headers, response_headers
 
+_SHUTTING_DOWN = Failure("the proxy is shutting down", "shutting_down", 503)
+_BAD_TARGET = Failure("the request's target must be a path", "invalid_request", 400)
+_LARGE_REQUEST_HEADERS = Failure(
+    f"the request's headers are over {MAX_HEADER_BYTES >> 10} KiB", "headers_too_large", 431
+)
 _BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
 
 
@@ -63,10 +67,10 @@ class Relay(Forwarder):
 
     def _objection_to(self, scope: Scope) -> Failure | None:
         if self._closing:
-            return failures.SHUTTING_DOWN
-        if sum(len(name) + len(value) for name, value in scope["headers"]) > failures.MAX_HEADER_BYTES:
-            return failures.LARGE_REQUEST_HEADERS
-        return None if scope["raw_path"].startswith(b"/") else failures.BAD_TARGET
+            return _SHUTTING_DOWN
+        if sum(len(name) + len(value) for name, value in scope["headers"]) > MAX_HEADER_BYTES:
+            return _LARGE_REQUEST_HEADERS
+        return None if scope["raw_path"].startswith(b"/") else _BAD_TARGET
 
     def cut_all(self) -> None:
         """End what is still open with an error."""
@@ -123,19 +127,19 @@ class _Call:
     async def _relay(self, opening: asyncio.Task[None]) -> Failure | None:
         """What went wrong, if anything. A call is stopped only for a shut-down, or for a client that has left."""
         if opening.cancelled():
-            return failures.SHUTTING_DOWN
+            return _SHUTTING_DOWN
         try:
             opening.result()
             if self._response:
                 await self._pass_on(self._response)
         except TimeoutError:
-            return failures.SLOW
+            return SLOW
         except (aiohttp.ClientError, OSError) as error:
             # aiohttp raises one shared object for every closed response, whose traceback would keep each request.
             error.__traceback__ = None
             if self._is_stopped:
-                return failures.SHUTTING_DOWN
-            return failures.CUT if self._response else failures.before_response(error)
+                return _SHUTTING_DOWN
+            return CUT if self._response else failure_to_connect(error)
         return None
 
     async def _pass_on(self, response: aiohttp.ClientResponse) -> None:
@@ -157,7 +161,7 @@ class _Call:
 
     async def _end(self, failure: Failure | None) -> None:
         client = self._client
-        should_report = failure is failures.SHUTTING_DOWN or not self._transparent
+        should_report = failure is _SHUTTING_DOWN or not self._transparent
         if failure is None:
             await client.write(b"", last=True)
         elif not client.started:

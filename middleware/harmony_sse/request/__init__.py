@@ -1,4 +1,4 @@
-"""From a client's request to the requests that go upstream. Nothing here knows a wire format, or changes its input.
+"""From a client's request to the requests that go upstream. Nothing here knows an API, or changes its input.
 
 request ─▶ RequestFormat ─▶ Options, Conversation ─▶ history ─▶ Plan ─▶ UpstreamRequest
 """

@@ -48,9 +48,11 @@ def added_tools(prompt: Sequence[int], vocabulary: Vocabulary, declared: frozens
     text = vocabulary.spell(prompt[: _end_of_instructions(prompt, vocabulary)])
     _, has_namespace, types = text.partition(b"namespace functions {")
     if has_namespace:
-        names, as_the_client_would = _AS_A_TYPE.findall(types), b"type %b "
+        names = _AS_A_TYPE.findall(types)
+        as_the_client_would = b"type %b "
     else:
-        names, as_the_client_would = _AS_JSON.findall(text) if b'"function"' in text else [], b'\\"%b\\"'
+        names = _AS_JSON.findall(text) if b'"function"' in text else []
+        as_the_client_would = b'\\"%b\\"'
     others = [name for name in names if name.decode(errors="replace") not in declared][:_MAX_ADDED_TOOLS]
     return {name.decode(errors="replace") for name in others if as_the_client_would % name not in body}
 

@@ -1,4 +1,4 @@
-"""Which requests go upstream for one client request: the first, a stand-in for a refused one, a recovery.
+"""Which requests go upstream for one client request: the first, an alternative to a refused one, a recovery.
 
 A plan decides, and changes nothing: neither itself, nor the request, nor the turn. So it can run in a
 thread, and a request that the upstream turns away leaves no trace.
@@ -86,9 +86,9 @@ class Plan(Struct, frozen=True):
         return self._for_own_route(conversation, request)
 
     def instead(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
-        """What to send when the upstream has refused the first request, or a stand-in for it."""
+        """What to send when the upstream has refused the first request, or an alternative to it."""
         if refused.route != COMPLETIONS:
-            return self._stand_in(refused, error) if error.may_be_a_refusal else None
+            return self._alternative(refused, error) if error.may_be_a_refusal else None
         if smaller := self.with_smaller_budget(refused, error):
             return smaller
         is_refused = error.status in (*REFUSED, *NO_SUCH_ROUTE)
@@ -120,7 +120,8 @@ class Plan(Struct, frozen=True):
             return []
         steps: list[RecoveryStep] = []
         can_have_prompt = self._has_prompt(progress) or self._may_ask(first, progress)
-        if first.may_resume and can_have_prompt and (progress.ids is not None or progress.text):
+        is_turn_known = progress.ids is not None or progress.text is not None
+        if first.may_resume and can_have_prompt and is_turn_known:
             steps.append("resume")
         if options.may_be_retried and not progress.is_committed:
             steps.append("retry")
@@ -169,13 +170,13 @@ class Plan(Struct, frozen=True):
         question = self.format.as_question(fields, self.model.engine, self.format.route)
         return Prepared(UpstreamRequest(self.format.route, self.body, step="resume", is_question=True), dumps(question))
 
-    def _stand_in(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
+    def _alternative(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
         conversation = self._conversation()
         tried = (*refused.refused, refused.made)
-        for stand_in in error.stand_ins(refused.made, refused.tap, conversation.request):
-            may_ask = refused.allowed & {Change.PROMPT} if stand_in.changes else frozenset()  # for a resume, later
+        for alternative in error.alternatives(refused.made, refused.tap, conversation.request):
+            may_ask = refused.allowed & {Change.PROMPT} if alternative.changes else frozenset()  # for a resume, later
             request = replace(
-                refused, allowed=stand_in.changes | may_ask, refused=tried, limitation=stand_in.limitation
+                refused, allowed=alternative.changes | may_ask, refused=tried, limitation=alternative.limitation
             )
             prepared = self._for_own_route(conversation, request)
             if prepared.request.made not in tried:

@@ -89,7 +89,7 @@ class Recovery:
     def note_result(self, ending: Ending | None, generated: int) -> None:
         """Of the step that was started. `ending` is None where the upstream's response was no turn."""
         step, _ = self._taken[-1]
-        if ending is None or (ending.failure and not ending.failure.parse_error and not generated):
+        if ending is None or (_is_the_upstreams_error(ending) and not generated):
             self._taken[-1] = (step, "refused")
             self._turn_away(step, was_free=self._was_free)
             return
@@ -126,6 +126,10 @@ class Recovery:
         else:
             self._free_step = None
             self._generations_left = 0  # neither route gives a turn
+
+
+def _is_the_upstreams_error(ending: Ending) -> bool:
+    return ending.failure is not None and not ending.failure.parse_error
 
 
 class RetryBudget:

@@ -109,7 +109,7 @@ class ErrorResponse:
         context = int(limit[1]) - reserved
         return context if 0 < context < asked else None
 
-    def stand_ins(self, made: Changes, tap: Tap | None, fields: Iterable[str]) -> Iterator[Alternative]:
+    def alternatives(self, made: Changes, tap: Tap | None, fields: Iterable[str]) -> Iterator[Alternative]:
         """Other requests to try, best first. `made` was done to the refused one, which has these `fields`."""
         names = self._names(fields)
         # A field that is refused together with another is not refused for every client.
@@ -137,7 +137,7 @@ class ErrorResponse:
         return Limitation.REASONING if re.search(r"\breasoning\b(?!.effort)", self._text) else None
 
     def _names(self, fields: Iterable[str]) -> set[str]:
-        """The request's fields that the complaint speaks of."""
+        """The request's fields that the error speaks of."""
         words = " ".join(re.findall(r"[a-z0-9]+", self._text))
         spoken = {field for field in fields if f" {field[:64].replace('_', ' ')} " in f" {words} "}
         return spoken - set(_ORDINARY_WORDS)

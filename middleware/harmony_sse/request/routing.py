@@ -18,7 +18,7 @@ def for_engine(options: Options, engine: Engine, settings: Settings) -> Options:
     """Tokens show a call as the model wrote it, where the engine's deltas would have mended its name and text."""
     if engine.tap is not Tap.LOGPROBS or not settings.tap:
         return options
-    # Its own calls come whole, and one of them may have to take the mount of a call that was read from tokens.
+    # Its own calls come whole, and one of them may have to take the place of a call that was read from tokens.
     tools = options.tools._replace(streams=False)
     as_shown = tools.as_identifiers() if engine.respells_tools else tools
     if as_shown is None:

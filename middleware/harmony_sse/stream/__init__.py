@@ -1,4 +1,4 @@
-"""From the upstream's bytes to the client's. Nothing here knows a wire format, or does I/O.
+"""From the upstream's bytes to the client's. Nothing here knows an API, or does I/O.
 
 bytes ─▶ generation ─▶ Source ─▶ facts ─▶ choice: reader, turn, Filters ─▶ events ─▶ Sink ─▶ bytes
 

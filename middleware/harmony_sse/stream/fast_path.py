@@ -8,7 +8,7 @@ from ..base.codec import loads
 from ..harmony.events import Answer, Destination, Event, Reasoning
 from .choice import Choice
 from .facts import Output
-from .keep_alive import KeepAlive
+from .generation import KeepAlive
 from .protocols import FastFilter, FastSink, FastSource, Setup, Shortcut, Sink, Source
 from .slots import Kind, Layout, Pattern, Slot
 from .template import MAX_VALUES, Flow, Splice, Template

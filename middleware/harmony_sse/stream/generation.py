@@ -1,8 +1,9 @@
-"""One upstream response that is a turn: its events into facts, and whether it is over."""
+"""One upstream response that is a turn: its events into facts, whether it is over, and its signs of life."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from time import monotonic
 
 from ..base.codec import Json, load_object
 from ..base.errors import Failure
@@ -10,7 +11,7 @@ from ..base.sse import data_of, error_in, event_of, is_done
 from ..base.upstream_errors import failure_in
 from ..request.upstream_request import UpstreamRequest
 from .facts import Done, Fact, Gap, ResponseEnd, Unread
-from .protocols import Source
+from .protocols import Sink, Source
 
 
 class Generation:
@@ -81,3 +82,25 @@ def _marked_failure(raw: bytes) -> Failure | None:
         return None
     said = load_object(marked) or {"message": marked.decode(errors="replace")}
     return failure_in(said) or failure_in({"error": said})
+
+
+class KeepAlive:
+    """For a stream whose text is held. Signs of life ride on upstream events, so there is no timer."""
+
+    def __init__(self, interval: float, sink: Sink) -> None:
+        self._interval = interval
+        self._sink = sink
+        self._quiet_since: float | None = None
+
+    def unless(self, sent: bytes) -> bytes:
+        """Call for each upstream event, with what goes out for it. Returns that, or a sign of life if one is due."""
+        if sent:
+            self._quiet_since = None
+            return sent
+        now = monotonic()
+        if self._quiet_since is None:
+            self._quiet_since = now
+        elif self._interval and now - self._quiet_since >= self._interval:
+            self._quiet_since = now
+            return self._sink.keep_alive()
+        return b""

@@ -18,8 +18,7 @@ from . import facts
 from .choice import Choice, filters_for
 from .facts import Fact, Output
 from .fast_path import FastPath
-from .generation import Generation
-from .keep_alive import KeepAlive
+from .generation import Generation, KeepAlive
 from .protocols import Demand, Parts, Setup, Sink
 from .template import Splice
 from .usage import Counts

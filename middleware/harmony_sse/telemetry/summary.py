@@ -70,7 +70,7 @@ class Summary:
         self._callbacks: Awaitable[object] | None = None  # what async ones have left to do
 
     def note_first_request(self) -> None:
-        """Call for a stand-in too: the time of a refusal is time that we have added."""
+        """Call for an alternative to it too: the time of a refusal is time that we have added."""
         self._added = monotonic() - self._caller.read_at
 
     def note_first_turn(self, ending: Ending, tokens: int, first_read_seconds: float) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import engines
-from ...base.codec import Json, as_count, as_object, as_objects, as_text, dumps
+from ...base.codec import Json, as_count, as_object, as_objects, as_text, dumps, omit
 from ...base.sse import event_of
 from ...harmony.events import CallDelta, Delta
 from ...harmony.markers import TERMINATORS
@@ -175,7 +175,7 @@ def _read_call(entry: Json, position: int, whole: bool) -> CallDelta:
     arguments = function.get("arguments")
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else dumps(arguments).decode()
-    extra = {key: value for key, value in entry.items() if key not in _CALL_KEYS}
+    extra = omit(entry, *_CALL_KEYS)
     index = position if whole else as_count(entry.get("index"))
     return CallDelta(index, as_text(entry.get("id")), as_text(function.get("name")), arguments, extra or None, whole)
 

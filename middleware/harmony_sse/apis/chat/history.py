@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...base.codec import Json, as_object, as_objects, as_text, dumps
+from ...base.codec import Json, as_object, as_objects, as_text, dumps, omit
 from ...engines import Engine
 from ...request.conversation import Message, PastCall
 
@@ -64,7 +64,7 @@ def with_reasoning_moved(request: Json, old: str, new: str | None) -> Json | Non
     def moved(entry: Any) -> Any:
         if not _is_assistant(entry) or not isinstance(entry.get(old, False), str | None):
             return entry
-        changed = {key: value for key, value in entry.items() if key != old}
+        changed = omit(entry, old)
         if new and entry[old]:
             changed[new] = entry.get(new) or entry[old]
         return changed

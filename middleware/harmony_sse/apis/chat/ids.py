@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 
-from ...base.codec import Json, as_object, as_objects, loads
+from ...base.codec import Json, as_object, as_objects, loads, omit
 from ...base.sse import events_in, payloads_in
 from ...engines import Engine, PromptField, Tap
 from ...request.upstream_request import ShownPrompt
@@ -70,13 +70,13 @@ def asking_for_prompt(request: Json, engine: Engine) -> Json | None:
 
 
 def as_tokenize_request(request: Json) -> Json:
-    return {key: value for key, value in request.items() if key not in _STREAM_FIELDS}
+    return omit(request, *_STREAM_FIELDS)
 
 
 def as_shortest_chat(request: Json, engine: Engine) -> Json:
     """Streamed, as an unstreamed turn that fails gives no prompt, and older Dynamo shows it only in a stream."""
     left_out = (*_STREAM_FIELDS, *BUDGET_FIELDS, "min_tokens")
-    question = {key: value for key, value in request.items() if key not in left_out} | {"stream": True, "max_tokens": 1}
+    question = omit(request, *left_out) | {"stream": True, "max_tokens": 1}
     if engine.prompt_field is PromptField.NVEXT:
         question = with_nvext(question, "annotations", _ANNOTATION) or question
     question = asking_for_prompt(question, engine) or question

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...base.codec import Json, as_object, as_objects, dumps
+from ...base.codec import Json, as_object, as_objects, dumps, omit
 from ...base.errors import LimitExceeded
 from ...engines import Engine
 from ...harmony.events import Event
@@ -101,7 +101,7 @@ class _Choice:
         if unsent.reasoning:
             message |= self._field.holding(unsent.reasoning)
         if unsent.calls:
-            message["tool_calls"] = list(map(_without_index, unsent.wire_calls()))
+            message["tool_calls"] = [omit(call, "index") for call in unsent.as_tool_calls()]
         elif self.last and self.last.delta.calls:
             del message["tool_calls"]
         return message
@@ -199,7 +199,3 @@ def _kept_size(chunk: Chunk) -> int:
     delta = chunk.delta
     arguments = sum(len(call.arguments) for call in delta.calls)
     return _EVENT_BYTES + len(delta.reasoning) + len(delta.content) + arguments
-
-
-def _without_index(call: Json) -> Json:
-    return {key: value for key, value in call.items() if key != "index"}

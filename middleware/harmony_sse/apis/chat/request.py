@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...base.codec import Json, as_object, as_objects, as_requested_count
+from ...base.codec import Json, as_object, as_objects, as_requested_count, omit
 from ...engines import Engine, Tap
 from ...harmony.markers import CALL, END_OF_TEXT, ID_OF, MARKER, RETURN, TERMINATOR_IDS
 from ...request.conversation import Conversation, Message, Options
@@ -72,7 +72,7 @@ class ChatRequest(openai_fields.OpenAIRequest):
             case Change.RUNNING_USAGE:
                 return _with_running_usage(request)
             case Change.WITHHOLD_STOP:
-                return without_stop_strings(request)
+                return omit(request, "stop", *_KEEP_THE_MATCH)
             case Change.WITHHOLD_CAP:
                 return without_reasoning_cap(request)
             case Change.DESCRIBE_TOOLS:
@@ -159,10 +159,6 @@ def includes_stop_string(request: Json) -> bool:
     return any(request.get(key) is True for key in _KEEP_THE_MATCH)
 
 
-def without_stop_strings(request: Json) -> Json:
-    return {key: value for key, value in request.items() if key not in ("stop", *_KEEP_THE_MATCH)}
-
-
 def reasoning_cap_in(request: Json) -> int | None:
     inner = (as_object(request.get(holder)).get(key) for holder, key in _CAP_INSIDE.items())
     caps = map(as_requested_count, (request.get(_CAP_FIELD), *inner))
@@ -172,8 +168,8 @@ def reasoning_cap_in(request: Json) -> int | None:
 def without_reasoning_cap(request: Json) -> Json | None:
     if reasoning_cap_in(request) is None:
         return None
-    changed = {key: value for key, value in request.items() if key not in (_CAP_FIELD, "thinking", "reasoning")}
-    if rest := {key: value for key, value in as_object(request.get("reasoning")).items() if key != "max_tokens"}:
+    changed = omit(request, _CAP_FIELD, "thinking", "reasoning")
+    if rest := omit(as_object(request.get("reasoning")), "max_tokens"):
         changed["reasoning"] = rest
     return changed
 

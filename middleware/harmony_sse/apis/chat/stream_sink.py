@@ -277,7 +277,7 @@ class ChoiceWriter:
         if unsent.content:
             delta["content"] = unsent.content
         if unsent.calls:
-            delta["tool_calls"] = unsent.wire_calls()
+            delta["tool_calls"] = unsent.as_tool_calls()
         fields = {"index": self._index, "delta": delta, "finish_reason": None, **(ending or {})}
         if chunk is None:
             return event_of({**self._envelope.fields, "choices": [fields]})

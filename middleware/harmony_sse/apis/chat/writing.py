@@ -112,7 +112,7 @@ class Unsent:
         self.content = self.content[len(delta.content) :]
         return True
 
-    def wire_calls(self) -> list[Json]:
+    def as_tool_calls(self) -> list[Json]:
         calls: dict[int, Json] = {}
         for event in self.calls:
             if isinstance(event, ToolCall):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from ...base.codec import Json, as_count, as_object, as_text
+from ...base.codec import Json, as_count, as_object, as_text, omit
 from ...base.errors import BadRequest
 from ...engines import Engine
 from ...repairs import Repair
@@ -125,7 +125,7 @@ def translate(fields: Json, context: Context) -> Translation:
     _check_support(request, fields, context)
     repairs = set() if request.text.verbosity in (None, "medium") else {Repair.VERBOSITY}
     # The rest is sampling and the like, which chat spells the same way or refuses by name.
-    chat = {key: value for key, value in fields.items() if key not in _IGNORED + _NEEDS_ROUTE + _CONVERTED}
+    chat = omit(fields, *_IGNORED, *_NEEDS_ROUTE, *_CONVERTED)
     references = References(context.recalled or {})
     has_memory = context.recalled is not None
     kept = Kept(references.earlier_ids(fields), _input(request, references if has_memory else None))

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from . import curl, fences, objects, raw, stream, values
+from . import raw, stream, values, wrapping
 from .found import Block, Pasted, Unreadable
 from .values import Value
 
@@ -25,8 +25,8 @@ def read_pasted(data: bytes) -> list[Pasted]:
     """One turn at least."""
     text = _LINE_END.sub("\n", _decode(data))
     turns = []
-    for block in fences.unfenced(Block(text)):
-        for body, status in curl.responses_in(_without_blank_end(block)):
+    for block in wrapping.unfenced(Block(text)):
+        for body, status in wrapping.responses_in(_without_blank_end(block)):
             turns += [_with_status(turn, status) for turn in _read_body(body, 0)]
     return turns
 
@@ -55,7 +55,7 @@ def _read_body(block: Block, quotings: int) -> list[Pasted]:
         raise Unreadable(f"line {block.first_line}: there is nothing to replay")
     if raw.opens_as_output(block.text):
         return raw.read_raw(block)
-    block = fences.without_prefixes(block)
+    block = wrapping.without_prefixes(block)
     if stream.is_stream(block.text):
         return stream.read_stream(block)
     if raw.is_bare_list(block.text):
@@ -71,7 +71,7 @@ def _read_values(block: Block, quotings: int) -> list[Pasted]:
     if not found:
         raise Unreadable(f"line {block.first_filled_line}: there is nothing to replay")
     if all(isinstance(item.value, dict) for item in found):
-        return objects.read_objects(found)
+        return stream.read_objects(found)
     if all(isinstance(item.value, str | bytes) for item in found):
         return _read_strings(found, quotings + 1)
     if all(_is_ids(item.value) for item in found):

@@ -1,7 +1,7 @@
 """Allows for a guardrail between the engine and us. It changes deltas, and knows nothing of token ids.
 
 No engine's parser drops the text of a well-formed message. So while every header is well formed, what the ids hold
-and the deltas leave out was withheld on purpose. A gate stands before the tap, and is in one of three states:
+and the deltas leave out was withheld on purpose. This check stands before the tap, in one of three states:
 
     WATCHING   a delta goes on only once the engine's own text has all that the ids so far hold
     SHUT       something was left out, so only the deltas are read from here on

@@ -49,8 +49,8 @@ class TurnReader:
     @property
     def may_be_empty(self) -> bool:
         """Whether a guardrail may have taken the turn's answer or call."""
-        gate = self._guardrail
-        return gate is not None and gate.may_have_taken_the_result(tools_are_offered=self.turn.tools.offered)
+        check = self._guardrail
+        return check is not None and check.may_have_taken_the_result(tools_are_offered=self.turn.tools.offered)
 
     def is_undecided(self) -> bool:
         """Whether text is held that will most likely go out unchanged."""

@@ -1,4 +1,4 @@
-"""Reads a turn from the token ids that an engine sends beside its deltas, for as long as they pass probation.
+"""Reads a turn from the token ids that an engine sends beside its deltas, for as long as they pass their check.
 
 The ids are not used before they have shown a header. Until then, and once they have failed, the
 engine's deltas are read, and the turn goes on from where the ids left it.
