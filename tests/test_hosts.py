@@ -32,5 +32,6 @@ def test_the_sdk_gets_a_recovered_answer(url, stack):
     with client.chat.completions.stream(**ask, user=f"{stack} streamed") as events:
         streamed = events.get_final_completion().choices[0].message
     whole = client.chat.completions.with_raw_response.create(**ask, user=f"{stack} whole")
-    assert (streamed.content, whole.parse().choices[0].message.content) == (ANSWER, ANSWER)
+    assert streamed.content == ANSWER
+    assert whole.parse().choices[0].message.content == ANSWER
     assert whole.headers["access-control-allow-origin"] == "*"

@@ -66,7 +66,8 @@ def check(result, path, after):
     else:
         reasoning, content, calls, ending = result.brief if path == CHAT else messages.brief(result)
         calls = [f"{name} {text if path == CHAT else json.dumps(text)}" for name, text in calls]
-        assert (reasoning.replace("\n", "⏎"), content) == (after.get("reasoning", ""), after.get("content", ""))
+        assert reasoning.replace("\n", "⏎") == after.get("reasoning", "")
+        assert content == after.get("content", "")
         assert calls == ([after["call"]] if "call" in after else [])
         assert ending.replace("_use", "_calls") == after.get("finish", "tool_calls" if calls else "stop")
 

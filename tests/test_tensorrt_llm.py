@@ -36,14 +36,17 @@ def test_every_live_case(front):
 def test_a_doubled_commentary_header_with_no_recipient(rig, front, stream):
     assert "<|channel|>" in live.ask(rig.url, asking("[doubled]"))["content"]
     turn = live.ask(front.url, asking("[doubled]", stream=stream))
-    assert (turn["reasoning"], turn["content"], turn["finish_reason"]) == ("Think.", "It is high tide.", "stop")
+    assert turn["reasoning"] == "Think."
+    assert turn["content"] == "It is high tide."
+    assert turn["finish_reason"] == "stop"
 
 
 @BOTH_FORMS
 def test_the_answer_that_it_drops_after_a_preamble(rig, front, stream):
     assert "High tide." not in live.ask(rig.url, asking("[preamble]", tools=tools("tides")))["content"]
     turn = live.ask(front.url, asking("[preamble]", tools=tools("tides"), stream=stream))
-    assert (turn["content"], turn["finish_reason"]) == ("Looking.\nHigh tide.", "stop")
+    assert turn["content"] == "Looking.\nHigh tide."
+    assert turn["finish_reason"] == "stop"
 
 
 @pytest.mark.parametrize("fields", [{}, {"cache_salt": "tenant-7"}], ids=["completions", "chat"])

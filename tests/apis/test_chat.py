@@ -93,7 +93,9 @@ def test_any_spelling_of_gpt_oss_is_claimed(model):
 def test_another_models_response_passes_untouched(script):
     result = run(script, request={"model": "llama"})
     assert result.body == result.upstream.sent
-    assert (len(result.upstream.requests), result.ended, result.reports) == (1, True, [])
+    assert len(result.upstream.requests) == 1
+    assert result.ended is True
+    assert result.reports == []
 
 
 def test_another_model_is_claimed_when_it_opens_with_a_marker():
@@ -259,7 +261,9 @@ def test_only_an_unquoted_final_header_in_parsed_reasoning_starts_the_answer(tho
 )
 def test_a_200_that_is_no_turn_goes_out_as_it_came(script, streamed):
     result = run(script, request={"stream": streamed})
-    assert (result.status, result.body, len(result.upstream.requests)) == (200, result.upstream.sent, 1)
+    assert result.status == 200
+    assert result.body == result.upstream.sent
+    assert len(result.upstream.requests) == 1
     assert not result.reports
 
 
@@ -291,7 +295,8 @@ def test_a_stream_with_the_wrong_type_gets_the_right_one_alone():
 
 def test_a_changed_finish_reason_is_named():
     result = run(stream("Hi", finish="tool_calls"))
-    assert (result.brief[3], result.repairs) == ("stop", {"finish_reason"})
+    assert result.brief[3] == "stop"
+    assert result.repairs == {"finish_reason"}
 
 
 @pytest.mark.parametrize(("offered", "sent"), [(b"br, gzip", b"gzip"), (b"br, zstd", b"identity")])

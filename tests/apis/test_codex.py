@@ -83,7 +83,7 @@ def test_the_client_gets_each_call_in_its_own_shape(recipient, body, item, strea
 
 @pytest.mark.parametrize("play", [response_stream, response_body])
 @pytest.mark.parametrize(("recipient", "body", "item"), CALLS)
-def test_so_it_does_where_the_call_has_leaked_in_place(recipient, body, item, play):
+def test_a_call_that_has_leaked_in_place_gets_its_own_shape(recipient, body, item, play):
     script = play(message_item(calling(recipient, body)))
     assert without_ids(output_of(codex(script, streamed=play is response_stream, responses="repair"))[-1]) == item
 
@@ -117,7 +117,8 @@ def test_a_bare_name_that_two_tools_have_is_not_guessed():
 def test_tools_that_the_model_could_not_tell_apart_are_left_to_the_upstream():
     tools = [HARBOUR, {**TIDES, "name": "mcp__harbour__depth"}]
     refused = codex(Body({"detail": "Not Found"}, 404), request={"tools": tools})
-    assert (refused.status, refused.json["error"]["param"]) == (400, "tools[1].name")
+    assert refused.status == 400
+    assert refused.json["error"]["param"] == "tools[1].name"
 
 
 def test_the_history_has_the_calls_as_the_model_knows_them():
@@ -185,18 +186,21 @@ EXTRAS = [
 @pytest.mark.parametrize(("fields", "repair"), EXTRAS)
 def test_on_a_known_engine_what_it_lacks_is_left_out(fields, repair):
     result = codex(stream("Hi"), request=fields, owner="llamacpp")
-    assert (result.upstream.paths, result.repairs) == (["chat/completions"], {repair})
+    assert result.upstream.paths == ["chat/completions"]
+    assert result.repairs == {repair}
     assert result.upstream.requests == [sent({"tools": [TIDES]}, "llamacpp")]
 
 
 @pytest.mark.parametrize("way", ["auto", "bridge"])
 @pytest.mark.parametrize(("fields", "repair"), EXTRAS)
-def test_any_other_upstream_is_asked_first(fields, repair, way):
+def test_an_unknown_upstream_is_asked_before_anything_is_left_out(fields, repair, way):
     served = codex(response_stream(message_item("Hi")), request=fields, responses=way)
-    assert (served.upstream.paths, served.repairs) == (["responses"], set())
+    assert served.upstream.paths == ["responses"]
+    assert served.repairs == set()
     for refusal in (Body({"detail": "Not Found"}, 404), Body({"error": {"message": "unknown tool type"}}, 400)):
         result = codex(refusal, stream("Hi"), request=fields, responses=way)
-        assert (assemble_response(result)[1], result.repairs) == ("Hi", {repair})
+        assert assemble_response(result)[1] == "Hi"
+        assert result.repairs == {repair}
     assert codex(Body({"error": {"message": "slow down"}}, 429), request=fields, responses=way).status == 429
 
 

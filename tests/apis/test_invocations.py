@@ -18,7 +18,7 @@ def paths(result):
     return [scope["path"] for scope in result.upstream.scopes]
 
 
-def test_it_is_tapped_and_resumed_also_with_no_model_named():
+def test_an_invocation_is_tapped_and_resumed_also_with_no_model_named():
     request = json.dumps({"messages": [{"role": "user", "content": "Go."}], "stream": True}).encode()
     result = invoke(LOST, completion("Hi.<|return|>"), request=request)
     assert result.brief == ("Think.", "Hi.", [], "stop")
@@ -29,14 +29,16 @@ def test_it_is_tapped_and_resumed_also_with_no_model_named():
 def test_an_adapter_that_a_header_names_is_not_continued_by_the_base_model():
     headers = [(b"x-amzn-sagemaker-adapter-identifier", b"sql")]
     result = invoke(LOST, tapped(f"{THINK}{FINAL}Hi.<|return|>"), headers=headers)
-    assert (result.brief[1], paths(result)) == ("Hi.", ["/invocations"] * 2)
+    assert result.brief[1] == "Hi."
+    assert paths(result) == ["/invocations"] * 2
 
 
 @pytest.mark.parametrize("body", [b'{"model":"gpt-oss","prompt":"Go.","stream":true}', b"1,2,3", b"x" * 2000])
 def test_other_requests_pass_untouched_at_any_size(body):
     script = stream(THINK)
     result = invoke(script, request=body, max_body_bytes=1000)
-    assert (result.upstream.bodies, result.body) == ([body], b"".join(script))
+    assert result.upstream.bodies == [body]
+    assert result.body == b"".join(script)
 
 
 def test_a_wrong_header_of_ours_is_still_refused():

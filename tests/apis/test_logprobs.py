@@ -65,7 +65,7 @@ def test_logprobs_that_the_client_asked_for_stay(streamed):
     assert result.body.count(b'"logprob"') == b"".join(HEALTHY).count(b'"logprob"')
 
 
-def test_it_needs_no_vocabulary(monkeypatch, tmp_path, caplog):
+def test_the_logprobs_tap_needs_no_vocabulary(monkeypatch, tmp_path, caplog):
     script = [*thought(), *wrote(f"{NO_START}Hi."), *ends()]
     monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
     assert ask(script).brief == ("Think.", "Hi.", [], "stop")
@@ -73,10 +73,11 @@ def test_it_needs_no_vocabulary(monkeypatch, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("options", [{"tap": False}, {"mode": "observe"}])
-def test_it_can_be_switched_off(options):
+def test_the_logprobs_tap_can_be_switched_off(options):
     result = ask(message(content="Hi."), streamed=False, **options)
     assert result.upstream.requests[0].keys() == {"model", "messages", "stream", "tools"}
-    assert (result.upstream.requests[0]["stream"], result.brief[1]) == (False, "Hi.")
+    assert result.upstream.requests[0]["stream"] is False
+    assert result.brief[1] == "Hi."
 
 
 def test_an_ollama_with_no_logprobs_is_read_by_its_deltas(caplog):
@@ -88,7 +89,8 @@ def test_an_ollama_with_no_logprobs_is_read_by_its_deltas(caplog):
 def test_one_that_refuses_them_gets_the_clients_own_request():
     refusal = Body({"error": {"message": "logprobs are not supported"}}, 400)
     result = ask(refusal, message(content="Hi."), streamed=False)
-    assert (result.brief[1], result.upstream.requests[1]["stream"]) == ("Hi.", False)
+    assert result.brief[1] == "Hi."
+    assert result.upstream.requests[1]["stream"] is False
 
 
 @settings(max_examples=60, deadline=None)
@@ -125,7 +127,7 @@ def test_a_character_that_no_delta_has_fails_the_turn(dropped, streamed):
     assert not assemble(result.body).tool_calls
 
 
-def test_and_it_is_retried_unless_the_answer_has_begun():
+def test_a_lost_character_is_retried_unless_the_answer_has_begun():
     assert ask([*thought(), *wrote(f"{NO_START}🌊"), *ends()], HEALTHY).brief[:2] == ("Think.\nThink.", "Hi.")
     assert ask([*thought(), *wrote(f"{NO_START}A b 🌊"), *ends()], HEALTHY).brief[1:] == ("A b", [], "error")
 

@@ -46,8 +46,11 @@ def test_a_turn_with_its_usage(streamed):
     result = ask(stream(*wrote, used=used) if streamed else message(content=wrote, used=used), streamed=streamed)
     assert brief(result) == ("Think.", "Looking.", [("tides", {"port": "Brest"})], "tool_use")
     counts = message_in(result)["usage"]
-    assert (counts["input_tokens"], counts["cache_read_input_tokens"], counts["output_tokens"]) == (30, 20, 7)
-    assert (result.upstream.paths, result.reports[0].api) == (["chat/completions"], "messages")
+    assert counts["input_tokens"] == 30
+    assert counts["cache_read_input_tokens"] == 20
+    assert counts["output_tokens"] == 7
+    assert result.upstream.paths == ["chat/completions"]
+    assert result.reports[0].api == "messages"
 
 
 @BOTH_FORMS
@@ -70,7 +73,8 @@ def test_tap_and_resume_apply(streamed):
 def test_stop_reasons(ending, reason, sequence, streamed):
     script = [*stream("Hi", finish=None), ending, DONE]
     got = message_in(ask(script, streamed=streamed, request={"stop_sequences": ["<|end|>"]}))
-    assert (got["stop_reason"], got["stop_sequence"]) == (reason, sequence)
+    assert got["stop_reason"] == reason
+    assert got["stop_sequence"] == sequence
 
 
 @BOTH_FORMS
@@ -88,7 +92,7 @@ def test_arguments_that_are_no_object_fail_the_turn(arguments, is_parsed, stream
     assert "no JSON object" in message_in(failed)["error"]["message"]
 
 
-def test_so_do_those_of_a_second_call_or_of_one_that_is_none():
+def test_bad_arguments_of_a_second_call_or_of_one_that_is_none_fail_the_turn():
     assert brief(ask(stream(f"{CALL}{{}}<|call|>{CALL}[<|call|>")))[2:] == ([("tides", {})], "error")
     assert brief(ask(stream(call_delta("print(1)", "python"), finish="tool_calls")))[2:] == ([], "error")
 
@@ -115,7 +119,8 @@ def test_a_failure_is_never_an_end_turn(script, streamed):
 )
 def test_the_upstreams_refusals_take_anthropics_shape(answer, kind, said):
     result = ask(answer)
-    assert (result.status, message_in(result)["error"]) == (answer.status, {"type": kind, "message": said})
+    assert result.status == answer.status
+    assert message_in(result)["error"] == {"type": kind, "message": said}
     assert set(answer.headers) <= set(result.header_list)
 
 
@@ -199,7 +204,8 @@ def test_a_request_of_the_shape_that_claude_code_sends():
     ]
     assert chat.keys().isdisjoint({"thinking", "context_management", "metadata", "output_config"})
     headers = dict(result.upstream.scopes[0]["headers"])
-    assert (headers[b"authorization"], b"anthropic-version" in headers) == (b"Bearer secret", False)
+    assert headers[b"authorization"] == b"Bearer secret"
+    assert b"anthropic-version" not in headers
 
 
 def test_the_clients_own_authorization_stands():
@@ -224,10 +230,12 @@ def test_with_thinking_disabled_there_is_none_and_little_effort():
 )
 def test_what_cannot_be_honoured_goes_to_the_upstreams_route_or_is_named(fields, named):
     served = ask(OWN_STREAM, request=fields, headers=[(b"x-api-key", b"a")])
-    assert (served.body, served.upstream.paths) == (b"".join(OWN_STREAM), ["messages"])
+    assert served.body == b"".join(OWN_STREAM)
+    assert served.upstream.paths == ["messages"]
     assert b"authorization" not in dict(served.upstream.scopes[0]["headers"])
     refused = ask(NO_ROUTE, request=fields)
-    assert (refused.status, message_in(refused)["error"]["message"].partition(":")[0]) == (400, named)
+    assert refused.status == 400
+    assert message_in(refused)["error"]["message"].partition(":")[0] == named
     own = {"type": "error", "error": {"type": "not_found_error", "message": "No such model"}}
     assert ask(Body(own, 404), request=fields).json == own
 
@@ -254,7 +262,8 @@ def test_an_upstream_with_only_its_own_route_still_serves_it():
 )
 def test_a_malformed_request_gets_a_400_that_names_the_field(fields, named):
     result = ask(request=fields)
-    assert (result.status, message_in(result)["error"]["message"].partition(":")[0]) == (400, named)
+    assert result.status == 400
+    assert message_in(result)["error"]["message"].partition(":")[0] == named
     assert not result.upstream.requests
 
 
@@ -264,13 +273,15 @@ def test_a_malformed_request_gets_a_400_that_names_the_field(fields, named):
 )
 def test_other_traffic_passes(options, path):
     result = run(OWN_STREAM, path=path, **options)
-    assert (result.body, result.upstream.scopes[0]["path"]) == (b"".join(OWN_STREAM), path)
+    assert result.body == b"".join(OWN_STREAM)
+    assert result.upstream.scopes[0]["path"] == path
 
 
 def test_held_text_is_covered_by_pings():
     result = ask([b": ping\n\n", *stream(THINK, CALL, "{", "}")], keepalive=1e-9)
     assert result.body.count(b"event: ping") > 1
-    assert (result.headers[b"content-type"], brief(result)[3]) == (SSE, "tool_use")
+    assert result.headers[b"content-type"] == SSE
+    assert brief(result)[3] == "tool_use"
 
 
 def test_an_unstreamed_message_has_a_limit():
@@ -294,7 +305,8 @@ def test_count_tokens_without_the_vocabulary_is_left_to_the_upstream(monkeypatch
 
 def test_count_tokens_needs_a_key_that_the_upstream_takes():
     result = ask(path=f"{MESSAGES}/count_tokens", owner=Body({"error": "Unauthorized"}, 401))
-    assert (result.status, message_in(result)["error"]["type"]) == (401, "authentication_error")
+    assert result.status == 401
+    assert message_in(result)["error"]["type"] == "authentication_error"
 
 
 @pytest.mark.parametrize("reason", ["repetition", "length", "timeout"])

@@ -87,7 +87,7 @@ def test_a_cut_call_never_completes(play):
     assert b'{\\"a' not in result.body
 
 
-def test_nor_does_one_that_another_call_follows(play):
+def test_a_cut_call_that_another_follows_never_completes(play):
     result = play([call_item("tides", '{"a":', status="incomplete"), call_item("sun", "{}")])
     assert assemble_response(result)[3] == "failed"
     assert b'{\\"a' not in result.body
@@ -95,7 +95,8 @@ def test_nor_does_one_that_another_call_follows(play):
 
 def test_a_built_in_tools_work_is_no_answer_and_is_not_done_twice(play):
     result = play([THOUGHT, SEARCH], [GOOD])
-    assert (assemble_response(result)[3], len(result.upstream.requests)) == ("failed", 1)
+    assert assemble_response(result)[3] == "failed"
+    assert len(result.upstream.requests) == 1
 
 
 @pytest.mark.parametrize("item", [message_item("Hello", " world"), call_item("tides", '{"a":', "1}")])
@@ -235,7 +236,8 @@ def test_the_bridge_converts_the_whole_request():
 def test_what_the_bridge_cannot_serve_goes_to_the_upstreams_route(fields, named):
     assert bridge(response_stream(GOOD), request=fields).upstream.paths == ["responses"]
     refused = bridge(Body({"detail": "Not Found"}, 404), request=fields)
-    assert (refused.status, refused.json["error"]["param"]) == (400, named)
+    assert refused.status == 400
+    assert refused.json["error"]["param"] == named
     assert bridge(Body({"error": {"message": "No response with id resp_0"}}, 404), request=fields).status == 404
 
 
@@ -260,7 +262,9 @@ def test_what_the_bridge_cannot_serve_goes_to_the_upstreams_route(fields, named)
 )
 def test_a_malformed_request_gets_a_400_that_names_the_field(fields, named):
     result = bridge(request=fields)
-    assert (result.status, result.json["error"]["param"], result.upstream.requests) == (400, named, [])
+    assert result.status == 400
+    assert result.json["error"]["param"] == named
+    assert result.upstream.requests == []
 
 
 def test_the_size_limit_holds_on_the_fast_path():
@@ -292,7 +296,9 @@ def test_a_leaked_call_in_the_history_keeps_its_arguments_and_its_result(mode):
         {"type": "function_call_output", "call_id": "theirs", "output": "ok"},
     ]
     sent = ask(response_stream(GOOD), request={"input": history}, tool_calls=mode).upstream.requests[0]["input"]
-    assert (sent[1]["name"], sent[1]["arguments"], sent[1]["call_id"]) == ("tides", arguments, "theirs")
+    assert sent[1]["name"] == "tides"
+    assert sent[1]["arguments"] == arguments
+    assert sent[1]["call_id"] == "theirs"
     assert sent[2] == history[1]
 
 
@@ -325,7 +331,8 @@ def test_a_call_with_more_events_than_may_wait_still_arrives():
 
 def test_a_stored_prompt_may_hold_the_tools(play):
     result = play([GOOD, call_item("tides", "{}")], request={"tools": None, "prompt": {"id": "pmpt_1"}})
-    assert (result.body, result.repairs) == (result.upstream.sent, set())
+    assert result.body == result.upstream.sent
+    assert result.repairs == set()
 
 
 def test_cleaning_a_name_in_the_history_leaves_its_arguments_as_they_are():

@@ -37,33 +37,38 @@ def refusal(text, status=400):
 )
 def test_what_needs_nothing_stored_is_bridged(fields, settings, route):
     result = ask(either, request=fields, **settings)
-    assert (assemble_response(result)[1], result.upstream.paths) == ("Hi", [route])
+    assert assemble_response(result)[1] == "Hi"
+    assert result.upstream.paths == [route]
 
 
 @pytest.mark.parametrize("missing", [NO_ROUTE, Body(b"Method Not Allowed", 405, b"text/plain")])
 def test_an_upstream_with_no_such_route_gains_one(missing):
     result = ask(missing, either)
-    assert (assemble_response(result)[1], result.upstream.paths) == ("Hi", [OWN, CHAT])
+    assert assemble_response(result)[1] == "Hi"
+    assert result.upstream.paths == [OWN, CHAT]
     assert ask(missing, either, responses="repair").status == missing.status
     assert ask(missing, either, request={"model": "other"}).status == missing.status
 
 
 @pytest.mark.parametrize(("fields", "named"), [({"background": True}, "background"), ({"input": 5}, "input")])
-def test_and_then_what_cannot_be_bridged_is_named(fields, named):
+def test_what_cannot_be_bridged_is_named_where_the_upstream_has_no_route(fields, named):
     result = ask(NO_ROUTE, request=fields)
-    assert (result.status, result.json["error"]["param"]) == (400, named)
+    assert result.status == 400
+    assert result.json["error"]["param"] == named
 
 
 @pytest.mark.parametrize("answer", [refusal("No such model", 404), refusal("bad input"), refusal("down", 500)])
-def test_any_other_refusal_of_the_own_route_stands(answer):
+def test_a_refusal_stands_where_the_upstream_has_the_route(answer):
     result = ask(answer, either)
-    assert (result.status, result.upstream.paths) == (answer.status, [OWN])
+    assert result.status == answer.status
+    assert result.upstream.paths == [OWN]
 
 
 @pytest.mark.parametrize("answer", [NO_ROUTE, refusal("unknown field `seed`"), refusal("not for this key", 403)])
 def test_the_bridge_never_costs_a_request_that_the_own_route_would_serve(answer):
     result = ask(answer, either, request={"store": False, "seed": 1})
-    assert (assemble_response(result)[1], result.upstream.paths) == ("Hi", [CHAT, OWN])
+    assert assemble_response(result)[1] == "Hi"
+    assert result.upstream.paths == [CHAT, OWN]
     assert ask(answer, either, responses="bridge").status == answer.status
 
 
@@ -86,7 +91,8 @@ def test_a_bridged_response_has_every_key_of_open_responses(streamed):
         assert set(REQUIRED.split()) <= response.keys()
         assert response["tools"] == [{**TIDES, "description": None, "strict": None}]
         assert response["text"] == {"format": {**schema, "description": None, "strict": False}}
-        assert (response["reasoning"], response["temperature"]) == ({"effort": "low", "summary": None}, 0)
+        assert response["reasoning"] == {"effort": "low", "summary": None}
+        assert response["temperature"] == 0
     assert [bool(response["completed_at"]) for response in responses] == [False, False, True][-len(responses) :]
 
 
@@ -95,4 +101,5 @@ def test_open_responses_name_for_a_reasoning_delta_is_reasoning(deltas):
     packets = response_stream(reasoning_item(*deltas), message_item("Hi"))
     packets = [packet.replace(b"response.reasoning_text.", b"response.reasoning.") for packet in packets]
     result = ask(packets)
-    assert (result.body, result.reports) == (b"".join(packets), [])
+    assert result.body == b"".join(packets)
+    assert result.reports == []

@@ -100,19 +100,22 @@ def test_a_call_that_is_never_ended_is_withheld():
 @pytest.mark.parametrize("missing", [(), ("output_item.done",)])
 def test_a_built_in_tools_work_alone_is_no_answer(missing):
     result = ask(packets(without(events_of(SEARCH, THOUGHT), *missing)))
-    assert (final_of(result)["status"], len(result.upstream.requests)) == ("failed", 1)
+    assert final_of(result)["status"] == "failed"
+    assert len(result.upstream.requests) == 1
 
 
 def test_a_refusal_is_an_answer():
     result = ask(response_body((REFUSAL, None, ())), request={"stream": False})
-    assert (result.body, len(result.upstream.requests)) == (result.upstream.sent, 1)
+    assert result.body == result.upstream.sent
+    assert len(result.upstream.requests) == 1
 
 
 def test_the_upstreams_own_budget_makes_an_empty_turn_incomplete():
     events = events_of(THOUGHT)
     events[-1]["response"]["max_output_tokens"] = 7
     result = ask(packets(events))
-    assert (final_of(result)["status"], len(result.upstream.requests)) == ("incomplete", 1)
+    assert final_of(result)["status"] == "incomplete"
+    assert len(result.upstream.requests) == 1
 
 
 @pytest.mark.parametrize("reason", ["max_output_tokens", "content_filter"])
@@ -126,13 +129,15 @@ def test_a_failed_response_keeps_its_error():
     events = events_of(message_item(THINK), status="failed")
     events[-1]["response"]["error"] = {"code": "server_error", "message": "out of memory"}
     final = final_of(ask(packets(events)))
-    assert (final["status"], final["error"]["message"]) == ("failed", "out of memory")
+    assert final["status"] == "failed"
+    assert final["error"]["message"] == "out of memory"
 
 
 def test_a_completed_response_has_no_details_and_keeps_those_of_its_usage():
     used = usage(5, 7) | {"prompt_tokens_details": {"cached_tokens": 4}}
     bridged = final_of(ask(stream("Hi", used=used), responses="bridge"))
-    assert (bridged["incomplete_details"], bridged["usage"]["input_tokens_details"]["cached_tokens"]) == (None, 4)
+    assert bridged["incomplete_details"] is None
+    assert bridged["usage"]["input_tokens_details"]["cached_tokens"] == 4
     in_place = final_of(ask(response_stream(message_item(THINK, FINAL, "Hi"))))
     assert in_place["usage"]["output_tokens_details"] == {"reasoning_tokens": 1}
 
@@ -146,7 +151,8 @@ def test_an_unstreamed_body_gives_a_built_in_tools_item_its_place():
 def test_a_background_response_that_has_not_finished_passes(status):
     body = Body({"id": "resp_1", "status": status, "output": []})
     result = ask(body, request={"stream": False, "background": True})
-    assert (result.body, len(result.upstream.requests)) == (result.upstream.sent, 1)
+    assert result.body == result.upstream.sent
+    assert len(result.upstream.requests) == 1
 
 
 def test_half_a_character_in_each_of_two_deltas_arrives_whole():
@@ -167,4 +173,5 @@ def test_another_models_response_is_claimed_only_by_its_first_text(make):
 def test_an_answer_that_leaked_into_replayed_reasoning_becomes_an_item():
     leaked = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": f"So.{FINAL}Hi"}]}
     sent = ask(response_stream(GOOD), request={"input": [leaked]}).upstream.requests[0]["input"]
-    assert (sent[0]["content"][0]["text"], sent[1]) == ("So.", {"role": "assistant", "content": "Hi"})
+    assert sent[0]["content"][0]["text"] == "So."
+    assert sent[1] == {"role": "assistant", "content": "Hi"}

@@ -93,7 +93,8 @@ def test_a_response_that_is_not_what_it_says_is_an_error(script):
 def test_an_upstream_that_stalls_after_its_last_word_is_let_go(monkeypatch, last, backend):
     monkeypatch.setattr("harmony_sse.asgi.attempt._ENDING_GRACE", 0.01)
     result = run([*stream({"reasoning": "a"}, finish=None), *last, anyio.sleep_forever], stream("Hi"), backend=backend)
-    assert (result.brief[1], result.upstream.running) == ("Hi", 0)
+    assert result.brief[1] == "Hi"
+    assert result.upstream.running == 0
 
 
 @pytest.mark.parametrize("stalls", [True, False])
@@ -103,7 +104,9 @@ def test_the_client_leaves_at_each_event(monkeypatch, stalls, backend):
         thinking = stream(*[{"reasoning": "So"}] * (at - 1 if stalls else 500), finish=None)
         ending = [anyio.sleep_forever] if stalls else [HarmonyError("x")]
         result = run(thinking + ending, stream("Hi"), leave_after=at, backend=backend)
-        assert (len(result.upstream.requests), result.upstream.running, result.raised) == (1, 0, None)
+        assert len(result.upstream.requests) == 1
+        assert result.upstream.running == 0
+        assert result.raised is None
         assert result.upstream.sent.count(b"data:") < at + 10
 
 
@@ -141,7 +144,8 @@ def test_no_task_outlives_a_request_and_background_work_is_not_cancelled():
         await post(HarmonyMiddleware(app, engine="generic"), request_with())
         return asyncio.all_tasks()
 
-    assert (len(asyncio.run(main())), finished) == (1, [True])
+    assert len(asyncio.run(main())) == 1
+    assert finished == [True]
 
 
 @pytest.mark.parametrize(

@@ -61,17 +61,19 @@ def groq(name, arguments='{ "port": "Brest" }'):
 def test_each_wording_starts_a_recovery_at_any_status(error):
     for first in forms_of(error):
         result = run(first, stream("Hi"))
-        assert (result.brief[1], result.repairs) == ("Hi", {"retried"})
+        assert result.brief[1] == "Hi"
+        assert result.repairs == {"retried"}
 
 
 @pytest.mark.parametrize("error", ERRORS)
-def test_unrecovered_it_reaches_the_client_as_it_came(error):
+def test_an_unrecovered_parse_error_reaches_the_client_as_it_came(error):
     result = run(Body({"error": error}, 400))
-    assert (result.status, result.json) == (400, {"error": error})
+    assert result.status == 400
+    assert result.json == {"error": error}
 
 
 @pytest.mark.parametrize("error", ERRORS)
-def test_but_without_excluded_reasoning(error):
+def test_an_unrecovered_parse_error_quotes_no_excluded_reasoning(error):
     for first in (*forms_of(error), HarmonyError(SECRET)):
         result = run(first, request={"include_reasoning": False})
         assert result.error
@@ -90,17 +92,19 @@ def test_but_without_excluded_reasoning(error):
 )
 def test_a_refusal_that_only_sounds_like_one_is_passed_on(said, complaint):
     result = run(Body({"error": {"message": complaint}}, 400), stream("Hi"), request={"messages": [said]})
-    assert (result.status, len(result.upstream.requests)) == (400, 1)
+    assert result.status == 400
+    assert len(result.upstream.requests) == 1
 
 
 @pytest.mark.parametrize("streamed", [True, False])
 def test_a_call_that_was_refused_for_its_name_is_salvaged_with_its_own_bytes(streamed):
     result = run(groq("functions/tides"), request=TOOLS | {"stream": streamed})
-    assert (result.status, result.brief[2]) == (200, [("tides", '{ "port": "Brest" }')])
+    assert result.status == 200
+    assert result.brief[2] == [("tides", '{ "port": "Brest" }')]
 
 
 @pytest.mark.parametrize("first", [groq("tides"), groq("other<|channel|>x"), groq("tidesjson", '{"port":')])
-def test_any_other_refused_call_is_not(first):
+def test_a_call_that_was_refused_for_more_than_its_name_is_not_salvaged(first):
     assert run(first, stream("Hi"), request=TOOLS).brief == ("", "Hi", [], "stop")
 
 
@@ -163,7 +167,7 @@ def test_a_retry_does_not_wait_for_the_hosts_threads():
         Body({"error": {"message": HEADER_ERROR}}, 500),
     ],
 )
-def test_nor_for_its_background_work_which_still_runs_to_its_end(first, backend):
+def test_a_retry_does_not_wait_for_the_hosts_background_work_which_runs_to_its_end(first, backend):
     upstream = Upstream([first, first, stream("Hi")])
     result = Result()
     finished = []
@@ -176,7 +180,8 @@ def test_nor_for_its_background_work_which_still_runs_to_its_end(first, backend)
 
     middleware = HarmonyMiddleware(app, engine="generic", retries=2)
     anyio.run(lambda: post(middleware, request_with(), result=result), backend=backend)
-    assert (result.brief[1], len(finished)) == ("Hi", 3)
+    assert result.brief[1] == "Hi"
+    assert len(finished) == 3
 
 
 @pytest.mark.parametrize(
@@ -196,7 +201,8 @@ def test_an_exception_that_comes_late_still_explains_the_response(scripts):
             raise HarmonyError(HEADER_ERROR)
 
     result = anyio.run(post, HarmonyMiddleware(app, engine="vllm"), request_with())
-    assert (result.brief[1], result.raised) == ("Hi", None)
+    assert result.brief[1] == "Hi"
+    assert result.raised is None
 
 
 def test_a_retry_does_not_see_what_the_first_attempt_set_in_its_context():
@@ -212,7 +218,8 @@ def test_a_retry_does_not_see_what_the_first_attempt_set_in_its_context():
             await anyio.sleep(0.01)
 
     result = anyio.run(post, HarmonyMiddleware(app, engine="generic"), request_with())
-    assert (result.brief[1], seen) == ("Hi", ["clean", "clean"])
+    assert result.brief[1] == "Hi"
+    assert seen == ["clean", "clean"]
 
 
 @pytest.mark.parametrize("script", [stream("Hi"), message(content="Hi")])

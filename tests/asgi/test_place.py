@@ -30,10 +30,11 @@ def test_in_a_gateway_it_says_so_once_and_advises_no_setting(owner, caplog):
     app.add_middleware(HarmonyMiddleware)
     for _ in range(4):
         anyio.run(post, app, request_with())
-    assert (caplog.text.count(CURE), "source" in caplog.text) == (1, False)
+    assert caplog.text.count(CURE) == 1
+    assert "source" not in caplog.text
 
 
-def test_in_front_of_one_it_says_so_once_a_resume_has_shown_it(caplog):
+def test_a_gateway_behind_is_logged_once_a_resume_has_shown_it(caplog):
     Server(with_prompt(LOST), Body({}, 404), HI, owner="vllm").ask()
     assert caplog.text.count(CURE) == 1
 
@@ -59,7 +60,8 @@ def test_each_request_after_the_first_is_marked_in_its_scope():
 @pytest.mark.parametrize("path", ["/api/Ask", "/tenants/7/generate", "/v1/chat/completions/"])
 def test_other_paths(path):
     result = run(LOST, RAW, path=path, paths="/api/ask, /tenants/*/generate")
-    assert (result.brief[1], [scope["path"] for scope in result.upstream.scopes]) == ("Hi", [path] * 2)
+    assert result.brief[1] == "Hi"
+    assert [scope["path"] for scope in result.upstream.scopes] == [path] * 2
 
 
 def test_a_path_that_is_not_named_passes():
@@ -80,7 +82,8 @@ def test_a_request_that_is_for_no_model_passes_untouched(settings, body):
         await Upstream([]).play(RAW, send)
 
     result = anyio.run(post, HarmonyMiddleware(survey, max_body_bytes=1000, **settings), body, "/surveys/7/responses")
-    assert (seen, result.body) == ([("POST", "/surveys/7/responses", body)], b"".join(RAW))
+    assert seen == [("POST", "/surveys/7/responses", body)]
+    assert result.body == b"".join(RAW)
 
 
 @pytest.mark.parametrize(("deployment", "answer"), [("gpt-oss-120b", "Hi"), ("gpt-4o", "analysisSo.assistantfinalHi")])
@@ -97,7 +100,8 @@ def compressed(fields=None, **options):
 
 def test_a_compressed_request_is_protected():
     _, result = compressed()
-    assert (result.brief[1], result.upstream.requests) == ("Hi", [request_with()])
+    assert result.brief[1] == "Hi"
+    assert result.upstream.requests == [request_with()]
     assert b"content-encoding" not in dict(result.upstream.scopes[0]["headers"])
 
 
@@ -105,14 +109,16 @@ def test_a_compressed_request_is_protected():
     ("fields", "options"),
     [({"model": "llama"}, {}), ({}, {"mode": "observe"})],
 )
-def test_or_else_goes_as_it_came(fields, options):
+def test_a_compressed_request_that_is_not_protected_goes_as_it_came(fields, options):
     body, result = compressed(fields, **options)
-    assert (result.upstream.bodies, result.body) == ([body], b"".join(STRIPPED))
+    assert result.upstream.bodies == [body]
+    assert result.body == b"".join(STRIPPED)
 
 
 def test_the_limit_is_on_what_it_inflates_to():
     _, result = compressed({"a": "b" * 9000}, max_body_bytes=5000)
-    assert (result.status, result.upstream.bodies) == (413, [])
+    assert result.status == 413
+    assert result.upstream.bodies == []
 
 
 @pytest.mark.parametrize(("mode", "statuses"), [("repair", [200, 503, 200, 200]), ("observe", [200] * 4)])

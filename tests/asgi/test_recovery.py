@@ -51,7 +51,8 @@ FAILURES = {
 def test_each_form_of_harmony_error_is_retried_or_reported(form, backend):
     result = run(FAILURES[form](), stream("Hi"), backend=backend, headers=[(b"authorization", b"key")])
     assert result.brief[1:] == ("Hi", [], "stop")
-    assert (result.raised, result.repairs) == (None, {"retried"})
+    assert result.raised is None
+    assert result.repairs == {"retried"}
     assert result.upstream.bodies[0] == result.upstream.bodies[1]
     assert (b"authorization", b"key") in result.upstream.scopes[1]["headers"]
     assert run(FAILURES[form](), backend=backend).brief[3] == "error"
@@ -67,12 +68,14 @@ def test_a_retry_keeps_the_id_the_budget_and_true_usage():
     assert result.turn["usage"] == usage(5, 7)
     assert result.upstream.requests[1]["max_tokens"] == 17
     assert b"reasoning_content" not in result.body
-    assert (result.reports[0].recoveries, result.reports[0].extra_tokens) == ((("retry", "recovered"),), 4)
+    assert result.reports[0].recoveries == (("retry", "recovered"),)
+    assert result.reports[0].extra_tokens == 4
 
 
 def test_unstreamed_turns_are_retried_too():
     result = run(message(reasoning="a"), message(content="Hi"), request={"stream": False})
-    assert (result.brief, result.turn["usage"]) == (("a", "Hi", [], "stop"), usage(5, 14))
+    assert result.brief == ("a", "Hi", [], "stop")
+    assert result.turn["usage"] == usage(5, 14)
 
 
 @pytest.mark.parametrize(
@@ -91,12 +94,14 @@ def test_unstreamed_turns_are_retried_too():
 )
 def test_a_failure_that_is_not_retried_is_an_error(script, options):
     result = run(script, stream("Hi"), **options)
-    assert (result.brief[3], len(result.upstream.requests)) == ("error", 1)
+    assert result.brief[3] == "error"
+    assert len(result.upstream.requests) == 1
 
 
 def test_retries_are_bounded_and_an_error_outlives_an_empty_retry():
     result = run(FAILURES["event"](), *[stream({"reasoning": "a"})] * 5, retries=3)
-    assert (len(result.upstream.requests), result.error) == (4, HEADER_ERROR)
+    assert len(result.upstream.requests) == 4
+    assert result.error == HEADER_ERROR
 
 
 @pytest.mark.parametrize("delta", [{"refusal": "No."}, {"function_call": {"name": "f", "arguments": "{}"}}])
@@ -137,7 +142,8 @@ def test_another_exception_ends_the_stream_and_reaches_the_server():
     assert result.error == "the upstream failed with KeyError"
     assert isinstance(result.raised, KeyError)
     early = run(KeyError("private"))
-    assert (early.status, type(early.raised)) == (0, KeyError)
+    assert early.status == 0
+    assert type(early.raised) == KeyError
 
 
 def test_the_budget_allows_a_hundred_a_minute_or_a_share(monkeypatch):
@@ -182,7 +188,7 @@ def test_no_turn_is_recovered_for_a_client_that_has_left(ending, backend):
     assert len(result.upstream.requests) == 1
 
 
-def test_nor_for_one_that_leaves_between_the_failure_and_the_recovery():
+def test_no_turn_is_recovered_for_a_client_that_leaves_after_the_failure():
     upstream = Upstream([stream({"reasoning": "a"}), stream("Hi")])
     has_failed = []
 
@@ -224,14 +230,16 @@ def test_a_retry_that_ends_without_its_last_word_is_still_reported_as_recovered(
 
 def test_a_redirect_is_no_failed_turn_whatever_it_says():
     result = run(Body({"error": {"message": HEADER_ERROR}}, 307), stream("Hi"))
-    assert (result.status, len(result.upstream.requests)) == (307, 1)
+    assert result.status == 307
+    assert len(result.upstream.requests) == 1
 
 
 def test_a_stop_string_that_the_engine_had_may_have_ended_the_reasoning_so_there_is_no_retry():
     outcomes = []
     result = run(stream({"reasoning": "a"}, "<|end|>"), request={"stop": ["<|end|>"]}, on_repair=outcomes.append)
     assert [report.outcome for report in outcomes] == ["empty"]
-    assert (result.brief, len(result.upstream.requests)) == (("a", "", [], "stop"), 1)
+    assert result.brief == ("a", "", [], "stop")
+    assert len(result.upstream.requests) == 1
 
 
 def test_a_stream_that_breaks_off_before_its_second_choice_is_an_error():
@@ -242,13 +250,15 @@ def test_a_stream_that_breaks_off_before_its_second_choice_is_an_error():
 def test_text_in_the_same_chunk_as_an_error_is_not_lost():
     last = chunk({"content": " there"}, top={"error": {"message": "provider went away"}})
     result = run([chunk({"role": "assistant", "content": "Hi"}), last])
-    assert (result.brief[1], result.error) == ("Hi there", "provider went away")
+    assert result.brief[1] == "Hi there"
+    assert result.error == "provider went away"
 
 
 def test_a_limit_holds_in_an_unstreamed_response():
     two = [{"id": id, "type": "function", "function": {"name": "tides", "arguments": "{}"}} for id in "ab"]
     result = run(message(tool_calls=two), request={"stream": False, "tools": tools("tides")}, max_calls=1)
-    assert (result.status, "max_calls=1" in result.error) == (502, True)
+    assert result.status == 502
+    assert "max_calls=1" in result.error
 
 
 def test_a_lost_call_that_spent_the_budget_ends_in_length():
@@ -267,7 +277,8 @@ def test_usage_after_a_retry_has_the_first_generations_prompt_and_cache():
 
 def test_a_retry_streams_although_the_failed_generation_had_finished():
     result = run(stream({"reasoning": "a"}), stream("H", "i"))
-    assert (result.brief, result.repairs) == (("a", "Hi", [], "stop"), {"retried"})
+    assert result.brief == ("a", "Hi", [], "stop")
+    assert result.repairs == {"retried"}
 
 
 def test_a_raw_call_that_was_open_at_a_parse_error_is_not_sent_twice():

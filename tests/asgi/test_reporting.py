@@ -46,7 +46,8 @@ def test_a_callback_that_raises_harms_nothing(caplog, is_async):
         raise KeyError
 
     result = run(RAW, on_repair=later if is_async else lambda report: 1 / 0)
-    assert (result.brief[1], result.raised) == ("Hi", None)
+    assert result.brief[1] == "Hi"
+    assert result.raised is None
     assert "on_repair raised" in caplog.text
 
 
@@ -86,7 +87,9 @@ def test_metrics():
 )
 def test_observe_mode_changes_nothing_and_still_reports(script, options, repairs):
     result = run(script, stream("Hi"), mode="observe", owner="vllm", source="completions", **options)
-    assert (result.body, result.ended, result.repairs) == (result.upstream.sent, True, repairs)
+    assert result.body == result.upstream.sent
+    assert result.ended is True
+    assert result.repairs == repairs
     assert not isinstance(script, list) or result.packets == script
     assert len(result.upstream.requests) == 1
     assert "return_token_ids" not in result.upstream.requests[0]
@@ -96,7 +99,8 @@ def test_observe_mode_changes_nothing_and_still_reports(script, options, repairs
 def test_observe_mode_lets_an_exception_through_and_counts_it():
     before = counted("responses", api="chat", mode="observe", outcome="error")
     result = run([*RAW[:2], HarmonyError(HEADER_ERROR)], mode="observe")
-    assert (type(result.raised), result.ended) == (HarmonyError, False)
+    assert type(result.raised) == HarmonyError
+    assert result.ended is False
     assert counted("responses", api="chat", mode="observe", outcome="error") == before + 1
 
 
@@ -118,7 +122,8 @@ def test_observe_mode_never_shortens_the_stream_of_an_app_that_listens_for_a_dis
         StreamingResponse(events(), media_type="text/event-stream"), mode="observe", engine="generic", **options
     )
     result = anyio.run(post, app, request_with(), backend=backend)
-    assert (result.packets, result.ended) == (packets, True)
+    assert result.packets == packets
+    assert result.ended is True
 
 
 @pytest.mark.parametrize("mode", ["repair", "observe"])

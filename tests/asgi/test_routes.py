@@ -54,17 +54,18 @@ HOSTS = {
 @pytest.mark.parametrize("others", [[], [Route("/{rest:path}", not_found, methods=["POST"])]], ids=["", "wildcard"])
 def test_a_path_that_was_a_404_stays_one(path, host, others):
     upstream, routes = chat_and(*others)
-    assert (anyio.run(post, HOSTS[host](routes), REQUESTS[path], path).status, upstream.requests) == (404, [])
+    assert anyio.run(post, HOSTS[host](routes), REQUESTS[path], path).status == 404
+    assert upstream.requests == []
 
 
 @PATHS
 @pytest.mark.parametrize("host", HOSTS)
-def test_one_that_the_host_serves_is_bridged(path, host):
+def test_a_route_that_the_host_serves_is_bridged(path, host):
     _, routes = chat_and(Route(path, not_found, methods=["POST"]))
     assert anyio.run(post, HOSTS[host](routes), REQUESTS[path], path).status == 200
 
 
-def test_also_from_an_included_router():
+def test_a_route_from_an_included_router_is_bridged():
     router = APIRouter(prefix="/v1")
     router.post("/messages")(not_found)
     app = added(chat_and()[1], kind=FastAPI)

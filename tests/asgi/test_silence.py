@@ -56,14 +56,16 @@ def test_under_a_stall_timeout_a_silent_stream_gets_signs_of_life(position, sign
 
 
 @pytest.mark.parametrize("position", [0, 4])
-def test_in_each_format(position):
+def test_each_format_has_its_sign_of_life(position):
     result = silent_at(position, messages.MESSAGES, {"max_tokens": 99})
-    assert (messages.brief(result)[1], b"event: ping" in result.body) == ("Hi a b c", True)
+    assert messages.brief(result)[1] == "Hi a b c"
+    assert b"event: ping" in result.body
     result = silent_at(position, RESPONSES, {"messages": None, "input": "Go.", "store": False})
-    assert (responses.assemble_response(result)[1], b": keep-alive" in result.body) == ("Hi a b c", True)
+    assert responses.assemble_response(result)[1] == "Hi a b c"
+    assert b": keep-alive" in result.body
 
 
-def test_also_while_a_retry_has_not_answered():
+def test_signs_of_life_go_on_while_a_retry_has_not_answered():
     result, upstream = Result(), Upstream([stream({"reasoning": "a"}), HI])
 
     async def slow_second(scope, receive, send):
@@ -76,11 +78,11 @@ def test_also_while_a_retry_has_not_answered():
 
 
 @pytest.mark.parametrize("options", [{"mode": "observe"}, {"request": {"model": "llama"}}, {"keepalive": 0}])
-def test_none_while_observing_or_for_another_model(options):
+def test_no_sign_of_life_while_observing_or_for_another_model(options):
     assert run([HI[0], pause(), *HI[1:]], **PATIENT | options).body == b"".join(HI)
 
 
-def test_none_before_the_upstreams_status():
+def test_no_sign_of_life_before_the_upstreams_status():
     async def refuses_late(scope, receive, send):
         await anyio.sleep(0.15)
         await Upstream([])(scope, receive, send)
@@ -93,7 +95,9 @@ def test_a_stall_is_a_failed_turn(backend):
     stalls, reports = [*stream({"reasoning": "a"}, finish=None), anyio.sleep_forever], []
     assert run(stalls, HI, stall_timeout=0.05, backend=backend).brief == ("a", "Hi a b c", [], "stop")
     result = run(stalls, stall_timeout=0.05, backend=backend, on_report=reports.append)
-    assert ("stall_timeout=0.05" in result.error, reports[0].cause, result.upstream.running) == (True, "stalled", 0)
+    assert "stall_timeout=0.05" in result.error
+    assert reports[0].cause == "stalled"
+    assert result.upstream.running == 0
 
 
 def test_with_ids_it_is_resumed_in_mid_answer():
@@ -126,11 +130,11 @@ def test_a_slow_client_is_no_silent_upstream():
 
 
 @pytest.mark.parametrize("position", range(len(HI)))
-def test_without_one_a_silent_engine_looks_silent(position):
+def test_without_a_stall_timeout_a_silent_engine_looks_silent(position):
     assert run([*HI[:position], pause(0.1), *HI[position:]], keepalive=0.01).body == b"".join(HI)
 
 
-def test_also_in_the_other_formats():
+def test_a_silent_engine_looks_silent_in_responses_and_messages():
     script = [*HI[:2], pause(0.1), *HI[2:]]
     assert b"ping" not in messages.ask(script, keepalive=0.01).body
     assert b"keep-alive" not in responses.ask(script, request={"store": False}, keepalive=0.01).body
@@ -154,7 +158,8 @@ def test_a_recovery_that_never_answers_stalls_too():
     assert result.brief == ("a", "", [], "error")
 
 
-def test_so_does_a_stream_that_is_read_for_an_unstreamed_client():
+def test_a_stream_that_is_read_for_an_unstreamed_client_can_stall():
     stalls = [*stream({"reasoning": "a"}, finish=None), anyio.sleep_forever]
     result = run(stalls, request={"stream": False, "stop": ["x"]}, stall_timeout=0.05)
-    assert (result.status, "stall_timeout" in result.error) == (504, True)
+    assert result.status == 504
+    assert "stall_timeout" in result.error

@@ -34,7 +34,8 @@ def test_ordinary_tokens_that_spell_a_marker_are_text_and_characters_arrive_whol
 def test_ids_that_the_client_asked_for_stay():
     result = run(tapped(f"{FINAL}Hi<|return|>"), request={"return_token_ids": True}, owner="vllm")
     assert [id for e in result.events for id in e["choices"][0].get("token_ids", [])] == tokens(f"{FINAL}Hi<|return|>")
-    assert (result.events[0]["prompt_token_ids"], result.brief[1]) == (PROMPT, "Hi")
+    assert result.events[0]["prompt_token_ids"] == PROMPT
+    assert result.brief[1] == "Hi"
 
 
 def test_dynamo_is_asked_its_own_way():
@@ -44,7 +45,8 @@ def test_dynamo_is_asked_its_own_way():
     assert result.upstream.requests[0]["nvext"] == {
         "extra_fields": ["timing", "completion_token_ids", "prompt_token_ids"]
     }
-    assert (result.brief[2], result.json["nvext"]) == (TIDES, {"timing": 1})
+    assert result.brief[2] == TIDES
+    assert result.json["nvext"] == {"timing": 1}
 
 
 def test_ids_that_are_no_harmony_are_not_trusted():
@@ -102,12 +104,10 @@ def test_resume_from_ids(wrote, ending, prompt, rest, expected, with_ids):
     assert result.brief[:3] == ("Think.", *expected)
     assert resumed_from(result) == prompt
     sent, spent = result.upstream.requests[1], len(tokens(wrote))
-    assert (sent["max_tokens"], sent["cache_salt"], sent["priority"], sent["skip_special_tokens"]) == (
-        100 - spent,
-        "s",
-        1,
-        False,
-    )
+    assert sent["max_tokens"] == 100 - spent
+    assert sent["cache_salt"] == "s"
+    assert sent["priority"] == 1
+    assert sent["skip_special_tokens"] is False
     reasoning = {"completion_tokens_details": {"reasoning_tokens": 2}}
     assert result.turn["usage"] == usage(len(PROMPT), spent + len(tokens(rest))) | reasoning
     assert not {"messages", "tools"} & set(sent)
@@ -127,7 +127,8 @@ def test_without_ids_only_a_raw_preamble_may_be_followed_by_a_resume():
     call = completion(CALL[18:] + "{}", with_ids=False)
     for content, finish in ((f"{THINK}{PREAMBLE}Wait.<|end|>{START}", "tool_calls"), ("Wait.", "error")):
         result = run([*stream(content, finish=None), *FAIL], call, request=TOOLS, owner="sglang")
-        assert (result.brief[1], result.brief[3]) == ("Wait.", finish)
+        assert result.brief[1] == "Wait."
+        assert result.brief[3] == finish
 
 
 def test_a_second_resume_forces_final_once_the_turn_holds_reasoning():
@@ -163,18 +164,23 @@ def test_resume_without_ids_closes_the_reasoning_and_forces_nothing():
 )
 def test_where_a_resume_would_be_wrong_the_turn_is_retried(fields, options):
     result = run(stream({"reasoning": "Think."}), stream("Hi"), request=fields, owner="sglang", **options)
-    assert (result.upstream.paths, result.brief[1]) == (["chat/completions"] * 2, "Hi")
+    assert result.upstream.paths == ["chat/completions"] * 2
+    assert result.brief[1] == "Hi"
 
 
 def test_a_refused_resume_gives_way_to_a_retry():
     result = run(tapped(THINK, FAIL), Body({}, 404), stream("Hi"), owner="vllm")
-    assert (result.upstream.paths, result.brief[1]) == (["chat/completions", "completions", "chat/completions"], "Hi")
+    assert result.upstream.paths == ["chat/completions", "completions", "chat/completions"]
+    assert result.brief[1] == "Hi"
 
 
 def test_chat_from_completions():
     result = run(completion(f"{THINK}{FINAL}Hi", with_ids=False), source="completions", request={"logprobs": True})
-    assert (result.brief, result.upstream.paths) == (("Think.", "Hi", [], "stop"), ["completions"])
-    assert (result.events[0]["id"], result.upstream.requests[0]["logprobs"], result.reports) == ("chatcmpl-2", 0, [])
+    assert result.brief == ("Think.", "Hi", [], "stop")
+    assert result.upstream.paths == ["completions"]
+    assert result.events[0]["id"] == "chatcmpl-2"
+    assert result.upstream.requests[0]["logprobs"] == 0
+    assert result.reports == []
 
 
 @pytest.mark.parametrize("wrote", ["finalHi", "analysiswe must.assistantfinalHi", "finall<|message|>Hi"])
@@ -195,7 +201,8 @@ def test_logprobs_from_completions_are_respelled():
 )
 def test_what_completions_cannot_honour_goes_to_the_chat_route(fields, refusals):
     result = run(*refusals, stream("Hi"), source="completions", request=fields)
-    assert (result.upstream.paths[-1], result.status) == ("chat/completions", 200)
+    assert result.upstream.paths[-1] == "chat/completions"
+    assert result.status == 200
 
 
 def test_a_resume_asks_only_for_the_rest_of_min_tokens():
@@ -231,7 +238,8 @@ def test_an_unstreamed_completion_becomes_a_chat_completion():
     choice = {"index": 0, "text": THINK + FINAL + "Hi", "finish_reason": "stop"}
     script = Body({"id": "cmpl-2", "object": "text_completion", "choices": [choice], "usage": usage(5, 7)})
     result = run(script, request={"stream": False}, owner="vllm", source="completions")
-    assert (result.json["object"], result.brief) == ("chat.completion", ("Think.", "Hi", [], "stop"))
+    assert result.json["object"] == "chat.completion"
+    assert result.brief == ("Think.", "Hi", [], "stop")
 
 
 @pytest.mark.parametrize(("status", "paths"), [(404, 2), (400, 2), (401, 1), (429, 1)])
@@ -248,7 +256,8 @@ def test_a_resume_goes_on_in_mid_message_where_only_the_chat_route_gives_ids():
 def test_a_resume_from_text_takes_half_a_character():
     script = stream({"reasoning": "So \ud83c"})
     result = run(script, completion("Hi<|return|>", with_ids=False), owner="sglang")
-    assert (result.upstream.paths[-1], result.brief[1]) == ("completions", "Hi")
+    assert result.upstream.paths[-1] == "completions"
+    assert result.brief[1] == "Hi"
 
 
 def test_usage_after_a_resume_from_text_does_not_count_the_reasoning_as_prompt():

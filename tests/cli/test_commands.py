@@ -44,7 +44,8 @@ def test_serve_refuses_wrong_flags(monkeypatch, flags, said):
 def test_a_missing_extra_gives_one_line(module, arguments, extra):
     code = f"import sys; sys.modules[{module!r}] = None; from harmony_sse.cli import main; main()"
     result = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, input="")
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert result.returncode == 1
+    assert result.stderr.count("\n") == 1
     assert f"harmony-sse[{extra}]" in result.stderr
 
 

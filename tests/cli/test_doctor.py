@@ -43,7 +43,8 @@ def examine(owner, scripts, **options):
 def test_what_works_is_no_problem(owner, scripts, said):
     status, output, upstream = examine(owner, scripts)
     assert [text for text in [*said, "All is well"] if text not in output] == [], output
-    assert (status, upstream.scripts) == (0, [])
+    assert status == 0
+    assert upstream.scripts == []
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,8 @@ def test_the_engine_gets_the_budget_that_a_proxy_would_ask_for():
     engine = limited(1000, 4)
     status, output, upstream = examine("sglang", [engine] * 3)
     assert [len(sent["prompt"]) + sent["max_tokens"] for sent in upstream.requests] == [4096, 996, 996]
-    assert (status, "takes fewer tokens than /v1/models says" in output) == (0, True)
+    assert status == 0
+    assert "takes fewer tokens than /v1/models says" in output
 
 
 def test_the_settings_of_the_environment_are_tried(monkeypatch):
@@ -80,7 +82,8 @@ def test_the_settings_of_the_environment_are_tried(monkeypatch):
 
 def test_an_engine_that_does_not_show_its_prompt_is_a_problem():
     status, output, _ = examine("sglang", [HELLO, PARSED_CALL, HELLO], shows_prompt=REFUSED)
-    assert (status, "did not show its prompt: HTTP 404" in output) == (1, True)
+    assert status == 1
+    assert "did not show its prompt: HTTP 404" in output
 
 
 def test_a_model_with_another_name_is_tried_as_if_it_were_claimed():
@@ -91,14 +94,18 @@ def test_a_model_with_another_name_is_tried_as_if_it_were_claimed():
 
 def test_with_no_engine_or_no_vocabulary(monkeypatch, tmp_path):
     result = CliRunner().invoke(commands, ["doctor", f"http://127.0.0.1:{free_port()}"])
-    assert (result.exit_code, "cannot be reached" in result.output) == (1, True)
+    assert result.exit_code == 1
+    assert "cannot be reached" in result.output
     monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
     status, output, _ = examine("vllm", [HELLO] * 3)
-    assert (status, "set TIKTOKEN_ENCODINGS_BASE" in output, "note tap off, so" in output) == (1, True, True)
+    assert status == 1
+    assert "set TIKTOKEN_ENCODINGS_BASE" in output
+    assert "note tap off, so" in output
 
 
-def test_its_staged_failure_is_not_recorded(monkeypatch, tmp_path):
+def test_the_doctors_staged_failure_is_not_recorded(monkeypatch, tmp_path):
     monkeypatch.setenv("HARMONY_SSE_RECORD", str(tmp_path))
     monkeypatch.setattr("concurrent.futures.ThreadPoolExecutor.submit", lambda _, work, *given: work(*given))
     status, _, _ = examine("vllm", [tapped(TURN), PARSED_CALL, RESUMED])
-    assert (status, list(tmp_path.iterdir())) == (0, [])
+    assert status == 0
+    assert list(tmp_path.iterdir()) == []

@@ -34,13 +34,15 @@ def file_of(folder, name):
 
 
 @pytest.mark.parametrize("name", TURNS)
-def test_it_shows_the_turn_as_the_client_got_it(tmp_path, name):
+def test_replay_shows_a_recorded_turn_as_the_client_got_it(tmp_path, name):
     shown = json.loads(invoke("replay", "--json", file_of(tmp_path, name)).stdout)
-    assert (shown["input"], shown["after"]["content"], shown["recorded"]["outcome"]) == ("recording", "Hi", "repaired")
+    assert shown["input"] == "recording"
+    assert shown["after"]["content"] == "Hi"
+    assert shown["recorded"]["outcome"] == "repaired"
     assert shown["before"]["content"] != "Hi"
 
 
-def test_its_case_passes_the_conformance_checker(tmp_path):
+def test_a_recorded_turns_case_passes_the_conformance_checker(tmp_path):
     cases = [json.loads(invoke("replay", "--case", file_of(tmp_path / name, name)).stdout) for name in TURNS]
     assert {case["expect"]["content"] for case in cases} == {"Hi"}
     file = tmp_path / "cases.jsonl"
@@ -52,7 +54,8 @@ def test_its_case_passes_the_conformance_checker(tmp_path):
 def test_a_case_has_the_tools(tmp_path):
     record(tmp_path, stream(THINK, CALL, "{}"), fields={"tools": tools("tides")})
     case = json.loads(invoke("replay", "--case", str(next(tmp_path.glob("turn-*")))).stdout)
-    assert (case["request"], case["expect"]["tool_calls"][0]["name"]) == ({"tools": ["tides"]}, "tides")
+    assert case["request"] == {"tools": ["tides"]}
+    assert case["expect"]["tool_calls"][0]["name"] == "tides"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -72,7 +75,8 @@ def test_a_file_of_version_1_opens(encoding):
 )
 def test_one_that_cannot_be_read_is_refused_by_name(change, said):
     result = invoke("replay", data=json.dumps(json.loads(SAMPLE.read_text()) | change))
-    assert (result.exit_code, said in result.output) == (1, True)
+    assert result.exit_code == 1
+    assert said in result.output
 
 
 def test_only_a_recording_makes_a_case():

@@ -43,8 +43,10 @@ def invoke(*arguments, data=None):
 )
 def test_replay_reads_what_people_paste(data):
     shown = json.loads(invoke("replay", "--json", data=data).output)
-    assert (shown["after"]["reasoning"], shown["after"]["content"]) == ("Think.", "Hé\nllo")
-    assert (shown["before"]["content"][-len(TEXT) :], shown["repairs"]) == (TEXT, ["leaked_harmony"])
+    assert shown["after"]["reasoning"] == "Think."
+    assert shown["after"]["content"] == "Hé\nllo"
+    assert shown["before"]["content"][-len(TEXT) :] == TEXT
+    assert shown["repairs"] == ["leaked_harmony"]
 
 
 @pytest.mark.parametrize(
@@ -297,7 +299,8 @@ def test_each_form_is_read_in_any_encoding_and_line_end(text, turns):
 def test_what_is_left_is_refused_by_name(text, said):
     for data in as_saved(text):
         result = invoke("replay", data=data)
-        assert (result.exit_code, result.stdout) == (1, "")
+        assert result.exit_code == 1
+        assert result.stdout == ""
         assert said in result.stderr
 
 
@@ -342,7 +345,8 @@ def test_several_turns_are_numbered():
 def test_only_a_control_token_is_a_marker_in_a_list_of_ids():
     spelled = encoding().encode("Write <|end|> last.", disallowed_special=())
     [shown] = shown_for(str(tokens(THINK + FINAL) + spelled))
-    assert (shown["input"], shown["after"]["content"]) == ("ids", "Write <|end|> last.")
+    assert shown["input"] == "ids"
+    assert shown["after"]["content"] == "Write <|end|> last."
 
 
 def test_a_slow_vocabulary_is_waited_for(monkeypatch):
@@ -362,7 +366,8 @@ def test_ids_without_a_vocabulary(monkeypatch):
     monkeypatch.setattr("harmony_sse.upstream.vocabulary.is_local", lambda: False)
     saved = json.dumps({"choices": [{"message": MESSAGE, "token_ids": IDS}]})
     result = invoke("replay", "--json", data=f"{saved}\n{saved}")
-    assert (result.exit_code, result.stderr.count("token ids are ignored")) == (0, 1)
+    assert result.exit_code == 0
+    assert result.stderr.count("token ids are ignored") == 1
     result = invoke("replay", data=str(IDS))
     assert result.exit_code == 1
     assert "TIKTOKEN_ENCODINGS_BASE" in result.stderr

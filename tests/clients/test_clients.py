@@ -75,5 +75,6 @@ def test_two_ray_replicas_stream_through_rays_own_proxy():
     assert result["replicas"] == 2
     for lines in result["streams"]:
         turn = check.assemble_stream("".join(line for _, line in lines).encode())
-        assert (turn["reasoning"], turn["content"]) == ("Read it out.", "At 06:10.")
+        assert turn["reasoning"] == "Read it out."
+        assert turn["content"] == "At 06:10."
         assert lines[-1][0] - lines[2][0] > 0.05  # event by event, and not all at the end

@@ -25,7 +25,8 @@ class TestFinishing:
         with proxy(rig.url) as front:
             turn = live.ask(front.url, asking("[loop]", stream=True))
             assert "loop,resumed" in front.log or "resumed,loop" in front.log
-        assert (turn["content"], turn["finish_reason"]) == ("Nobody.", "stop")
+        assert turn["content"] == "Nobody."
+        assert turn["finish_reason"] == "stop"
         generated = rig.printed("abort")[-1]["tokens"]
         threshold = len(tokens(f"{ANALYSIS}Who?{LOOP[:32_768]}"))
         print(f"\nSCORE {rig.engine}: a loop was cancelled {generated - threshold} tokens past its threshold")
@@ -36,5 +37,6 @@ class TestFinishing:
         with proxy(rig.url, "--answer-reserve", "40") as front:
             turn = live.ask(front.url, asking("[endless]", max_tokens=300, stream=stream))
             counts = httpx.post(f"{front.url}/v1/chat/completions", json=asking("[endless]", max_tokens=300)).json()
-        assert (turn["content"], turn["finish_reason"]) == ("Nobody.", "stop")
+        assert turn["content"] == "Nobody."
+        assert turn["finish_reason"] == "stop"
         assert 260 <= counts["usage"]["completion_tokens"] <= 300

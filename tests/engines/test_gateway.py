@@ -50,7 +50,9 @@ def outcome(url, text, headers, stream):
 
 def check_every_prompt(rig):
     for prompt in rig.printed("prompt"):
-        assert (INSTRUCTION in prompt["text"], ADDED_TOOL in prompt["text"], CARD in prompt["text"]) == (1, 1, 0)
+        assert (INSTRUCTION in prompt["text"]) == 1
+        assert (ADDED_TOOL in prompt["text"]) == 1
+        assert (CARD in prompt["text"]) == 0
 
 
 @pytest.fixture(scope="class")

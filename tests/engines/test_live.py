@@ -97,7 +97,8 @@ class TestSixTokensAStepWithAKey:
     @pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer wrong"}])
     def test_no_key_means_the_servers_own_401_and_no_generation(self, rig, headers):
         reply = httpx.post(f"{rig.url}/v1/chat/completions", json=asking("Case empty-channel;"), headers=headers)
-        assert (reply.status_code, reply.json()) == (401, {"error": "Unauthorized"})
+        assert reply.status_code == 401
+        assert reply.json() == {"error": "Unauthorized"}
         assert not rig.printed("prompt")
 
     def test_no_case_ends_cleanly_with_a_wrong_result(self, rig):

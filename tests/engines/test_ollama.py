@@ -47,7 +47,8 @@ class TestBehindTheProxy:
 
     def test_a_split_character_that_ollama_dropped_is_an_error(self, front):
         turn = live.ask(front.url, asking("[dropped wave]", stream=True))
-        assert (turn["content"], turn["finish_reason"]) == ("A", "error")
+        assert turn["content"] == "A"
+        assert turn["finish_reason"] == "error"
 
     def test_a_respelled_name(self, front):
         turn = live.ask(front.url, asking("[respelled]", tools=tools("tide-times")))
@@ -56,12 +57,15 @@ class TestBehindTheProxy:
     @BOTH_FORMS
     def test_a_json_answer_for_which_ollama_generates_twice(self, front, stream):
         turn = live.ask(front.url, asking("[json]", response_format={"type": "json_object"}, stream=stream))
-        assert (turn["reasoning"], turn["content"], turn["finish_reason"]) == ("Think.", '{"a":1}', "stop")
+        assert turn["reasoning"] == "Think."
+        assert turn["content"] == '{"a":1}'
+        assert turn["finish_reason"] == "stop"
 
     @BOTH_FORMS
     def test_a_call_that_the_budget_cuts_ends_in_length(self, front, stream):
         turn = live.ask(front.url, asking("[wave]", tools=tools("tides"), max_tokens=22, stream=stream))
-        assert (turn["tool_calls"], turn["finish_reason"]) == ([], "length")
+        assert turn["tool_calls"] == []
+        assert turn["finish_reason"] == "length"
 
     def test_doctor_finds_all_well(self, rig):
         result = doctor(rig.url)

@@ -75,7 +75,8 @@ def test_the_five_questions(tmp_path):
 
     (file,) = folder.glob(f"*{lines[0]['cause']}*")
     shown = replay("--json", file)
-    assert (shown["before"]["tool_calls"], shown["after"]["tool_calls"][0]["name"]) == ([], "tide_times")
+    assert shown["before"]["tool_calls"] == []
+    assert shown["after"]["tool_calls"][0]["name"] == "tide_times"
     assert "secret" not in file.read_text()
 
     case = tmp_path / "case.jsonl"

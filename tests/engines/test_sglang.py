@@ -44,7 +44,8 @@ class TestWithParsers:
     def test_a_stop_string_is_not_delivered(self, rig, stream):
         with proxy(rig.url) as front:
             turn = live.ask(front.url, asking("[spelled]", stop=["capital"], stream=stream))
-        assert (turn["content"], turn["finish_reason"]) == ("Stop at the ", "stop")
+        assert turn["content"] == "Stop at the "
+        assert turn["finish_reason"] == "stop"
 
     def test_a_client_that_leaves_aborts_the_generation(self, rig):
         with proxy(rig.url) as front:
@@ -65,7 +66,7 @@ class TestWithEagle:
         assert "takes at most 131068 tokens" in check_every_case_and_the_doctor("with EAGLE3", rig)
 
 
-def test_its_template_and_default_effort_reach_the_model_and_so_does_replayed_reasoning(tmp_path):
+def test_the_template_the_default_effort_and_replayed_reasoning_reach_the_model(tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text(TEMPLATE)
     flags = ("--chat-template", template, "--default-chat-template-kwargs", '{"reasoning_effort":"high"}')

@@ -36,7 +36,9 @@ def saying(text, **fields):
 
 def test_a_stop_string_ends_the_answer_and_is_named(address):
     choice = call(address, saying("Think twice.", stop="ice")).choices[0]
-    assert (choice.message.content, choice.stop_reason, choice.finish_reason) == ("Think tw", "ice", "stop")
+    assert choice.message.content == "Think tw"
+    assert choice.stop_reason == "ice"
+    assert choice.finish_reason == "stop"
 
 
 def test_a_call_with_tools_and_history(address):
@@ -56,18 +58,15 @@ def test_a_call_with_tools_and_history(address):
     request.tools[0].function.parameters.update({"type": "object", "minProperties": 1})
     reply = call(address, request, metadata=[("authorization", "Bearer k")])
     choice, sent = reply.choices[0], LOG[-1]
-    assert (choice.message.reasoning_content, choice.message.tool_calls[0].function.name) == ("Think.", "tides")
-    assert (choice.finish_reason, choice.stop_reason, choice.logprobs.content[0].logprob) == (
-        "tool_calls",
-        "200012",
-        -1.5,
-    )
-    assert (reply.usage.total_tokens, sent["authorization"], sent["top_p"], sent["logit_bias"]) == (
-        12,
-        "Bearer k",
-        0.9,
-        {"7": -2},
-    )
+    assert choice.message.reasoning_content == "Think."
+    assert choice.message.tool_calls[0].function.name == "tides"
+    assert choice.finish_reason == "tool_calls"
+    assert choice.stop_reason == "200012"
+    assert choice.logprobs.content[0].logprob == -1.5
+    assert reply.usage.total_tokens == 12
+    assert sent["authorization"] == "Bearer k"
+    assert sent["top_p"] == 0.9
+    assert sent["logit_bias"] == {"7": -2}
     assert sent["messages"][0] == {
         "role": "assistant",
         "content": "",
@@ -82,7 +81,9 @@ def test_completions_pass_through(address):
     choice = call(
         address, convert.TextRequest(prompt="a", logprobs=True), "CreateCompletion", convert.TextReply
     ).choices[0]
-    assert (choice.text, list(choice.logprobs.tokens), choice.prompt_logprobs[1].token_map[7].rank) == (THINK, ["x"], 1)
+    assert choice.text == THINK
+    assert list(choice.logprobs.tokens) == ["x"]
+    assert choice.prompt_logprobs[1].token_map[7].rank == 1
     assert LOG[-1] == {"prompt": "a", "logprobs": 1}
 
 

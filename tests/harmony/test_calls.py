@@ -123,7 +123,7 @@ def test_only_the_first_call_goes_out_where_the_request_allows_one(deltas, mode)
     assert "run_on" in result.repairs
 
 
-def test_the_same_holds_unstreamed():
+def test_only_the_first_unstreamed_call_goes_out_where_the_request_allows_one():
     both = [*call_delta(A[1], "tides")["tool_calls"], *call_delta(B[1], "sun", 1)["tool_calls"]]
     request = {**TOOLS, "parallel_tool_calls": False, "stream": False}
     assert run(message("tool_calls", tool_calls=both), request=request).brief[2:] == ([A], "tool_calls")
@@ -154,7 +154,8 @@ def test_only_a_fragment_that_repeats_the_id_or_name_is_a_repair(more, repairs):
     rest = call_delta("1}")
     rest["tool_calls"][0] |= more
     result = run(stream(HALF, rest, finish="tool_calls"), request=TOOLS)
-    assert (result.brief[2], result.repairs) == ([A], repairs)
+    assert result.brief[2] == [A]
+    assert result.repairs == repairs
 
 
 def test_a_healthy_streamed_call_keeps_its_bytes():
@@ -165,7 +166,8 @@ def test_a_healthy_streamed_call_keeps_its_bytes():
 def test_a_second_call_that_is_cut_costs_nothing_where_the_request_allows_one():
     script = stream(call_delta(A[1], "tides"), call_delta('{"b":', "sun", 1), finish="length")
     result = run(script, request={**TOOLS, "parallel_tool_calls": False})
-    assert (result.brief[2], result.repairs) == ([A], {"run_on"})
+    assert result.brief[2] == [A]
+    assert result.repairs == {"run_on"}
 
 
 def test_what_follows_a_terminator_in_later_fragments_is_no_argument():

@@ -12,10 +12,11 @@ def stopped(**fields):
     return [*stream({"reasoning": "So."}, finish=None), chunk({}, "stop", **fields), DONE]
 
 
-def test_it_is_an_error_with_no_settings():
+def test_an_empty_turn_is_an_error_with_no_settings():
     assert run(LOST, LOST).brief == ("So.\nSo.", "", [], "error")
     whole = run(message(reasoning="So."), request={"stream": False})
-    assert (whole.status, whole.json["error"]["code"]) == (502, "empty_turn")
+    assert whole.status == 502
+    assert whole.json["error"]["code"] == "empty_turn"
 
 
 def test_one_that_has_spent_its_budget_ends_in_length():
@@ -29,10 +30,11 @@ def test_an_empty_final_message_is_an_answer_if_it_is_well_formed(header, finish
 
 
 @pytest.mark.parametrize("with_ids", [True, False])
-def test_but_not_if_a_resume_wrote_its_header(with_ids):
+def test_an_empty_final_message_is_no_answer_if_a_resume_wrote_its_header(with_ids):
     first = tapped(f"{THINK}<|return|>") if with_ids else with_prompt(LOST)
     result = run(first, completion("<|return|>", with_ids), owner="vllm")
-    assert (result.upstream.paths[-1], result.brief[3]) == ("completions", "error")
+    assert result.upstream.paths[-1] == "completions"
+    assert result.brief[3] == "error"
 
 
 @pytest.mark.parametrize("streamed", [True, False])
@@ -45,7 +47,8 @@ def test_one_empty_choice_of_two_goes_out_as_it_came(streamed, texts):
     script = [*parts, chunk({}, "stop", index=0), chunk({}, "stop", index=1), DONE] if streamed else whole
     reports = []
     result = run(script, request={"n": 2, "stream": streamed}, on_report=reports.append)
-    assert (result.body == result.upstream.sent, b"empty_turn" in result.body) == (any(texts), not any(texts))
+    assert (result.body == result.upstream.sent) == any(texts)
+    assert (b"empty_turn" in result.body) == (not any(texts))
     assert [report.outcome for report in reports] == ["empty"]
 
 
@@ -53,7 +56,8 @@ def test_one_empty_choice_of_two_goes_out_as_it_came(streamed, texts):
 def test_a_stop_on_the_clients_own_token_is_no_failure(named):
     script = stopped(**named)
     result = run(script, request={"stop_token_ids": [13, 200007]})
-    assert (result.body, len(result.upstream.requests)) == (b"".join(script), 1)
+    assert result.body == b"".join(script)
+    assert len(result.upstream.requests) == 1
 
 
 @pytest.mark.parametrize(
@@ -66,5 +70,5 @@ def test_a_stop_on_the_clients_own_token_is_no_failure(named):
         ({"stop": ["<|end|>"]}, {"stop_reason": None}),
     ],
 )
-def test_any_other_stop_is_one(fields, named):
+def test_an_empty_turn_that_stops_on_no_token_of_the_clients_is_a_failure(fields, named):
     assert run(stopped(**named), stream("Hi"), request=fields).brief[1] == "Hi"

@@ -88,24 +88,27 @@ def withheld():
 
 @pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize("decision", DECISIONS)
-def test_its_decision_stands_and_is_counted(decision, streams):
+def test_a_guardrails_decision_stands_and_is_counted(decision, streams):
     steps, turn = DECISIONS[decision]
     before = withheld()
     result = ask(in_step(*steps) if streams else unstreamed(steps), streams=streams)
     assert result.brief == (*turn, "tool_calls" if turn[2] else "stop")
     assert b"hunter2" not in result.body
-    assert (len(result.upstream.requests), withheld() - before) == (1, 1)
+    assert len(result.upstream.requests) == 1
+    assert withheld() - before == 1
 
 
-def test_so_does_dropping_the_chunks_of_an_answer_with_their_ids():
+def test_an_answer_whose_chunks_were_dropped_with_their_ids_stays_dropped():
     result = ask(in_step(*THOUGHT, FINAL))
-    assert (result.brief, len(result.upstream.requests)) == (("Think.", "", [], "stop"), 1)
+    assert result.brief == ("Think.", "", [], "stop")
+    assert len(result.upstream.requests) == 1
 
 
 def test_a_turn_that_it_has_changed_is_retried_and_never_resumed():
     script = in_step(ANALYSIS, "hunter2", "<|end|>")[:-2]
     result = ask([*script, *FAIL], in_step(*THOUGHT, *HI))
-    assert (result.brief[1], result.upstream.paths) == ("Hi", ["chat/completions"] * 2)
+    assert result.brief[1] == "Hi"
+    assert result.upstream.paths == ["chat/completions"] * 2
     assert b"hunter2" not in result.body
 
 
@@ -116,7 +119,8 @@ def test_what_it_takes_from_a_resume_stays_out_too():
         return [packet.replace(b'"text":" hunter"', b'"text":" ***"') for packet in masked(request)]
 
     result = ask([*in_step(*THOUGHT)[:-2], *FAIL], guarded)
-    assert (result.brief[1], result.upstream.paths[1]) == ("It is ***2", "completions")
+    assert result.brief[1] == "It is ***2"
+    assert result.upstream.paths[1] == "completions"
 
 
 def test_the_log_says_once_how_to_lift_this(caplog):
@@ -139,7 +143,7 @@ def test_after_a_malformed_header_what_is_missing_was_lost_and_is_restored(heade
     assert LIFT not in caplog.text
 
 
-def test_but_not_what_it_took_before():
+def test_what_a_guardrail_took_before_a_malformed_header_is_not_restored():
     result = ask(in_step(ANALYSIS, "hunter2", "<|end|>", "<|channel|>final<|message|>", *HI[1:]))
     assert result.brief == ("", "Hi", [], "stop")
 
@@ -148,7 +152,8 @@ def test_a_turn_that_it_leaves_alone_goes_out_as_it_arrives_and_is_not_counted()
     before = withheld()
     result = ask(in_step(*THOUGHT, FINAL, *said("content", "a", " b", " c"), "<|return|>"))
     texts = [choice["delta"].get("content") for event in result.events for choice in event["choices"]]
-    assert (list(filter(None, texts)), withheld()) == (["a", " b", " c"], before)
+    assert list(filter(None, texts)) == ["a", " b", " c"]
+    assert withheld() == before
 
 
 def of_package(package, code):
@@ -222,4 +227,5 @@ def test_no_resume_goes_to_a_path_that_only_a_wildcard_matches(route, settings, 
         return rest(request) if "prompt" in request else in_step(*THOUGHT, *HI)
 
     result = ask([*in_step(*THOUGHT)[:-2], *FAIL], either, host=host, **settings)
-    assert (result.brief[1], result.upstream.paths[1]) == ("Hi", second)
+    assert result.brief[1] == "Hi"
+    assert result.upstream.paths[1] == second

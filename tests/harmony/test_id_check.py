@@ -23,11 +23,12 @@ def ask(script, **options):
 def test_ids_with_their_headers_left_out_give_way_to_the_deltas(first, second):
     steps = [first, *said("reasoning", "Think", "."), ({"content": ""}, second), *said("content", " ", "Hi", " you")]
     result = ask(in_step(*steps, "<|return|>"))
-    assert (result.brief, result.repairs) == (("Think.", " Hi you", [], "stop"), set())
+    assert result.brief == ("Think.", " Hi you", [], "stop")
+    assert result.repairs == set()
 
 
 @pytest.mark.parametrize("header", ["<|message|>", "json<|message|>", "<|channel|>commentary<|message|>"])
-def test_so_do_ids_that_lack_the_name_of_a_call(header):
+def test_ids_that_lack_the_name_of_a_call_give_way_to_the_deltas(header):
     steps = [ANALYSIS, *said("reasoning", "Think."), (call_delta("", "tides"), header), (call_delta("{}"), "{}")]
     assert ask(in_step(*steps, "<|call|>")).brief == ("Think.", "", [("tides", "{}")], "tool_calls")
 
@@ -56,32 +57,32 @@ def test_text_that_an_inner_layer_masked_is_not_brought_back(mask, header, tools
     assert result.brief == ("Think.", f"The key is:{shown} now.", [], "stop")
 
 
-def test_nor_is_it_in_reasoning():
+def test_masked_reasoning_is_not_brought_back():
     steps = [ANALYSIS, *said("reasoning", "It", " is"), ({"reasoning": " ******"}, " hunter2"), "<|end|>" + FINAL]
     assert ask(in_step(*steps, *said("content", "Hi"))).brief == ("It is ******", "Hi", [], "stop")
 
 
-def test_nor_where_the_engine_parses_nothing():
+def test_masked_text_is_not_brought_back_where_the_engine_parses_nothing():
     steps = [*said("content", ANALYSIS, "It", " is"), ({"content": " ******"}, " hunter2")]
     script = in_step(*steps, *said("content", "<|end|>", FINAL, "Hi"))
     assert ask(script).brief == ("It is ******", "Hi", [], "stop")
 
 
 @pytest.mark.parametrize("tool_calls", ["whole", "stream"])
-def test_nor_in_arguments(tool_calls):
+def test_masked_arguments_are_not_brought_back(tool_calls):
     pieces = [('{"key":"', '{"key":"'), ("******", "hunter2"), ('"}', '"}')]
     steps = [(call_delta("", "tides"), CALL), *((call_delta(shown), wrote) for shown, wrote in pieces)]
     result = ask(in_step(*THOUGHT, *steps, "<|call|>"), tool_calls=tool_calls)
     assert result.brief[2:] == ([("tides", '{"key":"******"}')], "tool_calls")
 
 
-def test_nor_in_a_call_that_the_engine_sends_at_its_end():
+def test_masked_text_is_not_brought_back_in_a_call_that_the_engine_sends_at_its_end():
     steps = [CALL, '{"key":"hunter2"}', (call_delta('{"key": "******"}', "tides"), "<|call|>")]
     assert ask(in_step(*THOUGHT, *steps)).brief[2] == [("tides", '{"key": "******"}')]
 
 
 @pytest.mark.parametrize("shown", ["It is ****** now.", "It is now."])
-def test_nor_in_an_unstreamed_answer(shown):
+def test_masked_text_is_not_brought_back_in_an_unstreamed_answer(shown):
     whole = message(reasoning="**Think** ******", content=shown)
     wrote = f"{ANALYSIS}**Think** ******<|end|>{FINAL}It is hunter2 now.<|return|>"
     whole.content["choices"][0]["token_ids"] = tokens(wrote)
@@ -131,7 +132,7 @@ def test_a_mask_that_comes_after_a_whole_sentence_is_noticed_too():
     assert ask(in_step(*THOUGHT, *steps)).brief[1] == "key ****** ok"
 
 
-def test_so_is_one_in_a_call_that_comes_after_its_last_id():
+def test_a_mask_in_a_call_that_comes_after_its_last_id_is_noticed():
     steps = [CALL, '{"k":"hunter2"}', "<|call|>", (call_delta('{"k":"******"}', "tides"), "")]
     assert ask(in_step(*THOUGHT, *steps)).brief[2] == [("tides", '{"k":"******"}')]
 

@@ -43,13 +43,13 @@ def test_a_parsed_call_that_nothing_recovers_goes_out_as_it_came(second, fields)
     assert result.reports[0].outcome == "empty"
 
 
-def test_it_keeps_its_bytes_where_it_was_not_streamed():
+def test_an_unrecovered_parsed_call_keeps_its_bytes_where_it_was_not_streamed():
     whole = message("tool_calls", **call_delta("{}", "ask"))
     result = run(whole, request={"stream": False}, retries=0)
     assert result.body == result.upstream.sent
 
 
-def test_so_does_one_that_the_engine_parsed_under_the_tap():
+def test_an_unrecovered_call_that_the_engine_parsed_under_the_tap_goes_out():
     script = in_step(THINK, f"{START} to=python<|channel|>analysis<|message|>print(1)", (PYTHON, "<|call|>"))
     assert run(script, request=TOOLS, owner="vllm", retries=0).brief[2] == [("python", "print(1)")]
 
@@ -66,7 +66,8 @@ def test_one_that_was_cut_or_spans_two_messages_never_does():
 )
 def test_what_follows_a_parsed_call_that_is_none_is_kept(after, expected):
     result = run(stream(PYTHON, after), request=TOOLS)
-    assert (result.brief, len(result.upstream.requests)) == (("print(1)", *expected), 1)
+    assert result.brief == ("print(1)", *expected)
+    assert len(result.upstream.requests) == 1
 
 
 @pytest.mark.parametrize("wrote", [CALL + ARGUMENTS, call_delta(ARGUMENTS, "tides")])
@@ -104,9 +105,12 @@ def test_a_lost_recipient_is_resumed_with_its_arguments_in_the_prompt(owner):
         (TOOLS, "length", (f"Think.\n{ARGUMENTS}", "", [], "length"), 1),
     ],
 )
-def test_otherwise_those_arguments_are_the_answer_unless_they_were_cut(fields, finish, expected, requests):
+def test_unrecovered_arguments_with_no_recipient_are_the_answer_unless_they_were_cut(
+    fields, finish, expected, requests
+):
     result = run(stream(UNCLOSED, finish=finish), request=fields)
-    assert (result.brief, len(result.upstream.requests)) == (expected, requests)
+    assert result.brief == expected
+    assert len(result.upstream.requests) == requests
 
 
 @pytest.mark.parametrize("header", [" to=functions.tides<|call|>", "<|channel|>commentary to=functions.ti<|call|>"])
@@ -134,7 +138,8 @@ def test_the_answer_is_forced_only_where_no_tools_are_offered(owner, fields, pro
     wrote = "<|channel|>analysis<|message|>Think.<|call|>"
     first = tapped(wrote) if owner == "vllm" else stream(wrote)
     result = run(first, completion(rest, owner == "vllm"), request=fields, owner=owner)
-    assert (resumed_from(result), result.brief) == (THINK + prompt, ("Think.", "Hi", [], "stop"))
+    assert resumed_from(result) == THINK + prompt
+    assert result.brief == ("Think.", "Hi", [], "stop")
 
 
 @pytest.mark.parametrize("tool_calls", ["whole", "stream"])
@@ -146,7 +151,8 @@ def test_a_chunk_counts_as_lost_wherever_it_broke_off(tool_calls):
 
 def test_a_recovery_that_runs_out_of_tokens_has_not_recovered():
     result = run(stream(UNCLOSED), stream(THINK, finish="length"), request=TOOLS)
-    assert (result.brief[1], result.reports[0].outcome) == (ARGUMENTS, "empty")
+    assert result.brief[1] == ARGUMENTS
+    assert result.reports[0].outcome == "empty"
     assert run(stream(LOST), stream(finish="content_filter"), request=TOOLS).brief[1:] == ("", [], "content_filter")
 
 

@@ -42,7 +42,7 @@ def every_way(text, request=TOOLS):
         "<|channel|>final to=commentary<|message|>",
     ],
 )
-def test_these_begin_the_answer(header, request_fields):
+def test_headers_that_begin_the_answer(header, request_fields):
     assert every_way(f"{THINK}{START}{header}{OBJECT}<|return|>", request_fields) == (OBJECT, [], "stop")
 
 
@@ -59,12 +59,12 @@ def test_an_answer_directly_after_the_constrain_marker_keeps_its_first_word(body
         *(f"<|channel|>commentary to={name}" for name in ("developer", "system", "tool", "functions", "analysis")),
     ],
 )
-def test_these_are_neither_an_answer_nor_a_call(header):
+def test_headers_that_begin_neither_an_answer_nor_a_call(header):
     assert every_way(f"{THINK}{START}{header}<|message|>{OBJECT}<|call|>") == ("Again.", [], "stop")
 
 
 @pytest.mark.parametrize("name", ["final", "developer", "functions"])
-def test_unless_a_tool_has_that_name(name):
+def test_an_odd_recipient_is_a_call_where_a_tool_has_that_name(name):
     turn = f"{THINK}{START}<|channel|>commentary to={name}<|message|>{OBJECT}<|call|>"
     assert every_way(turn, {"tools": tools(name)}) == ("", [(name, OBJECT)], "tool_calls")
 
@@ -85,7 +85,7 @@ def test_a_declared_name_in_its_namespace_is_the_recipient_anywhere(header):
 
 
 @pytest.mark.parametrize("prose", ["Skip functions.tides", "We do not need functions.tides for this one."])
-def test_but_not_in_reasoning_that_lost_its_message_marker(prose):
+def test_a_declared_name_is_no_recipient_in_reasoning_that_lost_its_message_marker(prose):
     result = run(stream(f"<|channel|>analysis {prose}<|channel|>final<|message|>Hi.<|return|>"), request=TOOLS)
     assert result.brief == (prose, "Hi.", [], "stop")
 

@@ -43,17 +43,18 @@ def after_a_call(script=None, owner=None, fields=None, **settings):
 
 @pytest.mark.parametrize(("owner", "field"), [(None, "reasoning_content"), ("vllm", "reasoning")])
 @pytest.mark.parametrize("arguments", [ARGUMENTS, '{"days":1,"port":"Brest"}'])
-def test_it_goes_where_the_engine_reads_it(owner, field, arguments):
+def test_remembered_reasoning_goes_where_the_engine_reads_it(owner, field, arguments):
     server = after_a_call(owner=owner)
     assert ask(server, USER, *step(arguments=arguments)).repairs == {"restored_reasoning"}
     assert restored(server, field) == ["Think."]
 
 
 @pytest.mark.parametrize("settings", [{"memory": "off"}, {"mode": "observe"}])
-def test_it_is_off_by_default_and_while_observing(settings):
+def test_memory_is_off_by_default_and_while_observing(settings):
     server = after_a_call(**settings)
     ask(server, USER, *step())
-    assert (restored(server), Settings().memory) == ([None], "off")
+    assert restored(server) == [None]
+    assert Settings().memory == "off"
 
 
 def test_what_the_client_has_sent_stays():
@@ -81,7 +82,7 @@ def test_each_call_has_its_own_though_the_engine_reuses_its_ids():
         ([USER, *step(arguments="{}")], KEY),
     ],
 )
-def test_it_belongs_to_one_key_one_history_and_one_call(history, headers):
+def test_reasoning_belongs_to_one_key_one_history_and_one_call(history, headers):
     server = after_a_call()
     ask(server, *history, headers=headers)
     assert restored(server) == [None]
@@ -101,13 +102,13 @@ def test_it_belongs_to_one_key_one_history_and_one_call(history, headers):
         ),
     ],
 )
-def test_however_the_turn_went_out(script, fields, settings):
+def test_reasoning_is_remembered_however_the_turn_went_out(script, fields, settings):
     server = after_a_call(script, fields=fields, **settings)
     ask(server, USER, *step())
     assert restored(server) == ["Think."]
 
 
-def test_also_for_the_messages_api():
+def test_reasoning_is_remembered_for_the_messages_api():
     server = Server(stream(THINK, CALL, '{"a": 1}'), stream("Hi"), owner=None, memory="local")
     request = {"max_tokens": 9, "tools": [TIDES], "messages": [USER]}
     use = message_in(server.ask(request, MESSAGES, [(b"x-api-key", b"a")]))["content"][-1]

@@ -58,13 +58,15 @@ def test_workers_restore_each_others_reasoning_and_outlive_the_store(tmp_path):
 
         assert handed_over(one, two, "c") is None
         needs_it = post(one, None, "responses", messages=None, tools=None, input="Go.", previous_response_id="resp_1")
-        assert (needs_it.status_code, needs_it.json()["error"]["code"]) == (503, "memory_unavailable")
+        assert needs_it.status_code == 503
+        assert needs_it.json()["error"]["code"] == "memory_unavailable"
 
         with store_on(port, tmp_path) as restarted:
             assert handed_over(one, two, "d") == "Think."
             restarted.send_signal(signal.SIGSTOP)
             assert handed_over(one, two, "e") is None
-        assert (one.log.count("the memory store fails"), one.log.count("works again")) == (2, 1)
+        assert one.log.count("the memory store fails") == 2
+        assert one.log.count("works again") == 1
         assert "hush" not in one.log + two.log
 
 
@@ -76,4 +78,5 @@ def test_one_slow_answer_costs_only_the_response_that_met_it(tmp_path):
         assert response(ask(server))["store"] is False
         store.send_signal(signal.SIGCONT)
         made = response(ask(server))
-        assert (made["store"], ask(server, previous_response_id=made["id"]).status) == (True, 200)
+        assert made["store"] is True
+        assert ask(server, previous_response_id=made["id"]).status == 200

@@ -40,13 +40,15 @@ def test_items_are_found_by_their_ids(server, kind):
     first = response(ask(server, CALLING))
     references = [{**kind, "id": item["id"]} for item in first["output"]]
     ask(server, input=[{"role": "user", "content": "Go."}, *references, RESULT])
-    assert (first["store"], history(server)) == (True, CALLED)
+    assert first["store"] is True
+    assert history(server) == CALLED
 
 
 def test_a_conversation_goes_on_from_any_response_without_its_instructions(server):
     first = response(ask(server, CALLING, instructions="Be brief."))
     second = response(ask(server, input=[RESULT], previous_response_id=first["id"]))
-    assert (second["previous_response_id"], history(server)) == (first["id"], CALLED)
+    assert second["previous_response_id"] == first["id"]
+    assert history(server) == CALLED
     third = ask(server, message(content="So"), input="More.", previous_response_id=second["id"], stream=False).json
     assert history(server) == [*CALLED, ("assistant", "Hi", "Think."), ("user", "More.", None)]
     ask(server, input="Last.", previous_response_id=third["id"])
@@ -66,13 +68,16 @@ def test_what_is_not_stored_for_this_key_is_a_400_that_names_it(server, first, h
         ({"input": [RESULT, {"type": "item_reference", "id": item}]}, "input[1].id", item),
     ]:
         refused = ask(server, headers=headers, **fields)
-        assert (refused.status, refused.json["error"]["param"], id in refused.error) == (400, param, True)
+        assert refused.status == 400
+        assert refused.json["error"]["param"] == param
+        assert id in refused.error
     assert len(server.upstream.requests) == 1
 
 
 def test_a_response_that_failed_is_not_stored(server):
     failed = response(ask(server, stream("Hi", finish=None)))
-    assert (failed["store"], ask(server, previous_response_id=failed["id"]).status) == (False, 400)
+    assert failed["store"] is False
+    assert ask(server, previous_response_id=failed["id"]).status == 400
 
 
 def test_a_request_that_needs_the_upstreams_route_keeps_its_references(server):
@@ -111,7 +116,7 @@ def test_entries_of_version_1_are_read(server):
     assert history(server) == CALLED[:2]
 
 
-def test_those_of_a_later_version_count_as_missing(server):
+def test_entries_of_a_later_version_count_as_missing(server):
     holding(server, {key: value | {"version": 2} for key, value in SAMPLE["entries"].items()})
     assert ask(server, previous_response_id=SAMPLE["response"]).status == 400
 
@@ -152,7 +157,8 @@ def test_a_response_that_was_not_stored_says_so(limit, streamed):
     server = Server(owner=None, memory="local", **limit)
     result = ask(server, None if streamed else message(content="Hi"), input="Go. " * 100, stream=streamed)
     made = response(result) if streamed else result.json
-    assert (made["status"], made["store"]) == ("completed", False)
+    assert made["status"] == "completed"
+    assert made["store"] is False
 
 
 LOST_IN_PLACE = response_stream(reasoning_item("Think."))
@@ -181,4 +187,5 @@ def test_where_the_upstream_does_not_say_the_conversation_goes_on_from_the_retry
     server = Server(LOST_IN_PLACE, RETRIED_IN_PLACE, owner=None)
     made = response(server.ask({"messages": None, "input": "Go."}, RESPONSES, KEY))
     ask(server, RETRIED_IN_PLACE, headers, previous_response_id=made["id"])
-    assert (made["id"], server.upstream.requests[-1]["previous_response_id"]) == ("resp_1", sent)
+    assert made["id"] == "resp_1"
+    assert server.upstream.requests[-1]["previous_response_id"] == sent

@@ -39,13 +39,17 @@ def unkeyed(upstream):
 def test_without_the_client_key_nothing_reaches_the_upstream(keyed, path, headers):
     before = len(LOG)
     reply = httpx.post(keyed.url + path, content=BODY, headers=headers)
-    assert (reply.status_code, "client key" in reply.json()["error"]["message"], len(LOG)) == (401, True, before)
+    assert reply.status_code == 401
+    assert "client key" in reply.json()["error"]["message"]
+    assert len(LOG) == before
 
 
 @pytest.mark.parametrize("sent", [{"authorization": "bearer  ours"}, {"x-api-key": "ours"}, {"api-key": "ours"}])
 def test_with_it_the_upstream_gets_only_its_own_key(keyed, sent):
     got = httpx.get(f"{keyed.url}/echo", headers={**sent, "origin": "https://app.example"}).json()["headers"]
-    assert (got["authorization"], "ours" in json.dumps(got), "ours" in keyed.log) == ("Bearer theirs", False, False)
+    assert got["authorization"] == "Bearer theirs"
+    assert "ours" not in json.dumps(got)
+    assert "ours" not in keyed.log
 
 
 def test_a_preflight_needs_no_key_and_is_given_none(keyed):
@@ -82,7 +86,8 @@ def test_grpc_needs_it_too(keyed):
 def test_with_no_client_key_a_page_of_another_origin_is_refused(unkeyed, headers):
     before = len(LOG)
     reply = httpx.post(unkeyed.url + CHAT, content=BODY, headers={"content-type": "text/plain", **headers})
-    assert (reply.status_code, len(LOG)) == (403, before)
+    assert reply.status_code == 403
+    assert len(LOG) == before
 
 
 def test_programs_and_the_proxys_own_pages_are_served(unkeyed):

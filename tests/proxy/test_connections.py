@@ -60,19 +60,19 @@ def test_requests_for_a_model_share_a_connection():
     assert relayed([OK] * 3, asking(3)) == ([200] * 3, [1, 1, 1])
 
 
-def test_one_that_finds_it_dead_is_sent_again_on_a_new_one():
+def test_a_request_that_finds_its_connection_dead_is_sent_again_on_a_new_one():
     assert relayed([OK, HANG_UP, OK], asking(2)) == ([200, 200], [1, 1, 2])
 
 
-def test_but_only_once_and_never_after_a_new_one():
+def test_a_request_is_sent_again_only_once_and_never_after_a_new_connection():
     assert relayed([OK, HANG_UP, HANG_UP, HANG_UP, OK], asking(3)) == ([200, 502, 502], [1, 1, 2, 3])
 
 
-def test_nor_where_the_upstream_has_had_time_to_work_on_it():
+def test_a_request_is_not_sent_again_where_the_upstream_has_had_time_to_work_on_it():
     assert relayed([OK, 1.2, OK], asking(2)) == ([200, 502], [1, 1])
 
 
-def test_nor_where_it_had_begun_to_answer():
+def test_a_request_is_not_sent_again_where_the_upstream_had_begun_to_answer():
     assert relayed([OK, b"HTTP/1.1 200 OK\r\ncontent-ty", OK], asking(2)) == ([200, 502], [1, 1])
 
 
@@ -99,7 +99,8 @@ def test_a_slow_client_gets_all_that_came_before_the_upstream_died():
         return b"".join(parts)
 
     body, _ = relayed([STREAM + b"9\r\ndata: 1\n\n\r\n" * 50], read_slowly)
-    assert (body.count(b"data: 1\n\n"), b"closed the connection" in body) == (50, True)
+    assert body.count(b"data: 1\n\n") == 50
+    assert b"closed the connection" in body
 
 
 def test_nothing_is_kept_of_a_request_whose_client_has_left():

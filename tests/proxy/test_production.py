@@ -40,24 +40,29 @@ def front():
 def test_headers_that_a_proxy_adds_and_its_own_key(front):
     sent = {"x-forwarded-for": "10.0.0.7", "via": "1.1 edge", "authorization": "Bearer mine", "cookie": "a" * 60_000}
     got = httpx.get(f"{front.url}/echo", headers=sent).json()["headers"]
-    assert (got["x-forwarded-for"], got["via"]) == ("10.0.0.7, 127.0.0.1", "1.1 edge, 1.1 harmony-sse")
-    assert (got["x-forwarded-host"], got["x-forwarded-proto"]) == (f"127.0.0.1:{front.port}", "http")
-    assert (got["authorization"], len(got["cookie"])) == ("Bearer hush", 60_000)
+    assert got["x-forwarded-for"] == "10.0.0.7, 127.0.0.1"
+    assert got["via"] == "1.1 edge, 1.1 harmony-sse"
+    assert got["x-forwarded-host"] == f"127.0.0.1:{front.port}"
+    assert got["x-forwarded-proto"] == "http"
+    assert got["authorization"] == "Bearer hush"
+    assert len(got["cookie"]) == 60_000
     assert "hush" not in front.log
     assert "beyond loopback" not in front.log
 
 
 def test_headers_that_are_too_large_are_named(front):
     reply = httpx.get(f"{front.url}/echo", headers={"cookie": "a" * 200_000})
-    assert (reply.status_code, reply.json()["error"]["code"]) == (431, "headers_too_large")
+    assert reply.status_code == 431
+    assert reply.json()["error"]["code"] == "headers_too_large"
 
 
 def test_a_trailing_slash_and_no_buffering(front):
     reply = httpx.post(f"{front.url}{CHAT}/", json=ASKING)
-    assert (check.assemble_stream(reply.content)["content"], reply.headers["x-accel-buffering"]) == ("Hi", "no")
+    assert check.assemble_stream(reply.content)["content"] == "Hi"
+    assert reply.headers["x-accel-buffering"] == "no"
 
 
-def test_it_is_ready_and_its_log_has_times(front):
+def test_the_proxy_is_ready_and_its_log_has_times(front):
     assert httpx.get(f"{front.url}/harmony-sse/ready").status_code == 200
     assert all(line[:4].isdigit() for line in front.log.splitlines())
 
@@ -67,12 +72,15 @@ def test_a_closed_port_and_the_limit_on_descriptors():
     command = f"{serve} {' '.join(JSON_LOG)} --upstream http://127.0.0.1:{free_port()}"
     with Process("sh", "-c", command, ready="/harmony-sse/health") as front:
         reply = httpx.post(front.url + CHAT, json=ASKING, headers={"x-request-id": "r1"})
-        assert (reply.status_code, "refused" in reply.json()["error"]["message"]) == (502, True)
+        assert reply.status_code == 502
+        assert "refused" in reply.json()["error"]["message"]
         assert httpx.get(f"{front.url}/harmony-sse/ready").status_code == 503
         assert resource.prlimit(front.child.pid, resource.RLIMIT_NOFILE)[0] > 256
         (report,) = reports_in(front)
         assert len(front.log.splitlines()) == 1
-    assert (report["cause"], report["model"], report["request_id"]) == ("upstream_refused", "gpt-oss", "r1")
+    assert report["cause"] == "upstream_refused"
+    assert report["model"] == "gpt-oss"
+    assert report["request_id"] == "r1"
 
 
 def test_a_time_out_and_response_headers():

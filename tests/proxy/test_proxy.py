@@ -50,7 +50,7 @@ def raw(front, request):
         return connection.makefile("rb").read()
 
 
-def test_it_repairs_passes_credentials_and_says_what_works(front):
+def test_the_proxy_repairs_passes_credentials_and_says_what_works(front):
     assert turn(front, "Hi")["content"] == "Hi"
     assert next(entry for entry in reversed(LOG) if isinstance(entry, dict))["authorization"] == "Bearer k"
     assert "tap" in front.log
@@ -62,7 +62,10 @@ def test_every_route_passes_without_hop_by_hop_headers(front):
     headers = {"connection": "x-hop", "x-hop": "1", "te": "trailers", "x-kept": "1"}
     reply = httpx.put(f"{front.url}/a%2Fb?q=%20", content=iter([b"x" * 10**6] * 3), headers=headers)
     seen = reply.json()
-    assert (seen["path"], seen["query"], seen["size"], seen["headers"]["x-kept"]) == ("/a%2Fb", "q=%20", 3 * 10**6, "1")
+    assert seen["path"] == "/a%2Fb"
+    assert seen["query"] == "q=%20"
+    assert seen["size"] == 3 * 10**6
+    assert seen["headers"]["x-kept"] == "1"
     assert not {"x-hop", "te", "content-type"} & set(seen["headers"])
     assert "keep-alive" not in reply.headers
     assert [httpx.get(f"{front.url}/{path}").json()["path"] for path in ("health", "metrics")] == [
@@ -95,7 +98,7 @@ def test_an_offer_to_upgrade_does_not_lose_the_body(front):
     assert b'"size":2' in raw(front, head + b"{}")
 
 
-def test_nor_in_pieces_on_a_connection_that_has_been_used(front):
+def test_an_offer_to_upgrade_in_pieces_on_a_used_connection_does_not_lose_the_body(front):
     offer = b"POST /x HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nupGrade: h2c\r\nContent-Length: 12\r\n\r\n"
     offer += b"Upgrade: a\r\n"
     with socket.create_connection(("127.0.0.1", front.port), timeout=10) as connection:
@@ -120,7 +123,8 @@ def test_a_head_that_never_ends_is_refused(front):
 
 def test_an_upstream_that_dies_gives_its_text_and_then_an_error(front):
     result = turn(front, "die")
-    assert (result["content"], result["finish_reason"]) == ("0123456789", "error")
+    assert result["content"] == "0123456789"
+    assert result["finish_reason"] == "error"
 
 
 def test_a_request_that_could_not_be_sent_again_gets_a_new_connection(front):
@@ -146,9 +150,11 @@ def test_a_slow_client_slows_its_upstream(front):
 
 def test_a_dead_upstream_gives_502_and_a_silent_one_504(upstream):
     with proxy(f"http://127.0.0.1:{free_port()}") as front, chat(front, "Hi") as reply:
-        assert (reply.status_code, json.loads(reply.read())["error"]["code"]) == (502, "upstream_unavailable")
+        assert reply.status_code == 502
+        assert json.loads(reply.read())["error"]["code"] == "upstream_unavailable"
     with proxy(upstream, env={"HARMONY_SSE_READ_TIMEOUT": "0.3"}) as front, chat(front, "hang") as reply:
-        assert (reply.status_code, json.loads(reply.read())["error"]["code"]) == (504, "upstream_timeout")
+        assert reply.status_code == 504
+        assert json.loads(reply.read())["error"]["code"] == "upstream_timeout"
 
 
 def test_sigterm_drains_what_it_can_and_cuts_the_rest_with_an_error(upstream):

@@ -33,27 +33,30 @@ def holding(value, model):
 @pytest.mark.parametrize("path", PATHS)
 def test_a_body_that_is_costly_to_parse_is_refused_by_name(kind, path):
     result = run(HI, request=holding(COSTLY[kind], b"gpt-oss"), path=path, owner="vllm")
-    assert (result.status, "too costly to read" in result.error, result.upstream.bodies) == (413, True, [])
+    assert result.status == 413
+    assert "too costly to read" in result.error
+    assert result.upstream.bodies == []
 
 
 @pytest.mark.parametrize("kind", COSTLY)
 @pytest.mark.parametrize(("model", "options"), [(b"llama", {}), (b"gpt-oss", {"mode": "observe"})])
-def test_another_models_is_passed_on_and_logged(caplog, kind, model, options):
+def test_another_models_costly_request_is_passed_on_and_logged(caplog, kind, model, options):
     body = holding(COSTLY[kind], model)
     result = run(stream(FINAL, "Hi"), request=body, owner="vllm", **options)
-    assert (result.upstream.bodies, result.body) == ([body], result.upstream.sent)
+    assert result.upstream.bodies == [body]
+    assert result.body == result.upstream.sent
     assert "went on unread" in caplog.text
 
 
 @pytest.mark.parametrize(("top", "inner", "status"), [(b"llama", b"gpt-oss", 200), (b"house", b"llama", 413)])
-def test_its_model_is_the_one_at_the_top_by_any_of_its_names(top, inner, status):
+def test_a_costly_requests_model_is_the_one_at_the_top_by_any_of_its_names(top, inner, status):
     body = holding(b'{"model":"%b","a":%b}' % (inner, COSTLY["values"]), top)
     assert run(HI, request=body, owner=[{"id": "house", "root": "openai/gpt-oss-20b"}]).status == status
 
 
 @pytest.mark.parametrize("path", PATHS[2:])
 @pytest.mark.parametrize(("model", "status"), [(b"gpt-oss", 413), (b"llama", 200)])
-def test_so_it_is_past_the_limit_on_a_path_that_other_apps_use_too(path, model, status):
+def test_the_model_decides_past_the_limit_on_a_path_that_other_apps_use_too(path, model, status):
     assert run(HI, request=holding(b'"%b"' % (b"a" * 2000), model), path=path, max_body_bytes=1000).status == status
 
 
@@ -67,7 +70,8 @@ def test_what_stands_in_a_string_costs_nothing(text):
 def test_a_request_with_no_messages_passes_byte_for_byte(messages):
     body = json.dumps(request_with({"messages": messages, "reasoning_effort": "none"})).encode()
     result = run(stream(), request=body, owner="vllm")
-    assert (result.upstream.bodies, result.body) == ([body], result.upstream.sent)
+    assert result.upstream.bodies == [body]
+    assert result.body == result.upstream.sent
 
 
 @pytest.mark.parametrize("text", RUNS)
@@ -77,13 +81,15 @@ def test_a_prompt_that_is_pathological_or_cannot_fit_is_left_to_the_engine(text,
     if place == "tool description":
         fields = {"tools": [{"type": "function", "function": {"name": "f", "description": RUNS[text]}}]}
     result = run(stream(), HI, request=fields, owner="acme", source="completions")
-    assert (result.upstream.paths, result.brief[1]) == (["chat/completions"] * 2, "Hi")
+    assert result.upstream.paths == ["chat/completions"] * 2
+    assert result.brief[1] == "Hi"
     assert result.upstream.requests[0] == request_with(fields)
 
 
 def test_such_reasoning_is_retried_and_not_resumed():
     result = run(stream({"reasoning": "." * 60_000}), HI, owner="sglang", loop_chars=0)
-    assert (result.upstream.paths, result.brief[1]) == (["chat/completions"] * 2, "Hi")
+    assert result.upstream.paths == ["chat/completions"] * 2
+    assert result.brief[1] == "Hi"
 
 
 def test_a_run_of_ordinary_length_is_still_rendered():
@@ -95,7 +101,8 @@ def test_a_run_of_ordinary_length_is_still_rendered():
 def test_history_that_is_costly_to_clean_is_left_as_it_is(text):
     body = json.dumps(request_with({"messages": [{"role": "assistant", "content": text}], "tools": tools("tides")}))
     result = run(HI, request=body.encode())
-    assert (result.upstream.bodies, result.brief[1]) == ([body.encode()], "Hi")
+    assert result.upstream.bodies == [body.encode()]
+    assert result.brief[1] == "Hi"
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -112,9 +119,11 @@ def test_many_runs_that_are_each_cheap_count_together():
         request = {"messages": [{"role": "user", "content": " ".join(["=" * 3000] * runs)}]}
         return run(completion(FINAL + "Hi"), request=request, engine="vllm", source="completions").upstream.paths[0]
 
-    assert (route(2), route(150)) == ("completions", "chat/completions")
+    assert route(2) == "completions"
+    assert route(150) == "chat/completions"
 
 
 def test_a_body_that_is_declared_too_large_reaches_an_observed_app_whole():
     result = run(HI, mode="observe", max_body_bytes=20)
-    assert (result.upstream.requests, result.body) == ([request_with()], result.upstream.sent)
+    assert result.upstream.requests == [request_with()]
+    assert result.body == result.upstream.sent

@@ -92,8 +92,11 @@ OWNERS = pytest.mark.parametrize("owner", ["vllm", "nvidia", "sglang"])
 @OWNERS
 def test_a_resume_starts_from_the_prompt_that_came_with_the_turn(owner):
     result = run(showing(owner, THEIRS, LOST), completion("Hi.<|return|>"), owner=owner)
-    assert (sent_prompt(result.upstream), result.upstream.questions) == (THEIRS + THINK + FINAL, [])
-    assert (result.brief[1], b"_ids" in result.body, b"ext" in result.body) == ("Hi.", False, False)
+    assert sent_prompt(result.upstream) == THEIRS + THINK + FINAL
+    assert result.upstream.questions == []
+    assert result.brief[1] == "Hi."
+    assert b"_ids" not in result.body
+    assert b"ext" not in result.body
 
 
 @pytest.mark.parametrize(
@@ -102,7 +105,8 @@ def test_a_resume_starts_from_the_prompt_that_came_with_the_turn(owner):
 def test_where_none_came_the_chat_route_is_asked_for_one_token(owner, first):
     result = run(first, completion(TURN), request={"stream": False, "max_completion_tokens": 99}, owner=owner)
     (question,) = result.upstream.questions
-    assert (result.upstream.requests[-1]["prompt"], result.brief[1]) == (prompt_for(question), "Hi.")
+    assert result.upstream.requests[-1]["prompt"] == prompt_for(question)
+    assert result.brief[1] == "Hi."
     assert "max_completion_tokens" not in question
 
 
@@ -120,7 +124,8 @@ def test_a_request_that_needed_a_cure_is_still_resumed(tap):
 def test_with_no_prompt_of_the_upstreams_the_turn_is_retried(owner, answer):
     server = Server(LOST, HI, owner=owner, source="chat")
     server.upstream.shows_prompt = answer
-    assert (server.ask().brief[1], server.upstream.paths) == ("Hi.", ["chat/completions"] * 2)
+    assert server.ask().brief[1] == "Hi."
+    assert server.upstream.paths == ["chat/completions"] * 2
 
 
 @pytest.mark.parametrize(
@@ -151,14 +156,16 @@ def test_with_the_latest_reasoning_preamble_and_call_in_that_order(result):
 def test_without_a_prompt_that_can_be_used_it_is_served_from_chat(answer):
     server = Server(HI, owner="sglang")
     server.upstream.shows_prompt = answer
-    assert (server.ask().brief[1], server.upstream.paths) == ("Hi.", ["chat/completions"])
+    assert server.ask().brief[1] == "Hi."
+    assert server.upstream.paths == ["chat/completions"]
 
 
 def test_a_route_that_is_missing_is_asked_three_times_and_named_once(caplog):
     server = Server(*[HI] * 5, owner="sglang")
     server.upstream.shows_prompt = Body({}, 404)
     assert [server.ask().brief[1] for _ in range(5)] == ["Hi."] * 5
-    assert (len(server.upstream.questions), caplog.text.count("did not show its prompt")) == (3, 1)
+    assert len(server.upstream.questions) == 3
+    assert caplog.text.count("did not show its prompt") == 1
 
 
 def test_a_client_that_leaves_ends_the_question():
@@ -174,24 +181,26 @@ def test_a_client_that_leaves_ends_the_question():
 
         await HarmonyMiddleware(upstream)(scope, leaving, send)
 
-    assert (anyio.run(post, app, request_with()).status, upstream.requests) == (0, [])
+    assert anyio.run(post, app, request_with()).status == 0
+    assert upstream.requests == []
 
 
 def test_on_an_older_dynamo_a_refusal_of_the_chat_route_stands():
     refusal = Body({"error": {"message": "not that"}}, 403)
     server = older_dynamo(refusal)
     server.upstream.shows_prompt = refusal
-    assert (server.ask().status, server.upstream.paths) == (403, ["chat/completions"] * 2)
+    assert server.ask().status == 403
+    assert server.upstream.paths == ["chat/completions"] * 2
 
 
-def test_there_the_latest_turns_are_rendered_here_too():
+def test_on_an_older_dynamo_the_latest_turns_are_rendered_here():
     server = older_dynamo(completion(TURN, with_ids=False))
     server.ask(with_result('High "tide"'))
     assert sent_prompt(server.upstream) == REPLAYED % 'High "tide"'
 
 
 @pytest.mark.parametrize("later", ["functions.tides to=assistant<|message|>####", "developer<|message|>4111 is secret"])
-def test_unless_a_gateway_has_had_a_hand_in_them(later):
+def test_the_latest_turns_are_not_rendered_here_where_a_gateway_has_changed_them(later):
     theirs = f"<|start|>user<|message|>Go.<|end|>{START}<|message|>{{}}<|call|><|start|>{later}<|end|>{START}"
     server = older_dynamo(completion(TURN, with_ids=False))
     server.upstream.shows_prompt = annotated(theirs)
@@ -224,25 +233,28 @@ def calling(owner):
 @pytest.mark.parametrize("form", DECLARED)
 def test_a_tool_that_the_upstream_added_is_offered(owner, form):
     result = run(showing(owner, adding(DECLARED[form]), calling(owner)), owner=owner)
-    assert (result.brief, len(result.upstream.requests)) == (("Think.", "", [("tides", "{}")], "tool_calls"), 1)
+    assert result.brief == ("Think.", "", [("tides", "{}")], "tool_calls")
+    assert len(result.upstream.requests) == 1
 
 
 @OWNERS
-def test_also_in_a_gateway_that_cannot_resume(owner):
+def test_an_added_tool_is_offered_in_a_gateway_that_cannot_resume(owner):
     upstream = Upstream([showing(owner, adding(DECLARED["as types"]), calling(owner))], owner)
     app = HarmonyMiddleware(Starlette(routes=[Route("/{path:path}", upstream)]))
     result = anyio.run(post, app, request_with())
-    assert (result.brief[2], len(upstream.requests)) == ([("tides", "{}")], 1)
+    assert result.brief[2] == [("tides", "{}")]
+    assert len(upstream.requests) == 1
     assert owner != "sglang" or upstream.requests[0]["return_input_ids_in_sglext"]
 
 
-def test_also_where_only_a_question_shows_it():
+def test_an_added_tool_is_offered_where_only_a_question_shows_it():
     server = Server(message("tool_calls", **call_delta("{}", "tides")), owner="nvidia")
     server.upstream.shows_prompt = annotated(adding(DECLARED["as types"]))
-    assert (server.ask({"stream": False}).brief[2], len(server.upstream.requests)) == ([("tides", "{}")], 1)
+    assert server.ask({"stream": False}).brief[2] == [("tides", "{}")]
+    assert len(server.upstream.requests) == 1
 
 
-def test_and_then_no_answer_is_forced():
+def test_no_answer_is_forced_where_the_upstream_has_added_a_tool():
     result = run(showing("vllm", adding(DECLARED["as types"]), LOST), completion(TURN), owner="vllm")
     assert sent_prompt(result.upstream).endswith(THINK + START)
 

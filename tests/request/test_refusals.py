@@ -100,7 +100,8 @@ def test_one_that_names_the_tap_is_for_that_model_and_for_a_while(caplog, monkey
 )
 def test_a_refusal_that_is_plainly_the_requests_own_is_not_sent_twice(own):
     result = run(own, HI, request={"temperature": -1, "max_tokens": 10**7}, owner="vllm")
-    assert (result.status, len(result.upstream.requests)) == (own.status, 1)
+    assert result.status == own.status
+    assert len(result.upstream.requests) == 1
 
 
 def test_one_clients_history_does_not_switch_off_cleaning():
@@ -124,7 +125,8 @@ def test_a_rename_that_the_chat_template_cannot_take_gives_way_to_the_original()
     fields = replayed_call("{}", content="Wait.", reasoning="So.")
     failure = refusal("Cannot pass both content and thinking in an assistant message with tool calls!", 500)
     result = run(failure, HI, request=fields, owner="llamacpp")
-    assert (result.upstream.requests[1], result.brief[1]) == (request_with(fields), "Hi")
+    assert result.upstream.requests[1] == request_with(fields)
+    assert result.brief[1] == "Hi"
     own = run(failure, HI, request=replayed_call("{}", content="Wait.", reasoning_content="So."), owner="llamacpp")
     assert own.upstream.requests[1] == request_with(replayed_call("{}", content="Wait."))
 
@@ -145,7 +147,8 @@ def test_where_neither_field_is_taken_the_reasoning_is_left_out():
 
     server = Server(owner=None)
     sent = server.ask(*[strict] * 4, fields={"messages": [{"role": "assistant", "reasoning_content": "So."}]})
-    assert (sent[-1]["messages"], server.result.brief[1]) == ([{"role": "assistant"}], "Hi")
+    assert sent[-1]["messages"] == [{"role": "assistant"}]
+    assert server.result.brief[1] == "Hi"
 
 
 def test_a_complaint_about_one_value_of_that_field_is_not_remembered():
@@ -162,9 +165,11 @@ def test_a_complaint_about_one_value_of_that_field_is_not_remembered():
 def test_arguments_that_are_refused_are_wrapped_and_the_tap_is_kept(complaint, arguments):
     result = run(Body({"message": complaint}, 400), HI, request=replayed_call(arguments), owner="nvidia")
     first, second = (request["messages"][1]["tool_calls"][0]["function"] for request in result.upstream.requests)
-    assert (first["arguments"], json.loads(second["arguments"])) == (arguments, {"input": arguments})
+    assert first["arguments"] == arguments
+    assert json.loads(second["arguments"]) == {"input": arguments}
     assert "nvext" in result.upstream.requests[1]
-    assert (result.brief[1], result.repairs) == ("Hi", {"history"})
+    assert result.brief[1] == "Hi"
+    assert result.repairs == {"history"}
 
 
 def test_a_retry_keeps_the_cure():
@@ -228,8 +233,6 @@ def test_a_tool_gets_an_empty_description_where_the_engine_needs_one():
     request = {"tools": [{"type": "function", "function": {"name": "tides"}}]}
     result = run(Body({"error": {"message": said}}, 400), stream("Hi"), request=request, owner="vllm")
     second = result.upstream.requests[1]
-    assert (result.brief[1], second["tools"][0]["function"]["description"], second["return_token_ids"]) == (
-        "Hi",
-        "",
-        True,
-    )
+    assert result.brief[1] == "Hi"
+    assert second["tools"][0]["function"]["description"] == ""
+    assert second["return_token_ids"] is True

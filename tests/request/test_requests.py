@@ -27,7 +27,9 @@ def sent(*messages, **options):
 )
 def test_a_request_that_needs_no_change_keeps_its_bytes(body):
     result = run(Body({"detail": "no"}, 400), request=body)
-    assert (result.upstream.bodies, result.status, result.json) == ([body], 400, {"detail": "no"})
+    assert result.upstream.bodies == [body]
+    assert result.status == 400
+    assert result.json == {"detail": "no"}
 
 
 @pytest.mark.parametrize("content", [LEAKED, [{"type": "text", "text": LEAKED}], "analysisThink.assistantfinalHi"])
@@ -72,7 +74,8 @@ def test_a_refused_field_is_remembered_only_if_the_original_succeeds(second, tap
 def test_every_field_of_an_assistant_message_is_cleaned():
     call = {"function": {"name": "tides", "arguments": "{}<|call|>"}}
     [message] = sent({"role": "assistant", "reasoning": LEAKED, "content": None, "tool_calls": [call]})
-    assert (message["reasoning"], message["content"]) == ("Think.", "Hi")
+    assert message["reasoning"] == "Think."
+    assert message["content"] == "Hi"
     assert message["tool_calls"][0]["function"]["arguments"] == "{}"
 
 

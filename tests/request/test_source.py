@@ -57,14 +57,16 @@ def prompt_of(server):
 def test_each_engine_gets_the_route_that_loses_least(owner, settings, route):
     server = Server(either, owner=owner, **settings)
     result = server.ask()
-    assert (result.brief, server.upstream.paths) == (GOOD, [route])
+    assert result.brief == GOOD
+    assert server.upstream.paths == [route]
     assert not result.reports
 
 
 def test_without_the_vocabulary_it_is_chat(monkeypatch, tmp_path):
     monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
     server = Server(either, owner="sglang")
-    assert (server.ask().brief, server.upstream.paths) == (GOOD, [ON_CHAT])
+    assert server.ask().brief == GOOD
+    assert server.upstream.paths == [ON_CHAT]
 
 
 @pytest.mark.parametrize("is_added", [True, False])
@@ -77,7 +79,8 @@ def test_mounted_only_the_engines_own_chat_route_is_skipped(is_added, module, ro
     if is_added:
         app.add_middleware(HarmonyMiddleware)
     result = anyio.run(post, app if is_added else HarmonyMiddleware(app), request_with())
-    assert (result.brief, upstream.paths) == (GOOD, [route])
+    assert result.brief == GOOD
+    assert upstream.paths == [route]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +100,8 @@ def test_mounted_only_the_engines_own_chat_route_is_skipped(is_added, module, ro
 )
 def test_what_only_the_chat_route_can_do_goes_there(owner, fields):
     server = Server(either, owner=owner)
-    assert (server.ask(fields).brief, server.upstream.paths) == (GOOD, [ON_CHAT])
+    assert server.ask(fields).brief == GOOD
+    assert server.upstream.paths == [ON_CHAT]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +162,8 @@ def test_after_some_output_an_error_is_an_error():
         return [*either(request)[:-4], error_event("out of memory"), DONE]
 
     server = Server(fails, PARSED, owner="sglang")
-    assert (server.ask().error, server.upstream.paths) == ("out of memory", [ON_COMPLETIONS])
+    assert server.ask().error == "out of memory"
+    assert server.upstream.paths == [ON_COMPLETIONS]
 
 
 @pytest.mark.parametrize(("failure", "said"), [(Body({}, 500), "500"), ([error_event("no"), DONE], "with no output")])
@@ -204,10 +209,8 @@ def test_a_dynamo_with_no_ids_is_served_from_completions_until_it_has_some(caplo
         if hours == 3:
             server.upstream.shows_prompt = tapped("<|channel|>")
         assert server.ask().brief == GOOD
-    assert (server.upstream.paths, len(server.upstream.questions)) == (
-        [ON_CHAT, *[ON_COMPLETIONS] * 2, ON_CHAT, ON_CHAT],
-        3,
-    )
+    assert server.upstream.paths == [ON_CHAT, *[ON_COMPLETIONS] * 2, ON_CHAT, ON_CHAT]
+    assert len(server.upstream.questions) == 3
     assert caplog.text.count("sends no token ids") == 2
     assert "set source" not in caplog.text
 
@@ -234,7 +237,7 @@ def test_the_engine_is_asked_for_what_it_will_accept(engine, room, caplog):
     assert caplog.text.count(f"takes at most {room} tokens") == 1
 
 
-def test_so_is_a_resume():
+def test_a_resume_asks_the_engine_for_what_it_will_accept():
     engine = limited(1000, 4, wrote="Hi.<|return|>")
     server = Server(LOST, engine, engine, owner="sglang", source="chat")
     result = server.ask()
@@ -288,4 +291,5 @@ def test_a_chat_only_field_does_not_turn_a_resume_into_a_retry(fields):
         return Body({"message": "Unsupported parameter"}, 400) if refused else completion("Hi.<|return|>")(request)
 
     result = run(LOST, dynamo, request=fields, owner="nvidia")
-    assert (result.brief, result.upstream.paths) == (GOOD, [ON_CHAT, ON_COMPLETIONS])
+    assert result.brief == GOOD
+    assert result.upstream.paths == [ON_CHAT, ON_COMPLETIONS]

@@ -121,7 +121,8 @@ def check_both_paths(script, **options):
     """The fast path copies a value as the upstream spelled it, where the general one may spell it anew."""
     fast, general, taken = both_paths(script, **options)
     ours, theirs = ([list(map(value_of, events_in(packet))) for packet in r.packets] for r in (fast, general))
-    assert (ours, fast.reports) == (theirs, general.reports)
+    assert ours == theirs
+    assert fast.reports == general.reports
     assert set(events_in(general.body)) & set(script) <= set(events_in(fast.body))
     return taken
 
@@ -258,7 +259,8 @@ def test_the_tokens_of_a_recovery_count_where_the_client_leaves(wrote):
     with mock.patch.object(FastPath, "enter", lambda *_: None):
         anyio.run(post, leaving, request_with())
     fast, general = reports
-    assert (fast.outcome, fast.extra_tokens) == ("disconnected", general.extra_tokens)
+    assert fast.outcome == "disconnected"
+    assert fast.extra_tokens == general.extra_tokens
     assert general.extra_tokens >= len(tokens(wrote))
 
 
@@ -295,7 +297,8 @@ def test_logprobs_from_completions_are_respelled_in_every_chunk():
 def test_a_cap_holds_where_a_character_takes_several_tokens():
     script = in_step(THINK[:-13], *said("reasoning", *"🦩" * 600), finish="length")
     fast, general, taken = both_paths(script, owner="vllm", max_reasoning_tokens=600, retries=0)
-    assert (fast.brief[0], taken > 0) == (general.brief[0], True)
+    assert fast.brief[0] == general.brief[0]
+    assert taken > 0
 
 
 def test_reasoning_in_two_fields_takes_the_fast_path():
@@ -316,7 +319,8 @@ def test_real_text_keeps_its_bytes_and_takes_the_fast_path(engine):
 def test_what_agents_send_takes_the_fast_path(turn, form):
     played = streams.chat("vLLM", form, getattr(streams, turn))
     fast, general, taken = both_paths(played.packets, owner=played.cards)
-    assert (fast.body, taken > 0.98 * len(played.packets)) == (general.body, True)
+    assert fast.body == general.body
+    assert taken > 0.98 * len(played.packets)
 
 
 @pytest.mark.parametrize(
@@ -329,10 +333,11 @@ def test_what_agents_send_takes_the_fast_path(turn, form):
         (lambda: streams.from_ollama(streams.HTML), {}),
     ],
 )
-def test_and_so_do_counters_scores_and_stop_strings(make, fields):
+def test_counters_scores_and_stop_strings_take_the_fast_path(make, fields):
     played = make()
     fast, general, taken = both_paths(played.packets, owner=played.cards, request=TOOLS | fields)
-    assert (fast.events, taken > 0.97 * len(played.packets)) == (general.events, True)
+    assert fast.events == general.events
+    assert taken > 0.97 * len(played.packets)
 
 
 def test_held_arguments_keep_the_client_alive_and_their_limit():
@@ -345,7 +350,8 @@ def test_held_arguments_keep_the_client_alive_and_their_limit():
 def test_events_that_share_a_packet_take_the_fast_path_too():
     packet = b"".join(stream({"reasoning": "So."}, *PLAIN * 10))
     fast, _, taken = both_paths([packet])
-    assert (fast.body, taken > 30) == (packet, True)
+    assert fast.body == packet
+    assert taken > 30
 
 
 @given(st.lists(st.sampled_from([*PLAIN * 3, ".", '."', "ass", "istant", "assistant", "final", "`", "A"]), max_size=30))

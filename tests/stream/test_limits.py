@@ -35,7 +35,8 @@ def test_a_request_at_the_limit_passes_and_one_byte_more_gets_413():
     size = len(json.dumps(request_with()))
     assert run(stream("Hi"), max_body_bytes=size).status == 200
     result = run(stream("Hi"), max_body_bytes=size - 1)
-    assert (result.status, result.upstream.requests) == (413, [])
+    assert result.status == 413
+    assert result.upstream.requests == []
     assert "max_body_bytes" in result.error
 
 
@@ -62,7 +63,9 @@ def test_too_many_choices_get_413():
 def test_a_limit_on_a_response_is_named(script, limit):
     result = run(script, request={"tools": tools("tides")}, **limit)
     assert next(iter(limit)) in result.error
-    assert (result.ended, len(result.upstream.requests), result.upstream.running) == (True, 1, 0)
+    assert result.ended is True
+    assert len(result.upstream.requests) == 1
+    assert result.upstream.running == 0
 
 
 def test_a_deeply_nested_event_is_refused():

@@ -73,7 +73,7 @@ def test_a_filter_sees_text_before_the_fast_path_sends_it(redacting):
 @pytest.mark.parametrize(
     ("script", "way"), [(response_stream(message_item(*WORDS)), "repair"), (stream(*WORDS), "bridge")]
 )
-def test_the_same_filter_serves_responses(redacting, script, way):
+def test_a_filter_for_chat_serves_responses_too(redacting, script, way):
     result = run(script, path=RESPONSES, request={"messages": None, "input": "Go."}, responses=way)
     assert assemble_response(result)[1] == "a " * 20 + "*** b"
 

@@ -42,7 +42,9 @@ def with_running_usage(request):
 def test_after_a_cancel_it_is_what_the_engine_had_counted(owner, options, streamed):
     result = run(with_running_usage, request=STOPPING | {"stream": streamed}, owner=owner, **options)
     counts = result.turn["usage"]
-    assert (result.brief[1], counts["prompt_tokens"], 3 < counts["completion_tokens"] < 100) == ("Hi", 9, True)
+    assert result.brief[1] == "Hi"
+    assert counts["prompt_tokens"] == 9
+    assert 3 < counts["completion_tokens"] < 100
     assert counts["completion_tokens_details"] == {"reasoning_tokens": 1}
     assert counts["prompt_tokens_details"] == {"cached_tokens": 4}
     assert result.body.count(b'"usage"') == 1
@@ -61,7 +63,8 @@ def test_from_vllm_the_ids_tell_it():
         *said("content", *WORDS),
     ]
     counts = run(in_step(*steps), request=STOPPING, owner="vllm").turn["usage"]
-    assert (counts["prompt_tokens"], counts["completion_tokens_details"]) == (len(PROMPT), {"reasoning_tokens": 2})
+    assert counts["prompt_tokens"] == len(PROMPT)
+    assert counts["completion_tokens_details"] == {"reasoning_tokens": 2}
 
 
 @pytest.mark.parametrize("streamed", [True, False])
@@ -85,7 +88,7 @@ def test_through_completions_the_reasoning_is_counted_here(streamed):
     assert counts["prompt_tokens_details"] == {"cached_tokens": 4}
 
 
-def test_also_over_a_resume():
+def test_reasoning_is_counted_over_a_resume():
     first = tapped(f"{THINK}<|start|>assistant<|channel|>analysis<|message|>", FAIL)
     result = run(first, completion(TURN.partition("<|message|>")[2]), request=WANTS_USAGE, owner="vllm")
     assert result.turn["usage"]["completion_tokens_details"] == {

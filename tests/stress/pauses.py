@@ -71,7 +71,8 @@ async def longest_pause(body, first):
         began = time.perf_counter()
         await asyncio.sleep(0.001)
         longest = max(longest, time.perf_counter() - began)
-    assert (request.result().status in (200, 413), request.result().ended) == (True, True)
+    assert request.result().status in (200, 413)
+    assert request.result().ended is True
     return longest
 
 

@@ -130,7 +130,8 @@ def shown_prompt(path, request):
             if request.get("stream")
             else Body({"tokens": ids})
         )
-    assert (request["stream"], request["max_tokens"]) == (True, 1)
+    assert request["stream"] is True
+    assert request["max_tokens"] == 1
     first, *rest = stream(finish="length")
     if "token_ids" in request.get("nvext", {}).get("annotations", ()):
         return [b'event: token_ids\n: "%b"\n\n' % json.dumps(ids).encode(), first, *rest]

@@ -34,7 +34,8 @@ def _add_block_event(blocks, event):
         blocks.append({**event["content_block"], "open": True})
         return
     block = blocks[-1]
-    assert (event["index"], block["open"]) == (len(blocks) - 1, True)
+    assert event["index"] == len(blocks) - 1
+    assert block["open"] is True
     if event["type"] == "content_block_delta":
         key = DELTA_KEYS[event["delta"]["type"].removesuffix("_delta")]
         block[key] = block.get(key, "") + event["delta"][key]
@@ -64,7 +65,8 @@ def message_in(result):
     if last["type"] == "error":
         ErrorResponse.model_validate(last)
         return message | last | {"stop_reason": "error"}
-    assert (events[-1]["type"], last) == ("message_delta", {"type": "message_stop"})
+    assert events[-1]["type"] == "message_delta"
+    assert last == {"type": "message_stop"}
     assert not any(block.get("open") for block in message["content"])
     Message.model_validate(message)
     return message

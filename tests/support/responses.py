@@ -96,7 +96,8 @@ def assemble_response(result):
             elif event["type"] == "response.output_item.done":
                 done.append(text_of(event["item"]))
         final = events[-1]["response"]
-        assert (events[0]["type"], events[-1]["type"]) == ("response.created", f"response.{final['status']}")
+        assert events[0]["type"] == "response.created"
+        assert events[-1]["type"] == f"response.{final['status']}"
         assert final["id"] == events[0]["response"]["id"]
         assert [text_of(item) for item in final["output"]] == texts == done
     output = final["output"]

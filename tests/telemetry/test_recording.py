@@ -52,24 +52,23 @@ def record(folder, *scripts, fields=None, owner=None, path="/v1/chat/completions
 
 def test_what_the_upstream_sent_and_what_was_done(folder):
     (turn,) = record(folder, tapped(THINK, FAIL), completion("Hi<|return|>"), owner="vllm")
-    assert (turn["harmony_sse_recording"], turn["request_id"], turn["engine"]) == (1, "r1", "vllm")
-    assert (turn["outcome"], turn["cause"], turn["recoveries"]) == (
-        "repaired",
-        "parse_error",
-        [["resume", "recovered"]],
-    )
+    assert turn["harmony_sse_recording"] == 1
+    assert turn["request_id"] == "r1"
+    assert turn["engine"] == "vllm"
+    assert turn["outcome"] == "repaired"
+    assert turn["cause"] == "parse_error"
+    assert turn["recoveries"] == [["resume", "recovered"]]
     first, second = turn["responses"]
     assert [event["choices"][0]["token_ids"][0] for event in first["events"][1:-2]] == tokens(THINK)
-    assert (first["events"][-2]["error"]["message"], first["events"][-1]) == (HEADER_ERROR, "[DONE]")
-    assert (second["route"], second["step"], second["events"][0]["choices"][0]["text"]) == (
-        "completions",
-        "resume",
-        "Hi",
-    )
+    assert first["events"][-2]["error"]["message"] == HEADER_ERROR
+    assert first["events"][-1] == "[DONE]"
+    assert second["route"] == "completions"
+    assert second["step"] == "resume"
+    assert second["events"][0]["choices"][0]["text"] == "Hi"
     assert str(PROMPT)[1:-1] not in json.dumps(turn)
 
 
-def test_it_is_private_and_a_healthy_turn_has_none(folder):
+def test_a_recording_is_private_and_a_healthy_turn_has_none(folder):
     assert record(folder, stream("Hi")) == []
     record(folder, RAW)
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600]
@@ -98,17 +97,18 @@ ECHOES = {"prompt_text": "secret", "prompt_logprobs": ["secret"], "sglext": {"in
     ],
     ids=range(6),
 )
-def test_it_holds_no_prompt_and_no_credentials(folder, script, mode):
+def test_a_recording_holds_no_prompt_and_no_credentials(folder, script, mode):
     (turn,) = record(folder, script, fields=SECRET, mode=mode)
     assert turn["request"]["tools"] == ["tides"]
     assert "secret" not in json.dumps(turn)
 
 
-def test_nor_what_a_response_repeats_of_its_request(folder):
+def test_a_recording_holds_nothing_that_a_response_repeats_of_its_request(folder):
     packets = responses.response_stream(responses.message_item(FINAL, "Hi"))
     packets = [packet.replace(b'"tools": []', b'"tools": [], "instructions": "secret"') for packet in packets]
     (turn,) = record(folder, packets, fields={"messages": None, "input": "secret"}, path=RESPONSES)
-    assert ("secret" in json.dumps(turn), "<|channel|>" in json.dumps(turn)) == (False, True)
+    assert "secret" not in json.dumps(turn)
+    assert "<|channel|>" in json.dumps(turn)
 
 
 def test_a_turn_that_echoes_its_prompt_is_not_recorded(folder):
@@ -136,7 +136,8 @@ def test_the_oldest_make_room_and_other_files_are_left_alone(folder, limit):
 def test_a_long_response_is_shortened(folder, monkeypatch):
     monkeypatch.setattr(recording, "MAX_BYTES", 1000)
     (turn,) = record(folder, stream(FINAL, *["a"] * 100))
-    assert (turn["responses"][0]["shortened"], len(turn["responses"][0]["events"]) < 10) == (True, True)
+    assert turn["responses"][0]["shortened"] is True
+    assert len(turn["responses"][0]["events"]) < 10
 
 
 def test_a_full_disk_harms_no_response_and_leaves_no_half_file(folder, monkeypatch, caplog):
@@ -146,11 +147,12 @@ def test_a_full_disk_harms_no_response_and_leaves_no_half_file(folder, monkeypat
     monkeypatch.setattr(pathlib.Path, "rename", full)
     server = Server(RAW, RAW, owner=None, record=folder)
     assert [server.ask().brief[1], server.ask().brief[1]] == ["Hi", "Hi"]
-    assert (recorded(server, folder), list(folder.iterdir())) == ([], [])
+    assert recorded(server, folder) == []
+    assert list(folder.iterdir()) == []
     assert caplog.text.count("a turn was not recorded: No space left on device") == 1
 
 
-def test_nor_does_one_that_hangs(folder, monkeypatch, caplog):
+def test_a_disk_that_hangs_harms_no_response(folder, monkeypatch, caplog):
     disk = threading.Event()
     monkeypatch.setattr(recording.Recorder, "_write", lambda *_: disk.wait(30))
     server = Server(*[RAW] * 20, owner=None, record=folder)

@@ -73,7 +73,9 @@ def test_every_outcome_but_healthy_has_a_cause(scripts, options, outcome, cause)
 def test_a_report_and_its_log_line_say_which_request_it_was(caplog, headers, answered, id):
     script = Body(stream(FINAL, "Hi"), kind=b"text/event-stream", headers=[(b"x-request-id", answered)])
     report = run(script, headers=headers, owner="llamacpp").reports[0]
-    assert (report.model, report.engine, report.request_id) == ("gpt-oss", "llamacpp", id.replace("?", " "))
+    assert report.model == "gpt-oss"
+    assert report.engine == "llamacpp"
+    assert report.request_id == id.replace("?", " ")
     assert caplog.messages[-1].endswith(f"model=gpt-oss engine=llamacpp request_id={id}")
     assert caplog.records[-1].harmony_sse["request_id"] == id
 
@@ -110,8 +112,11 @@ def test_what_only_adapts_leaves_a_turn_healthy_and_is_still_counted(ask, repair
     run(HI)
     before = value("repairs_total", repair=repair)
     report = ask().reports[0]
-    assert (report.outcome, report.cause, repair in report.repairs) == ("healthy", None, True)
-    assert (value("repairs_total", repair=repair), caplog.messages) == (before + 1, [])
+    assert report.outcome == "healthy"
+    assert report.cause is None
+    assert repair in report.repairs
+    assert value("repairs_total", repair=repair) == before + 1
+    assert caplog.messages == []
 
 
 @pytest.mark.parametrize(
@@ -145,7 +150,8 @@ def test_whether_tap_and_resume_are_on(monkeypatch, tmp_path):
     assert protection(HI, mode="observe") == [0, 0]
     before = value("unprotected_total", reason="no_vocabulary")
     monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
-    assert (protection(HI), value("unprotected_total", reason="no_vocabulary")) == ([0, 0], before + 1)
+    assert protection(HI) == [0, 0]
+    assert value("unprotected_total", reason="no_vocabulary") == before + 1
 
 
 def test_series_start_at_zero_and_models_are_bounded(monkeypatch):
@@ -194,4 +200,6 @@ def test_the_current_span_gets_the_outcome_and_a_child_for_each_recovery():
 
 def test_raw_harmony_from_the_chat_route_is_a_repair_also_where_its_ids_are_read():
     result = run(in_step(*said("content", "<|channel|>", "final", "<|message|>", "Hi")), owner="vllm")
-    assert (result.brief[1], result.repairs, result.reports[0].outcome) == ("Hi", {"leaked_harmony"}, "repaired")
+    assert result.brief[1] == "Hi"
+    assert result.repairs == {"leaked_harmony"}
+    assert result.reports[0].outcome == "repaired"

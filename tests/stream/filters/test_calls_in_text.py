@@ -43,7 +43,8 @@ NO_ENVELOPES = [
 def test_an_envelope_is_the_call(text, request_):
     for script, streamed in [(stream(*text), True), (message(content=text), False)]:
         result = run(script, request=request_ | {"stream": streamed})
-        assert (result.brief, result.repairs) == (("", "", [("tides", '{"a": 1}')], "tool_calls"), {"forced_call"})
+        assert result.brief == ("", "", [("tides", '{"a": 1}')], "tool_calls")
+        assert result.repairs == {"forced_call"}
 
 
 @pytest.mark.parametrize("text", [*NO_ENVELOPES, ENVELOPE.replace("tides", "moon")])
@@ -51,7 +52,7 @@ def test_anything_else_is_reasoning_once_the_turn_is_recovered(text):
     assert run(stream(*text), CALLING, request=NAMED).brief == (text, "", CALLED, "tool_calls")
 
 
-def test_it_is_joined_to_the_reasoning_around_it_and_excluded_with_it():
+def test_text_that_became_reasoning_is_joined_to_the_rest_and_excluded_with_it():
     again = stream(THINK, CALL, "{}")
     assert run(ANSWERING, again, request=REQUIRED).brief == ("Think.\nHello.\nThink.", "", CALLED, "tool_calls")
     assert b"Hel" not in run(ANSWERING, again, request=REQUIRED | {"include_reasoning": False}).body
@@ -74,13 +75,14 @@ def test_a_preamble_stays_the_answer():
 )
 def test_if_nothing_recovers_the_turn_the_text_is_the_answer(second, answer, on_empty):
     result = run(ANSWERING, second, request=REQUIRED, on_empty=on_empty)
-    assert (result.brief[1:], result.reports[0].outcome) == ((answer, [], "stop"), "empty")
+    assert result.brief[1:] == (answer, [], "stop")
+    assert result.reports[0].outcome == "empty"
 
 
 @pytest.mark.parametrize(
     ("script", "finish"), [(stream("Hel", finish="length"), "length"), (stream("Hel", finish=None), "error")]
 )
-def test_also_before_an_error_or_length(script, finish):
+def test_held_text_is_the_answer_before_an_error_or_length(script, finish):
     assert run(script, request=REQUIRED).brief[1:] == ("Hel", [], finish)
 
 
@@ -141,7 +143,8 @@ def test_one_after_a_preamble_is_resumed_or_else_not_lost():
 def test_a_custom_tools_bare_text_is_not_bad():
     request = {"store": False, "tools": [{"type": "custom", "name": "tides"}]}
     result = responses.ask(stream(CALL, "To Brest<|call|>"), request=request, on_bad_call="recover")
-    assert (responses.output_of(result)[0]["input"], len(result.upstream.requests)) == ("To Brest", 1)
+    assert responses.output_of(result)[0]["input"] == "To Brest"
+    assert len(result.upstream.requests) == 1
 
 
 @pytest.mark.parametrize("text", ENVELOPES)
@@ -151,9 +154,10 @@ def test_an_envelope_is_then_a_call_unless_json_was_asked_for(text):
 
 
 @pytest.mark.parametrize("text", NO_ENVELOPES)
-def test_and_any_other_answer_stays(text):
+def test_an_answer_that_is_no_envelope_stays_where_bad_calls_are_recovered(text):
     result = recovering(stream(*text))
-    assert (result.brief, result.reports) == (("", text, [], "stop"), [])
+    assert result.brief == ("", text, [], "stop")
+    assert result.reports == []
 
 
 @pytest.mark.parametrize("opening", ["So", '{"total"'])
@@ -168,7 +172,8 @@ def test_one_that_cannot_become_an_envelope_is_not_held(opening):
 )
 def test_observe_mode_counts_and_changes_nothing(script, request_, repair):
     result = recovering(script, request=request_, mode="observe")
-    assert (result.body, result.repairs) == (b"".join(script), {repair})
+    assert result.body == b"".join(script)
+    assert result.repairs == {repair}
 
 
 def test_a_retry_that_is_refused_or_filtered_is_not_overruled_by_the_first_answer():

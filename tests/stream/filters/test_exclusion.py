@@ -42,7 +42,8 @@ def test_ids_that_the_client_asked_for_hold_only_the_answer():
     script = tapped(THINK + FINAL + "Hi there<|return|>")
     result = run(script, request={**EXCLUDED, "return_token_ids": True}, owner="vllm")
     ids = [id for event in result.events for id in event["choices"][0].get("token_ids") or ()]
-    assert (result.brief[:2], ids) == (("", "Hi there"), tokens("Hi there"))
+    assert result.brief[:2] == ("", "Hi there")
+    assert ids == tokens("Hi there")
 
 
 def test_logprobs_of_an_answer_of_several_tokens_are_kept():

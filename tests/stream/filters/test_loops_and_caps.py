@@ -55,12 +55,13 @@ def test_the_search_finds_what_the_rule_says(before, passage, times, least):
 @pytest.mark.parametrize("play", [with_ids, lambda text: with_prompt(reasoning(text))])
 def test_a_loop_is_cancelled_and_resumed_without_its_repeats(play):
     result = run(play(LOOP), ANSWER, owner="vllm")
-    assert (result.brief[1:], result.repairs) == (("Nobody.", [], "stop"), {"loop", "resumed"})
+    assert result.brief[1:] == ("Nobody.", [], "stop")
+    assert result.repairs == {"loop", "resumed"}
     assert 2000 <= len(result.brief[0]) < 3010
     assert resumed_from(result) == f"{ANALYSIS}Who is it?{PASSAGE}{CLOSED}"
 
 
-def test_also_one_of_whole_messages_or_of_split_characters():
+def test_a_loop_of_whole_messages_or_of_split_characters_is_cancelled():
     again = f"<|end|>{START}{ANALYSIS}"
     steps = in_step(f"{ANALYSIS}Look.", *[again, "Look."] * 2000, finish="length")
     assert resumed_from(run(steps, ANSWER, owner="vllm")) == f"{ANALYSIS}Look.{CLOSED}"
@@ -101,7 +102,7 @@ def test_by_default_reasoning_may_write_out_what_repeats(text, is_a_loop):
 
 
 @pytest.mark.parametrize(("budget", "answer"), [(1024, "First."), (4096, "Second.")])
-def test_it_is_cancelled_for_a_retry_only_while_more_is_left_than_was_spent(budget, answer):
+def test_a_loop_is_cancelled_for_a_retry_only_while_more_is_left_than_was_spent(budget, answer):
     script = stream(*[{"reasoning": "0, 0"}] * 800, "First.")
     assert run(script, stream("Second."), request={"max_tokens": budget}).brief[1] == answer
 
@@ -109,7 +110,8 @@ def test_it_is_cancelled_for_a_retry_only_while_more_is_left_than_was_spent(budg
 def test_the_last_generation_that_is_allowed_runs_on():
     script = reasoning(LOOP)
     result = run(script, script, script, retries=2)
-    assert (len(result.upstream.requests), result.brief[3]) == (3, "length")
+    assert len(result.upstream.requests) == 3
+    assert result.brief[3] == "length"
     assert result.brief[0].endswith("\n" + LOOP)
 
 
@@ -117,13 +119,14 @@ def test_the_last_generation_that_is_allowed_runs_on():
     ("fields", "options"),
     [({}, {"retries": 0}), ({}, {"loop_chars": 0}), ({"ignore_eos": True}, {}), ({"max_tokens": 100}, {})],
 )
-def test_where_no_recovery_can_follow_it_is_left_alone(fields, options):
+def test_a_loop_is_left_alone_where_no_recovery_can_follow(fields, options):
     script = reasoning(LOOP)
     result = run(script, request=fields, **options)
-    assert (result.body, result.reports) == (b"".join(script), [])
+    assert result.body == b"".join(script)
+    assert result.reports == []
 
 
-def test_nor_where_the_shared_budget_is_spent(monkeypatch):
+def test_a_loop_is_left_alone_where_the_shared_budget_is_spent(monkeypatch):
     monkeypatch.setattr(recovery, "_ALWAYS_ALLOWED", 0)
     assert run(reasoning(LOOP)).brief == (LOOP, "", [], "length")
 
@@ -164,7 +167,8 @@ def test_reasoning_is_closed_at_the_least_cap(fields, options, cap, streamed, mo
     monkeypatch.setattr(recovery, "_ALWAYS_ALLOWED", 0)
     result = run(with_ids(LONG), ANSWER, request=fields | {"stream": streamed}, owner="vllm", **options)
     thought = "".join(words(LONG)[: cap - 3])  # the header takes three
-    assert (result.brief, result.repairs) == ((thought, "Nobody.", [], "stop"), {"reasoning_cap", "resumed"})
+    assert result.brief == (thought, "Nobody.", [], "stop")
+    assert result.repairs == {"reasoning_cap", "resumed"}
     assert resumed_from(result) == f"{ANALYSIS}{thought}{CLOSED}"
     first, second = result.upstream.requests
     assert first.keys().isdisjoint({"reasoning", "thinking", "thinking_token_budget"})
@@ -174,20 +178,23 @@ def test_reasoning_is_closed_at_the_least_cap(fields, options, cap, streamed, mo
 def test_an_answer_may_run_past_the_cap():
     script = with_ids("Short.", CLOSED, *said("content", *words(LONG)), finish="stop")
     result = run(script, owner="vllm", max_reasoning_tokens=50)
-    assert (result.brief, result.reports) == (("Short.", LONG, [], "stop"), [])
+    assert result.brief == ("Short.", LONG, [], "stop")
+    assert result.reports == []
 
 
-def test_it_applies_once_and_leaves_the_retry_for_a_turn_that_then_fails():
+def test_a_cap_applies_once_and_leaves_the_retry_for_a_turn_that_then_fails():
     scripts = with_ids(LONG), completion(f"{ANALYSIS}{LONG}<|return|>"), completion(f"{FINAL}Hi<|return|>")
     result = run(*scripts, request={"tools": tools("tides")}, owner="vllm", max_reasoning_tokens=50)
-    assert (result.brief[0].endswith(LONG), result.brief[1]) == (True, "Hi")
+    assert result.brief[0].endswith(LONG)
+    assert result.brief[1] == "Hi"
 
 
 @pytest.mark.parametrize(("owner", "options"), [("llamacpp", {}), ("vllm", {"resume": False})])
 def test_where_resume_is_impossible_nothing_changes(owner, options):
     request = {"reasoning": {"max_tokens": 5}, "stream": False}
     result = run(message(reasoning=LONG, content="Hi"), request=request, owner=owner, tap=False, **options)
-    assert (result.brief[:2], result.reports) == ((LONG, "Hi"), [])
+    assert result.brief[:2] == (LONG, "Hi")
+    assert result.reports == []
     assert request.items() <= result.upstream.requests[0].items()
 
 
@@ -206,7 +213,8 @@ def test_the_other_formats_have_caps_of_their_own():
 def test_observe_mode_counts_and_changes_nothing(text, options, repair):
     script = reasoning(text)
     result = run(script, mode="observe", **options)
-    assert (result.body, result.repairs) == (b"".join(script), {repair})
+    assert result.body == b"".join(script)
+    assert result.repairs == {repair}
 
 
 @pytest.mark.parametrize("status", [404, 503])

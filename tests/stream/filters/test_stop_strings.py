@@ -63,9 +63,11 @@ def test_only_what_could_begin_one_is_held_and_the_rest_keeps_its_bytes():
 def test_the_engine_is_cancelled_soon_after_a_match_and_usage_is_as_far_as_it_is_known(streamed):
     request = STOP | {"stream": streamed, "stream_options": {"include_usage": True}}
     result = run(tapped(f"{THINK}{FINAL}Hi END{' more' * 2000}"), request=request, owner="vllm")
-    assert (result.brief, result.repairs) == (("Think.", "Hi ", [], "stop"), {"stop_string"})
+    assert result.brief == ("Think.", "Hi ", [], "stop")
+    assert result.repairs == {"stop_string"}
     counts = (result.events[-1] if streamed else result.json)["usage"]
-    assert (counts["prompt_tokens"], counts["completion_tokens"] < 100) == (len(PROMPT), True)
+    assert counts["prompt_tokens"] == len(PROMPT)
+    assert counts["completion_tokens"] < 100
     assert result.upstream.sent.count(b"data:") < 100
 
 
@@ -109,7 +111,9 @@ def test_sglang_names_the_string_its_own_way():
 
 def test_the_other_formats():
     got = messages.message_in(messages.ask(stream(THINK, FINAL, "Hi END a"), request={"stop_sequences": ["k", "END"]}))
-    assert (got["content"][-1]["text"], got["stop_reason"], got["stop_sequence"]) == ("Hi ", "stop_sequence", "END")
+    assert got["content"][-1]["text"] == "Hi "
+    assert got["stop_reason"] == "stop_sequence"
+    assert got["stop_sequence"] == "END"
     bridged = responses.ask(stream("Hi END a"), request=STOP | {"store": False})
     assert responses.assemble_response(bridged)[1:] == ("Hi ", [], "completed")
 
@@ -126,20 +130,23 @@ def test_the_other_formats():
 )
 def test_what_the_engine_still_gets(fields):
     sent = run(message(content="Hi"), request=fields | {"stream": False}).upstream.requests[0]
-    assert (sent["stop"], sent["stream"]) == (fields["stop"], False)
+    assert sent["stop"] == fields["stop"]
+    assert sent["stream"] is False
 
 
 def test_an_upstream_that_cannot_stream_gets_the_clients_own_request():
     refusal = Body({"error": {"message": "streaming is not supported"}}, 400)
     result = run(refusal, message(content="Hi"), request=STOP | {"stream": False})
-    assert (result.brief[1], result.upstream.requests[1]["stop"]) == ("Hi", ["END"])
+    assert result.brief[1] == "Hi"
+    assert result.upstream.requests[1]["stop"] == ["END"]
 
 
 def test_an_unstreamed_client_keeps_the_fields_of_any_chunk():
     steps = [chunk({"refusal": text}, None, {"nvext": {"completion_token_ids": [7]}}) for text in ("No", ".")]
     script = [*stream(finish=None), *steps, chunk({}, "stop", {"timings": {"ms": 3}}), DONE]
     body = run(script, request=STOP | {"stream": False}).json
-    assert (body["nvext"], body["timings"]) == ({"completion_token_ids": [7, 7]}, {"ms": 3})
+    assert body["nvext"] == {"completion_token_ids": [7, 7]}
+    assert body["timings"] == {"ms": 3}
     assert body["choices"][0]["message"]["refusal"] == "No."
 
 
@@ -148,14 +155,16 @@ def test_an_unstreamed_client_keeps_the_fields_of_any_chunk():
 )
 def test_observe_mode_counts_and_changes_nothing(script):
     result = run(script, request=STOP, mode="observe")
-    assert (result.body, result.repairs) == (b"".join(script), {"stop_string"})
+    assert result.body == b"".join(script)
+    assert result.repairs == {"stop_string"}
     assert result.upstream.requests[0]["stop"] == ["END"]
 
 
 def test_an_unstreamed_response_keeps_the_fields_that_are_not_routed():
     script = stream("Hi", {"annotations": [1], "audio": {"id": "a"}}, {"annotations": [2]})
     message = run(script, request=STOP | {"stream": False}).json["choices"][0]["message"]
-    assert (message["annotations"], message["audio"]) == ([1, 2], {"id": "a"})
+    assert message["annotations"] == [1, 2]
+    assert message["audio"] == {"id": "a"}
 
 
 def test_the_line_break_that_joins_two_messages_is_no_match():
