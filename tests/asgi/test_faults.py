@@ -41,27 +41,47 @@ DEATHS = {
 }
 
 
-def right_or_error(result, answer, calls):
-    _, content, got, finish = result.brief
-    assert result.upstream.running == 0
-    assert got in ([], calls)
-    assert answer.startswith(content) if finish == "error" else (content, got) == (answer, calls)
+# What comes of a death after 0, 1, 2 … events. The fourth is the first of the answer or the arguments, the fifth their
+# last, the sixth has the finish reason, and the seventh is [DONE].
+RETRIED, WHOLE, ERROR = "retried", "whole", "error"
+OUTCOMES = {
+    ("answer", "harmony error"): [RETRIED] * 4 + [ERROR] * 3 + [WHOLE],
+    ("answer", "silence"): [RETRIED] * 4 + [ERROR] * 2 + [WHOLE] * 2,
+    ("answer", "half an event"): [RETRIED] * 4 + [ERROR] * 2 + [WHOLE] * 2,
+    ("call", "harmony error"): [RETRIED] * 7 + [WHOLE],
+    ("call", "silence"): [RETRIED] * 3 + [ERROR] * 3 + [WHOLE] * 2,
+    ("call", "half an event"): [RETRIED] * 3 + [ERROR] * 3 + [WHOLE] * 2,
+}
+NEVER_RETRIED = [ERROR] * 7 + [WHOLE]  # the engine's own failure is no fault of the model's
 
 
 @pytest.mark.parametrize("death", DEATHS)
 @pytest.mark.parametrize("turn", TURNS)
 def test_the_upstream_dies_at_each_event(turn, death, backend):
     packets, answer, calls = TURNS[turn]
-    for at in range(len(packets) + 1):
-        right_or_error(run(packets[:at] + DEATHS[death], packets, request=REQUEST, backend=backend), answer, calls)
+    for at, outcome in enumerate(OUTCOMES.get((turn, death), NEVER_RETRIED)):
+        result = run(packets[:at] + DEATHS[death], packets, request=REQUEST, backend=backend)
+        if outcome == ERROR:
+            said = answer if at > 4 else answer[: 3 * (at == 4)]
+            expected = (said, calls if at > 4 else [], "error")
+        else:
+            expected = (answer, calls, "tool_calls" if calls else "stop")
+        assert result.brief[1:] == expected, at
+        assert len(result.upstream.requests) == (2 if outcome == RETRIED else 1), at
+        assert result.upstream.running == 0
 
 
 @pytest.mark.parametrize("death", DEATHS)
 def test_the_upstream_dies_at_each_event_of_a_resume(death):
     rest = completion('<|channel|>commentary to=functions.tides<|message|>{"a":1}<|call|>')({"prompt": []})
+    call_is_whole = len(rest) - 3  # a finish reason, the usage and [DONE] are left
+    turn_is_whole = len(rest) if death in ("crash", "error event") else call_is_whole
     for at in range(len(rest) + 1):
         result = run(tapped(THINK, FAIL), rest[:at] + DEATHS[death], request=REQUEST, owner="vllm")
-        right_or_error(result, "", [("tides", '{"a":1}')])
+        assert result.upstream.paths[:2] == ["chat/completions", "completions"]
+        assert result.brief[2] == ([("tides", '{"a":1}')] if at >= call_is_whole else []), at
+        assert result.brief[3] == ("tool_calls" if at >= turn_is_whole else "error"), at
+        assert result.upstream.running == 0
 
 
 @pytest.mark.parametrize("intruder", [b"\x00\xff garbage\n\n", b"data: [1]\n\n", chunk({}, "stop"), b": ping\n\n"])

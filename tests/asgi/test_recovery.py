@@ -143,7 +143,7 @@ def test_another_exception_ends_the_stream_and_reaches_the_server():
     assert isinstance(result.raised, KeyError)
     early = run(KeyError("private"))
     assert early.status == 0
-    assert type(early.raised) == KeyError
+    assert type(early.raised) is KeyError
 
 
 def test_the_budget_allows_a_hundred_a_minute_or_a_share(monkeypatch):

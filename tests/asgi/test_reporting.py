@@ -99,7 +99,7 @@ def test_observe_mode_changes_nothing_and_still_reports(script, options, repairs
 def test_observe_mode_lets_an_exception_through_and_counts_it():
     before = counted("responses", api="chat", mode="observe", outcome="error")
     result = run([*RAW[:2], HarmonyError(HEADER_ERROR)], mode="observe")
-    assert type(result.raised) == HarmonyError
+    assert type(result.raised) is HarmonyError
     assert result.ended is False
     assert counted("responses", api="chat", mode="observe", outcome="error") == before + 1
 

@@ -283,6 +283,29 @@ def test_text_that_keeps_ending_like_a_marker(texts, form, finish):
         check_both_paths(stream(opening, *PLAIN, *texts, finish=finish))
 
 
+TAGS = ["<think>", "</think>", "<reasoning>", "</reasoning>", "<", "</", "think", ">", "`", "\n", "assistantfinal"]
+TAGGED = st.lists(st.sampled_from([*PLAIN * 3, *TAGS]), max_size=20)
+
+
+@given(
+    st.sampled_from(["chat", "stop strings", "Messages"]), st.sampled_from(["<think>", "<reasoning>"]), TAGGED, TAGGED
+)
+def test_reasoning_between_tags(client, tag, thought, answer):
+    script = stream(tag, *PLAIN, *thought, tag.replace("<", "</"), *PLAIN, *answer)
+    check_both_paths(script, retries=0, **CLIENTS[client])
+
+
+@settings(max_examples=settings.default.max_examples // 4)
+@given(st.sampled_from(["<think>", "<think>a</think>", {"reasoning": "a"}, THINK + FINAL, THINK + CALL]), ANGLES)
+def test_a_stream_that_stalls(opening, texts):
+    script = [*stream(opening, *PLAIN, *texts, finish=None), anyio.sleep_forever]
+    with mock.patch("harmony_sse.asgi.attempt._DISCONNECT_GRACE", 0):
+        fast, general, _ = both_paths(script, stall_timeout=0.03, retries=0)
+    assert fast.events == general.events
+    assert fast.reports == general.reports
+    assert "stall_timeout" in fast.error
+
+
 def test_logprobs_from_completions_are_respelled_in_every_chunk():
     def piece(text):
         scores = {"tokens": [text], "token_logprobs": [-1.0]}

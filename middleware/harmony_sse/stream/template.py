@@ -55,7 +55,7 @@ class _Holding:
         self._doubtful = reader.doubtful
         self._held = ""
         # A sink lets an event wait for text that the reader holds, where that will most likely go out unchanged.
-        self.keeps_events_waiting = self._reads_markers and self._is_text and not reader.is_raw
+        self.keeps_events_waiting = self._reads_markers and self._is_text and not reader.is_rewritten
 
     @property
     def has_filters(self) -> bool:

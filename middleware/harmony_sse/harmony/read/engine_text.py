@@ -64,6 +64,11 @@ class Field:
         return self._reader.router if self._reader else None
 
     @property
+    def is_rewritten(self) -> bool:
+        """Whether the field has proved to hold markers or tags, so that its events cannot keep their bytes."""
+        return self.router is not None or isinstance(self._reader, Tagged)
+
+    @property
     def is_holding(self) -> bool:
         return self._reader is None or self._reader.is_holding
 
@@ -86,9 +91,7 @@ class Field:
         """Whether text is held that will most likely go out unchanged."""
         if self._reader is None:
             return bool(self._opening)
-        if self._reader.router or isinstance(self._reader, Tagged):
-            return False
-        return self._reader.is_holding or not self._turn.takes_text
+        return not self.is_rewritten and (self._reader.is_holding or not self._turn.takes_text)
 
     def feed(self, text: str) -> None:
         if self._reader:
@@ -187,6 +190,10 @@ class EngineText:
     @property
     def has_calls(self) -> bool:
         return self._calls is not None
+
+    @property
+    def is_rewritten(self) -> bool:
+        return any(field.is_rewritten for field in (self._reasoning, self._content) if field)
 
     @property
     def is_undecided(self) -> bool:

@@ -75,9 +75,9 @@ class TurnReader:
         return texts
 
     @property
-    def is_raw(self) -> bool:
-        """Whether the engine's text has proved to hold Harmony."""
-        return bool(self._text.routers)
+    def is_rewritten(self) -> bool:
+        """Whether the engine's text has proved to hold markers or tags."""
+        return self._text.is_rewritten
 
     @property
     def doubtful(self) -> re.Pattern[str] | None:
