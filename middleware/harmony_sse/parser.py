@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from .base.errors import Failure, LimitExceeded
 from .harmony.events import Answer, Delta, End, MoreArguments, Reasoning, ToolCall
-from .harmony.read.ending import StopSigns, conclude, give_up
+from .harmony.read.ending import StopSigns, conclude, final_ending
 from .harmony.read.engine_text import Content
 from .harmony.read.reader import TurnReader
 from .harmony.tools import Tools
@@ -51,7 +51,7 @@ class HarmonyParser:
         self._finished = True
         stop = StopSigns(finish_reason, done=True, error=self._error)
         try:
-            ending = give_up(self._reader, conclude(self._reader, stop))
+            ending = final_ending(self._reader, conclude(self._reader, stop))
             failure = ending.failure
         except LimitExceeded as error:
             failure = error.failure

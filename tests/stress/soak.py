@@ -64,7 +64,7 @@ async def one(session, number):
     async with session.post("/v1/responses" if kind == "bridged" else "/v1/chat/completions", json=request) as reply:
         if kind == "leaves":
             await reply.content.readany()
-            reply.close()
+            reply.end_choices()
             return kind
         body = await reply.read()
     seen = assemble(body)

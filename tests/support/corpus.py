@@ -14,7 +14,7 @@ import openai_harmony
 from harmony_sse import Answer, Reasoning, Settings, ToolCall
 from harmony_sse.harmony.events import Delta
 from harmony_sse.harmony.markers import MARKER, MARKERS
-from harmony_sse.harmony.read.ending import StopSigns, conclude, give_up
+from harmony_sse.harmony.read.ending import StopSigns, conclude, final_ending
 from harmony_sse.harmony.read.engine_text import Content
 from harmony_sse.harmony.read.reader import TurnReader
 from harmony_sse.harmony.tools import Tools
@@ -221,7 +221,7 @@ def read(pieces, finish="stop", ids=False, tools=TOOLS, raw=True, settings=SETTI
     for piece in pieces:
         reader.read(Delta(ids=piece) if ids else Delta(content=piece))
     ending = conclude(reader, StopSigns(finish, done=True))
-    give_up(reader, ending)
+    final_ending(reader, ending)
     events = turn.take()
     reasoning, answer = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Answer))
     calls = [(event.name, event.arguments) for event in events if isinstance(event, ToolCall)]

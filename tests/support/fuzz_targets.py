@@ -11,7 +11,7 @@ from harmony_sse.apis import APIS, chat, messages, responses
 from harmony_sse.apis.api import Context, NeedsRoute
 from harmony_sse.asgi.response import Response
 from harmony_sse.base.codec import dumps, load_object
-from harmony_sse.base.errors import Refusal
+from harmony_sse.base.errors import OwnFailure
 from harmony_sse.base.sse import Framer, data_of, is_done
 from harmony_sse.engines import ENGINES, Model
 from harmony_sse.harmony.grammar.header import opens_with_header
@@ -107,8 +107,8 @@ def sse(data):
         parts = Parts(wire.name, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, False)
         options = replace(OPTIONS, excludes_reasoning=len(data) % 5 == 0)
         reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), {}, Usage()))
-        rest, final = reply.close(ending_of(reply, wire.native.request.route, data))
-        ending = rest + reply.finish(final)
+        rest, final = reply.end_choices(ending_of(reply, wire.native.request.route, data))
+        ending = rest + reply.end_response(final)
         last = [d for d in map(data_of, Framer(1 << 30).feed(ending + b"\n")) if d][-1]
         assert is_done(last) or load_object(last)["type"].startswith("response.")
 
@@ -123,7 +123,7 @@ def parser(data):
     try:
         cut, whole = (corpus.read(each, finish, raw=is_raw) for each in (pieces, [text]))
         assert cut == whole or may_be_headless
-    except Refusal as refusal:
+    except OwnFailure as refusal:
         assert "max_calls" in str(refusal)
 
 
@@ -143,7 +143,7 @@ def request(data):
                 plan = Plan(data, format, options, SETTINGS, model, None, ways)
                 assert others(load_object(plan.first(plan.read(asked)).take_body())) == others(asked)
             assert dumps(asked) == before
-    except Refusal:
+    except OwnFailure:
         pass
 
 
@@ -155,13 +155,13 @@ def bridged(wire, data):
         before = dumps(asked)
         recalled = dict.fromkeys(wire.bridge.references(asked, {})) if len(data) % 3 else None
         translation = wire.bridge.translate(asked, Context(engine, recalled))
-    except (Refusal, NeedsRoute):
+    except (OwnFailure, NeedsRoute):
         return
     options = chat.NATIVE.request.options(load_object(dumps(translation.chat)))
     parts = Parts(wire.name, chat.NATIVE.sources, FILTERS, translation.sink, OnEmpty.ERROR, True)
     reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), {}, Usage(), Notes("")))
-    _, final = reply.close(ending_of(reply, chat.API.route, SEEDS["sse"][0]))
-    assert reply.finish(final)
+    _, final = reply.end_choices(ending_of(reply, chat.API.route, SEEDS["sse"][0]))
+    assert reply.end_response(final)
     assert dumps(asked) == before
 
 

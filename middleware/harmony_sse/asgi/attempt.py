@@ -14,7 +14,7 @@ import anyio.lowlevel
 from starlette.types import ASGIApp, Message, Scope
 
 from ..background import Background
-from ..base.errors import STALLED, Failure, Refusal
+from ..base.errors import STALLED, Failure, OwnFailure
 from ..base.upstream_errors import failure_of
 from ..request.upstream_request import Prepared
 from ..settings import Settings
@@ -73,7 +73,7 @@ class Attempt:
         exception = self.exception
         if exception is None or self.response.request.is_question:
             return None
-        is_known = isinstance(exception, Refusal) or failure_of(exception).parse_error is not None
+        is_known = isinstance(exception, OwnFailure) or failure_of(exception).parse_error is not None
         return None if is_known and self.response.ending else exception
 
     # The exchange's side

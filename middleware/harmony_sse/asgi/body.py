@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope
 
 from ..background import in_thread
 from ..base.codec import Json, as_object, as_text, load_object
-from ..base.errors import Failure, LimitExceeded, Refusal
+from ..base.errors import Failure, LimitExceeded, OwnFailure
 from ..base.http import READABLE, Inflater, header
 
 _ALWAYS_ADMITTED = 256 << 10
@@ -40,7 +40,7 @@ class BodyBudget:
         is_small = held + more <= min(_ALWAYS_ADMITTED, self._limit // 16)
         if self._used + more > self._limit and not is_small and self._used > held:
             problem = f"harmony-sse: too many large requests are open (max_total_body_bytes={self._limit})"
-            raise Refusal(Failure(problem, "overloaded", 503))
+            raise OwnFailure(Failure(problem, "overloaded", 503))
         self._used += more
 
     def give_back(self, size: int) -> None:
@@ -116,7 +116,7 @@ def _inflated(data: bytes, limit: int) -> bytes:
         return Inflater().feed(data, limit, "max_body_bytes")
     except LimitExceeded:
         raise _too_large(limit) from None
-    except Refusal:
+    except OwnFailure:
         return b""
 
 
@@ -129,7 +129,7 @@ def _declares_more_than(scope: Scope, limit: int) -> bool:
     return declared.isdigit() and (len(declared) > 18 or int(declared) > limit)
 
 
-class TooCostly(Refusal):
+class TooCostly(OwnFailure):
     def __init__(self, why: str) -> None:
         super().__init__(Failure(f"harmony-sse: the request is too costly to read, as {why}", "limit_exceeded", 413))
         self.why = why

@@ -8,7 +8,7 @@ from ..apis import chat
 from ..apis.api import Api, Context, NeedsRoute
 from ..background import in_thread
 from ..base.codec import Json
-from ..base.errors import BadRequest, Failure, Refusal
+from ..base.errors import BadRequest, Failure, OwnFailure
 from ..engines import Engine
 from ..request.prompt import Library, Unrenderable, as_the_engine_reads, render_prompt
 from ..request.refusals import Change
@@ -24,7 +24,7 @@ async def count_tokens(
     """None for a prompt that cannot be rendered here."""
     status = await status_of_listing(app, scope, api)  # no other request would show the key to the upstream
     if status in _UNAUTHORIZED:
-        raise Refusal(Failure("the upstream refuses these credentials", "unauthorized", status))
+        raise OwnFailure(Failure("the upstream refuses these credentials", "unauthorized", status))
     return await in_thread(_count, api, request, engine, library)
 
 

@@ -32,7 +32,7 @@ class Exchange:
         self._summary = Summary(request.shared.reporter, request.caller)
         self._attempts: list[Attempt] = []
         self._recovery = self._new_recovery(request.first.request)
-        self._first_turn: Response | None = None
+        self._first_generation: Response | None = None
         self._bridge_refusal: Response | None = None  # it says more than the other route's refusal will
 
     async def run(self, receive: Receive) -> None:
@@ -103,8 +103,8 @@ class Exchange:
         if self._client.gone:
             self._request.reply.catch_up()
             self._report(Verdict("disconnected"))
-        elif self._first_turn:
-            await self._end_turn(self._first_turn)
+        elif self._first_generation:
+            await self._end_turn(self._first_generation)
         else:
             await self._pass_refusal(self._bridge_refusal or last.response, last.exception)
         if self._client.started and not self._client.gone:
@@ -167,7 +167,7 @@ class Exchange:
     def _note_first_turn(self, attempt: Attempt, ending: Ending) -> None:
         request = self._request
         generated = request.reply.generated
-        self._first_turn = attempt.response
+        self._first_generation = attempt.response
         self._recovery.note_first_turn(ending, generated)
         self._summary.note_first_turn(ending, generated, attempt.first_read_seconds or 0.0)
         self._shared.retry_budget.note_request()
@@ -199,10 +199,10 @@ class Exchange:
         reply = request.reply
         client = self._client
         ending = self._recovery.ending
-        body, final = reply.close(ending)
+        body, final = reply.end_choices(ending)
         if request.memory:  # before the ending goes out, as the client's next request may follow at once
             await request.memory.keep(reply.setup.notes)
-        body += reply.finish(final)
+        body += reply.end_response(final)
         self._shared.renamed.note(request.caller.credentials, reply.id, reply.sink.upstream_id)
         self._report(Verdict.of(ending, final))
         can_use_a_status = final.failure is not None and not client.started

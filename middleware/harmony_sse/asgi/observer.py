@@ -117,8 +117,8 @@ class Observer:
             setup = self._reply.setup
             if setup.options.stop_strings and (ending.stop_string or ending.is_fallback):
                 setup.repairs.add(Repair.STOP_STRING)  # the engine has applied it, as it was sent them
-            _, final = self._reply.close(ending)
-            self._reply.finish(final)  # some repairs show only in writing the end
+            _, final = self._reply.end_choices(ending)
+            self._reply.end_response(final)  # some repairs show only in writing the end
             self._report(Verdict.of(ending, final))
         self._response = None
 

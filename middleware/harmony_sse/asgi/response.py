@@ -11,7 +11,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 from starlette.types import Message
 
-from ..base.errors import TIMED_OUT, Failure, LimitExceeded, Refusal
+from ..base.errors import TIMED_OUT, Failure, LimitExceeded, OwnFailure
 from ..base.http import READABLE, Headers, Inflater, header, is_event_stream
 from ..base.sse import Framer
 from ..base.upstream_errors import failure_of, is_about, parse_failure_in, refusal_in
@@ -126,12 +126,12 @@ class Response:
             return b""
         try:
             return self._take(bytes(message.get("body", b"")), more=bool(message.get("more_body")))
-        except Refusal as refusal:
+        except OwnFailure as own:
             if self.request.is_question:
                 self.has_ended = True
                 return b""
             out = self._begin()
-            self.fail(refusal.failure)
+            self.fail(own.failure)
             return out
 
     def feed(self, data: bytes) -> bytes:
@@ -151,8 +151,8 @@ class Response:
                     self._weigh(reply.take_demand())
             if framer.buffer:
                 framer.check(framer.buffer)
-        except Refusal as refusal:
-            self.fail(refusal.failure)
+        except OwnFailure as own:
+            self.fail(own.failure)
         return b"".join(out)
 
     def fail(self, failure: Failure) -> None:
@@ -196,8 +196,8 @@ class Response:
     def _feed_whole(self) -> bytes | None:
         try:
             return self._reply.feed_whole(self.body)
-        except Refusal as refusal:
-            self.fail(refusal.failure)
+        except OwnFailure as own:
+            self.fail(own.failure)
             return b""
 
     def _leaves_it_to_chat(self, ending: Ending) -> bool:

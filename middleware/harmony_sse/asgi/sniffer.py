@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..apis.api import Peeker
 from ..base.codec import load_object
-from ..base.errors import Refusal
+from ..base.errors import OwnFailure
 from ..base.http import READABLE, Inflater, header, is_event_stream
 from ..base.sse import Framer, data_of
 from ..harmony.markers import HEADER_MARKERS, PATIENCE
@@ -71,7 +71,7 @@ class Sniffer:
         self.held += data
         try:
             owner = self._read_events(data) if self.is_stream else self._read_whole(more)
-        except Refusal:
+        except OwnFailure:
             return Owner.NOT_OURS
         return Owner.NOT_OURS if owner is Owner.UNKNOWN and not more else owner
 

@@ -47,7 +47,7 @@ class Failure:
         return replace(self, message=message, original=original)
 
 
-class Refusal(Exception):
+class OwnFailure(Exception):
     """Ends a request with a failure of the middleware's own."""
 
     def __init__(self, failure: Failure) -> None:
@@ -55,11 +55,11 @@ class Refusal(Exception):
         self.failure = failure
 
 
-class LimitExceeded(Refusal):
+class LimitExceeded(OwnFailure):
     def __init__(self, what: str, limit: str) -> None:
         super().__init__(Failure(f"harmony-sse: {what} exceeds the limit ({limit})", "limit_exceeded"))
 
 
-class BadRequest(Refusal):
+class BadRequest(OwnFailure):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(Failure(f"{field}: {problem}", "invalid_request", 400, param=field))

@@ -6,7 +6,7 @@ import hashlib
 import zlib
 from collections.abc import Iterable
 
-from .errors import Failure, LimitExceeded, Refusal
+from .errors import Failure, LimitExceeded, OwnFailure
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -65,5 +65,5 @@ class Inflater:
                     raise LimitExceeded("the decompressed response", f"{setting}={limit}")
                 data = self._stream.unused_data
         except zlib.error:
-            raise Refusal(Failure("the upstream's response is not valid gzip", "upstream_error")) from None
+            raise OwnFailure(Failure("the upstream's response is not valid gzip", "upstream_error")) from None
         return bytes(out)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .. import engines
 from .codec import Json, as_object, as_text, load_object
-from .errors import Failure, ParseError, Refusal
+from .errors import Failure, OwnFailure, ParseError
 
 _RECIPIENT = re.compile(r"(?<!\w)to=")
 _UNKNOWN_ROLE = re.compile(r"(?i:Unknown role):? \W?([a-z_]+)")
@@ -69,7 +69,7 @@ def failure_of(error: BaseException) -> Failure:
         if any(kind.__name__ == "HarmonyError" for kind in type(cause).__mro__):
             message = str(cause) or "HarmonyError"
             return Failure(message, "harmony_error", 500, _parse_error(message) or ParseError(_ANY_WORDING))
-        if isinstance(cause, Refusal):
+        if isinstance(cause, OwnFailure):
             return cause.failure
     # The text of an arbitrary exception is for the server's log, not for its clients.
     return Failure(f"the upstream failed with {type(error).__name__}", "upstream_error", 500)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..apis.chat import ids
 from ..base.codec import Json, as_object, as_objects, as_text, dumps, load_object
-from ..base.errors import Failure, Refusal
+from ..base.errors import Failure, OwnFailure
 from ..base.http import with_json_body
 from ..base.sse import payloads_in
 from ..harmony.markers import CHANNEL, ID_OF, MARKER
@@ -59,8 +59,8 @@ class Connection:
                 return await fetch(app, scope, body, MAX_ANSWER)
         except TimeoutError:
             failure = Failure("the upstream timed out", "upstream_timeout", 504)
-        except Refusal as refusal:
-            failure = refusal.failure
+        except OwnFailure as own:
+            failure = own.failure
         return failure.status, dumps(failure.body())
 
 

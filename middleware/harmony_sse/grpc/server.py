@@ -13,7 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from starlette.types import ASGIApp
 
 from ..base.codec import Json, dumps, load_object
-from ..base.errors import Refusal
+from ..base.errors import OwnFailure
 from ..base.http import with_json_body
 from ..base.upstream_errors import error_text_in, failure_in
 from ..upstream.calls import fetch, local_scope
@@ -79,9 +79,9 @@ def _method(
             reply = load_object(answer) or {}
         except DecodeError:
             await context.abort(_Code.INVALID_ARGUMENT, "the request is not a valid protobuf message for this method")
-        except Refusal as refusal:
-            status = refusal.failure.status
-            reply = refusal.failure.body()
+        except OwnFailure as own:
+            status = own.failure.status
+            reply = own.failure.body()
         if status == 200 and reply.get("choices"):
             with contextlib.suppress(TypeError, ValueError):
                 return from_json(reply)

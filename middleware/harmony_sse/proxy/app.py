@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..apis import api_for, chat
 from ..asgi.client import Client
-from ..base.errors import Failure, Refusal
+from ..base.errors import Failure, OwnFailure
 from ..middleware import HarmonyMiddleware
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
@@ -86,7 +86,7 @@ class Proxy:
     async def _ready(self, request: Request) -> Response:
         """A refusal for want of a key shows that the upstream is there."""
         status = 504
-        with contextlib.suppress(TimeoutError, Refusal):
+        with contextlib.suppress(TimeoutError, OwnFailure):
             async with asyncio.timeout(_READY_SECONDS):
                 status, _ = await fetch(self._relay, local_scope("GET", "/v1/models", []), b"", _MAX_LIST_BYTES)
         if self._stopping.is_set():

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from ..apis import api_for, chat
 from ..apis.api import Api
 from ..asgi.client import Client
-from ..base.errors import Failure, Refusal
+from ..base.errors import Failure, OwnFailure
 from ..base.http import header, is_event_stream
 from ..upstream.host import Forwarder
 from .connections import CUT, MAX_HEADER_BYTES, SLOW, Connections, Request, failure_to_connect
@@ -169,7 +169,7 @@ class _Call:
         elif should_report and self._can_append_event():
             await client.write(self._api.error_ending(failure), last=True)
         else:
-            raise Refusal(failure)  # a broken connection is the only honest ending left
+            raise OwnFailure(failure)  # a broken connection is the only honest ending left
 
     def _can_append_event(self) -> bool:
         headers = self._client.headers

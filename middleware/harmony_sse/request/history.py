@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ..base.codec import dumps, load_object
 from ..base.errors import LimitExceeded
 from ..harmony.events import Answer, Delta, Reasoning, ToolCall
-from ..harmony.read.ending import StopSigns, conclude, give_up
+from ..harmony.read.ending import StopSigns, conclude, final_ending
 from ..harmony.read.engine_text import Content
 from ..harmony.read.reader import TurnReader
 from ..harmony.read.spellings import spelling_of
@@ -146,7 +146,7 @@ def _split(field: Delta, expected: Content, tools: Tools, settings: Settings) ->
     reader = TurnReader(turn, Content.ANY_SPELLING if spelling_of(text) == "stripped" else expected)
     try:
         reader.read(field)
-        give_up(reader, conclude(reader, StopSigns("stop")))
+        final_ending(reader, conclude(reader, StopSigns("stop")))
     except LimitExceeded:
         return None  # the limits are for responses, and no request is refused for its history
     events = turn.take()

@@ -103,7 +103,7 @@ class Plan(Struct, frozen=True):
         prompt = refused.prompt
         if prompt is None or refused.context:
             return None
-        context = error.context_for(len(prompt) + len(refused.turn) + (refused.budget or 0))
+        context = error.context_for(len(prompt) + len(refused.turn_ids) + (refused.budget or 0))
         if context is None:
             return None
         fields, _ = self._changed(self._conversation(), refused.allowed)
@@ -227,11 +227,11 @@ class Plan(Struct, frozen=True):
         return self._for_completions(fields, request, prompt)
 
     def _resume(self, request: UpstreamRequest, progress: Progress) -> Prepared:
-        fields, _ = self._changed(self._conversation(), request.allowed)
+        fields, made = self._changed(self._conversation(), request.allowed)
         prompt = progress.prompt or self._render(fields)
-        request = replace(request, prompt_size=len(prompt))
+        request = replace(request, made=made, prompt_size=len(prompt))
         if progress.ids is not None:
-            request = replace(request, continues_ids=True, turn=array("I", progress.ids), spent=progress.spent)
+            request = replace(request, continues_ids=True, turn_ids=array("I", progress.ids), spent=progress.spent)
             return self._for_completions(fields, request, prompt)
         if progress.text is None or self.library is None:
             raise Unrenderable("turn")
@@ -239,11 +239,11 @@ class Plan(Struct, frozen=True):
         turn = render_turn(progress.text, vocabulary, room=self.model.context - len(prompt))
         header = vocabulary.header("final") if progress.must_answer_next else []
         spent = max(progress.spent, progress.spent_earlier + len(turn))
-        request = replace(request, answer_header=header, failed_tokens=len(turn), turn=header, spent=spent)
+        request = replace(request, answer_header=header, failed_tokens=len(turn), turn_ids=header, spent=spent)
         return self._for_completions(fields, request, [*prompt, *turn])
 
     def _for_completions(self, fields: Json, request: UpstreamRequest, prompt: Sequence[int]) -> Prepared:
-        ids = [*prompt, *request.turn]
+        ids = [*prompt, *request.turn_ids]
         budget = (request.context or self.model.context) - len(ids)
         if self.options.budget:
             budget = min(budget, self.options.budget - request.spent)

@@ -71,7 +71,7 @@ class Recovery:
         return self._plan.recover(step, self._first, progress._replace(is_our_doing=is_our_doing))
 
     def start(self, step: RecoveryStep) -> None:
-        self._taken.append((step, "failed"))
+        self._taken.append((step, "failed"))  # until `steps_taken` is told that the client got a good ending
         self._was_free = self._free_step is not None
         self._free_step = None
         self._skipped.clear()
@@ -94,7 +94,7 @@ class Recovery:
             self._turn_away(step, was_free=self._was_free)
             return
         # An empty turn is no better than the error before it.
-        is_empty = ending.recoverable and not ending.failure and not self._was_free
+        is_empty = ending.is_empty and not self._was_free
         self.ending = replace(ending, failure=self.ending.failure) if is_empty else ending
 
     def note_late_call(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ..harmony.events import Answer, Delta, Event, Reasoning
-from ..harmony.read.ending import Ending, OnEmpty, StopSigns, conclude, give_up, worse_reason
+from ..harmony.read.ending import Ending, OnEmpty, StopSigns, conclude, final_ending, worse_reason
 from ..harmony.read.reader import TurnReader
 from ..harmony.read.tokens import TokenReader
 from ..harmony.turn import Turn
@@ -135,7 +135,7 @@ class Choice:
     def close(self, ending: Ending, on_empty: OnEmpty) -> tuple[list[Event], Ending]:
         """No other generation follows. Returns the last events, and how the turn ends for the client."""
         self.is_closed = True
-        ending = give_up(self.reader, ending, on_empty)
+        ending = final_ending(self.reader, ending, on_empty)
         events = self.turn.take()
         for rule in self.filters:
             events = rule.feed(events, None)

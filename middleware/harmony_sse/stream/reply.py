@@ -1,6 +1,6 @@
 """One client response in the making: upstream events in, client bytes out, across every generation.
 
-For each generation call `begin`, `feed` (or `feed_whole`) and `conclude`. Then call `close` and `finish`.
+For each generation call `begin`, `feed` (or `feed_whole`) and `conclude`. Then call `end_choices` and `end_response`.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..base.errors import STALLED, Failure, LimitExceeded, Refusal
+from ..base.errors import STALLED, Failure, LimitExceeded, OwnFailure
 from ..harmony.events import Answer, Event
 from ..harmony.read.ending import Ending, OnEmpty, StopSigns, of_all_choices
 from ..repairs import Repair
@@ -137,7 +137,7 @@ class Reply:
         return out
 
     def feed(self, event: bytes) -> bytes:
-        """What the client gets for one event, by the general path. Raises Refusal at a limit."""
+        """What the client gets for one event, by the general path. Raises OwnFailure at a limit."""
         if self.splice:
             self._leave_fast_path()
         out = self._apply(self.generation.facts_in(event))
@@ -169,7 +169,7 @@ class Reply:
 
     def catch_up(self) -> None:
         """Take in what the fast path has, where nothing can be written just now."""
-        with suppress(Refusal):  # what has ended it came first
+        with suppress(OwnFailure):  # what has ended it came first
             self._leave_fast_path()
 
     def conclude(self, failure: Failure | None = None) -> tuple[bytes, Ending]:
@@ -181,13 +181,13 @@ class Reply:
                 generation.end(facts.ResponseEnd(failure))
             self._unsent += self._apply(generation.source.finish())
             endings = [self._judge(choice) for choice in list(self._choices.values()) or [self._choice(0)]]
-        except Refusal as refusal:
-            return self._take_unsent(), Ending(failure=refusal.failure)
+        except OwnFailure as own:
+            return self._take_unsent(), Ending(failure=own.failure)
         are_missing = self.streaming and not generation.is_complete and len(endings) < self.setup.options.choices
         return self._take_unsent(), of_all_choices(endings, are_missing=are_missing)
 
-    def close(self, ending: Ending) -> tuple[bytes, Ending]:
-        """No other generation follows. Returns the rest of the turn, and how it ends for the client."""
+    def end_choices(self, ending: Ending) -> tuple[bytes, Ending]:
+        """No other generation follows. Returns held text and finish reasons, and how the turn ends for the client."""
         has_one_ending = ending.failure is not None or len(self._choices) == 1
         choices = {index: choice for index, choice in self._choices.items() if not choice.is_closed}
         # One choice that is empty must not cost the client the others.
@@ -204,8 +204,8 @@ class Reply:
         ]
         return b"".join(out), final
 
-    def finish(self, final: Ending) -> bytes:
-        """The rest of the response, which may say whether the notes were kept."""
+    def end_response(self, final: Ending) -> bytes:
+        """The usage, any error, and the last event, which may say whether the notes were kept."""
         return self.sink.finish(final, self._counts())
 
     def _to_sink(self, events: list[Event], origin: facts.Origin) -> bytes:

@@ -17,7 +17,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..base.codec import Json, as_object, dumps, load_object
-from ..base.errors import Failure, Refusal
+from ..base.errors import Failure, OwnFailure
 from ..base.http import READABLE, Inflater, header
 from ..base.sse import data_of, events_in, is_done
 from ..base.upstream_errors import failure_in, failure_of, parse_failure_in, refusal_in
@@ -115,7 +115,7 @@ def _response(copy: ResponseCopy) -> Json:
     response: Json = {"route": copy.route, "step": copy.step, "status": copy.status, "shortened": copy.is_shortened}
     try:
         response |= _content(copy.status, _body(copy))
-    except Refusal:
+    except OwnFailure:
         response["shortened"] = True
     return response | {"raised": _error(copy.raised) if copy.raised else None}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..base.errors import Failure, Refusal
+from ..base.errors import Failure, OwnFailure
 from ..repairs import Report, Step
 from ..settings import Settings
 from .causes import HARMLESS
@@ -77,7 +77,7 @@ class Reporter:
     @staticmethod
     def failure_of(error: Exception) -> Failure:
         """For an exception of our own. A bug is logged, but not its message, which may quote a prompt."""
-        if isinstance(error, Refusal):
+        if isinstance(error, OwnFailure):
             return error.failure
         trace = "".join(traceback.format_tb(error.__traceback__))
         logger.error("a bug in harmony-sse ended a response with %s:\n%s", type(error).__name__, trace)

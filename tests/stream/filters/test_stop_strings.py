@@ -177,3 +177,9 @@ def test_a_match_in_the_preamble_of_a_forced_call_leaves_the_call():
     request = STOP | {"tools": tools("tides"), "tool_choice": "required"}
     result = run(stream(THINK, PREAMBLE, "Let me END see.<|end|>", CALL, "{}<|call|>"), request=request)
     assert result.brief == ("Think.", "Let me ", [("tides", "{}")], "tool_calls")
+
+
+def test_an_empty_resume_is_not_put_down_to_stop_strings_that_the_engine_never_got():
+    result = run(tapped(THINK, FAIL), completion(""), completion("Hi."), request=STOP, owner="vllm", retries=2)
+    assert result.upstream.paths == ["chat/completions", "completions", "completions"]
+    assert result.brief[1] == "Hi."

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 from ...base.codec import Json, as_object, as_text
-from ...base.errors import Failure, Refusal
+from ...base.errors import Failure, OwnFailure
 from ...request.recall import Key, Notes, Recalled
 from ..api import NeedsRoute
 
@@ -65,7 +65,7 @@ class References:
 
     def check(self) -> None:
         if self._failure:
-            raise Refusal(self._failure)
+            raise OwnFailure(self._failure)
 
     def _entry(self, key: Key, field: str) -> Json | None:
         entry = self._recalled.get(key)

@@ -79,7 +79,7 @@ def worse_reason(first: str | None, second: str) -> str:
 class Ending(Struct, frozen=True):
     reason: str = "stop"
     failure: Failure | None = None
-    recoverable: bool = False  # with no failure: the turn is empty
+    recoverable: bool = False  # it has failed, and another generation may help
     is_fallback: bool = False  # the turn failed, and goes out as it is for want of a better one
     stop_string: str | None = None  # that ended it
 
@@ -88,19 +88,24 @@ class Ending(Struct, frozen=True):
         return not self.failure and not self.recoverable
 
     @property
+    def is_empty(self) -> bool:
+        """Whether it has failed with no error: it has no answer and no call that could go out."""
+        return self.recoverable and not self.failure
+
+    @property
     def is_cut_short(self) -> bool:
         """Whether something other than the model ended the turn: its budget, a filter, or a reason of the engine's."""
         return self.reason not in _NATURAL
 
 
 def conclude(reader: TurnReader, stop: StopSigns, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
-    """Judge a generation. Where a resume could go on in mid-message the reader stays open: see `give_up`."""
+    """Judge a generation. Where a resume could go on in mid-message the reader stays open: see `final_ending`."""
     if stop.done and _distrusts_done(reader, stop):
         stop = replace(stop, done=False)
     reader.flush()
     if stop.cut_may_be_parse_error and _broke_off(reader, stop) and reader.close_whole_call():
         reader.turn.repairs.add(Repair.SALVAGED)
-    ending = _unfinished_ending(reader, stop)
+    ending = _salvaged_or_recoverable(reader, stop)
     if ending:
         reader.turn.discard_fallback()
         return ending
@@ -113,8 +118,8 @@ def conclude(reader: TurnReader, stop: StopSigns, on_empty: OnEmpty = OnEmpty.PA
     return ending
 
 
-def give_up(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
-    """No recovery follows, so what was held goes out. Returns how the turn ends for the client."""
+def final_ending(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
+    """No other generation follows, so what was held goes out. Returns how the turn ends for the client."""
     turn = reader.turn
     if not ending.good:
         reader.finish(natural=False, suspect=True)
@@ -122,7 +127,7 @@ def give_up(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty.PASS
         if Fault.BAD in turn.faults:
             return Ending(failure=BAD_CALL)
         return Ending("tool_calls" if turn.names else "stop", is_fallback=True)
-    is_empty = ending.recoverable and not ending.failure and ending.reason != "length"
+    is_empty = ending.is_empty and ending.reason != "length"
     may_be_empty = on_empty is OnEmpty.PASS or (on_empty is OnEmpty.ERROR and turn.has_empty_answer)
     return Ending(failure=EMPTY) if is_empty and not may_be_empty else ending
 
@@ -139,7 +144,7 @@ def _distrusts_done(reader: TurnReader, stop: StopSigns) -> bool:
     return reader.tokens is not None or (stop.is_recovery and not reader.deltas)
 
 
-def _unfinished_ending(reader: TurnReader, stop: StopSigns) -> Ending | None:
+def _salvaged_or_recoverable(reader: TurnReader, stop: StopSigns) -> Ending | None:
     """For a generation that may have stopped in mid-message, and that can be salvaged or recovered."""
     turn = reader.turn
     if stop.error and stop.error.parse_error:
@@ -184,7 +189,7 @@ def _judge(reader: TurnReader, stop: StopSigns) -> Ending:
     if stop.reason and not stop.is_natural and not turn.ended:
         return Ending(stop.reason)
     ending = _natural_ending(turn, stop)
-    is_only_empty = ending.recoverable and not ending.failure and not turn.has_fallback
+    is_only_empty = ending.is_empty and not turn.has_fallback
     return Ending("stop") if is_only_empty and reader.may_be_empty else ending
 
 

@@ -12,7 +12,7 @@ from ..tools import is_object
 from ..turn import Turn
 from .engine_text import Content, EngineText
 from .guardrail import GuardrailCheck, State
-from .tap import Tap
+from .tap import TapReader
 from .tokens import TokenReader, Vocabulary
 
 
@@ -31,7 +31,7 @@ class TurnReader:
         self.deltas = 0  # that had text
         self.id_count = 0
         self._text = EngineText(turn, content)
-        self._tap = Tap(turn, vocabulary, raw=content is Content.RAW, tokens=tokens) if vocabulary else None
+        self._tap = TapReader(turn, vocabulary, raw=content is Content.RAW, tokens=tokens) if vocabulary else None
         self._guardrail = GuardrailCheck(vocabulary) if vocabulary and may_have_guardrail else None
         if tokens and not vocabulary:
             self._text.continue_raw(tokens.router, stripped=False)

@@ -20,7 +20,7 @@ from .id_check import EngineField, IdCheck, Spelling, field_of
 from .tokens import TokenReader, Vocabulary
 
 
-class Tap:
+class TapReader:
     def __init__(self, turn: Turn, vocabulary: Vocabulary, *, raw: bool, tokens: TokenReader | None = None) -> None:
         """`tokens` has read the turn so far, where this generation continues it."""
         self.tokens = tokens  # set once the ids have shown a header
