@@ -1,4 +1,7 @@
-"""Reads a client's request, decides whether it is ours and how it is served, and makes its plan and its reply."""
+"""Reads a client's request, decides whether it is ours and how it is served, and makes its plan and its reply.
+
+One that only asks for its prompt's size is answered here.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +15,21 @@ from msgspec.structs import replace
 from starlette.types import ASGIApp, Scope
 
 from ..apis import chat, deployment_in
-from ..apis.api import Api, Context, Native, Translation, Use
+from ..apis.api import Api, Context, Native, NeedsRoute, Translation, Use
 from ..apis.responses.references import RenamedResponses
 from ..background import in_thread
 from ..base.codec import Json, as_text, dumps, loads
-from ..base.errors import BadRequest, LimitExceeded
+from ..base.errors import BadRequest, Failure, LimitExceeded, OwnFailure
 from ..base.http import REQUEST_ID, credentials_in, header
-from ..engines import ADAPTER_HEADER, Model
+from ..engines import ADAPTER_HEADER, Engine, Model
 from ..harmony.read.ending import OnEmpty
 from ..memory.memory import ClientMemory, Memory
 from ..request.conversation import Options, RequestFormat
 from ..request.plan import Plan
-from ..request.prompt import Library
+from ..request.prompt import Library, Unrenderable, as_the_engine_reads, render_prompt
 from ..request.recall import Notes, Recalled, as_written, gaps_in
 from ..request.recovery import RetryBudget
-from ..request.refusals import ErrorResponse
+from ..request.refusals import Change, ErrorResponse
 from ..request.routing import Mount, Routing, for_engine
 from ..request.upstream_request import Prepared
 from ..settings import REASONING_FIELDS, Settings
@@ -37,18 +40,19 @@ from ..stream.usage import Usage
 from ..telemetry.reporter import Reporter
 from ..telemetry.summary import Caller
 from ..upstream.calls import Scopes
-from ..upstream.discovery import MAX_WAIT, Discovery
+from ..upstream.discovery import MAX_WAIT, Discovery, status_of_listing
 from ..upstream.host import Host, Served
 from ..upstream.limits import KnownLimits, Target
 from ..upstream.vocabulary import Libraries
 from .body import Body, BodyBudget, has_key, model_in
-from .counting import count_tokens
 from .sniffer import RouteSniffer, Sniffer
 
 T = TypeVar("T")
 
 _FIELD_HEADER = "X-Harmony-Reasoning-Field"
 _LARGE = 256 << 10  # bytes; a larger request is worked on in a thread
+_MAX_TOKENS = 1 << 20  # a client counts in order to learn that a prompt is too long, so this is past any context
+_UNAUTHORIZED = (401, 403)
 
 
 class Shared:
@@ -212,7 +216,7 @@ async def read_request(shared: Shared, api: Api, body: Body, scope: Scope) -> Cl
         return None
     if api.count_field:
         library = await shared.libraries.any_library(read_at + MAX_WAIT)
-        return await count_tokens(shared.app, scope, api, fields, model.engine, library) if library else None
+        return await _count_tokens(shared.app, scope, api, fields, model.engine, library) if library else None
 
     scopes = Scopes(scope, api)
     use = use if is_claimed else Use.OFF
@@ -271,3 +275,29 @@ async def _first_request(plan: Plan, fields: Json, *, is_large: bool) -> Prepare
         return await in_thread(lambda: plan.first(plan.read(fields)))
     conversation = plan.read(fields)
     return await _work(plan.is_slow(conversation), partial(plan.first, conversation))
+
+
+async def _count_tokens(
+    app: ASGIApp, scope: Scope, api: Api, request: Json, engine: Engine, library: Library
+) -> int | None:
+    """None for a prompt that cannot be rendered here."""
+    status = await status_of_listing(app, scope, api)  # no other request would show the key to the upstream
+    if status in _UNAUTHORIZED:
+        raise OwnFailure(Failure("the upstream refuses these credentials", "unauthorized", status))
+    return await in_thread(_count, api, request, engine, library)
+
+
+def _count(api: Api, request: Json, engine: Engine, library: Library) -> int | None:
+    if api.bridge is None:
+        return None
+    try:
+        fields = api.bridge.translate(request, Context(engine)).chat
+    except NeedsRoute as needs:
+        raise BadRequest(needs.field, "cannot be counted, as the model cannot read it") from None
+    format = chat.NATIVE.request
+    fields = format.with_change(fields, Change.EFFORT, frozenset(), engine) or fields
+    conversation = as_the_engine_reads(format.read(fields), format.options(fields), engine)
+    try:
+        return len(render_prompt(conversation, engine, library, _MAX_TOKENS))
+    except Unrenderable:
+        return None

@@ -57,15 +57,6 @@ class Request(NamedTuple):
     may_be_repeated: bool
 
 
-class _Trace:
-    """What has become of one request."""
-
-    was_reused = False
-
-    def note_reuse(self) -> None:
-        self.was_reused = True
-
-
 class Connections:
     def __init__(self, connect_timeout: float, read_timeout: float, tls: ssl.SSLContext | None) -> None:
         self._tls: ssl.SSLContext | bool = tls or True
@@ -75,16 +66,16 @@ class Connections:
         self._sessions: list[aiohttp.ClientSession] = []
 
     async def send(self, request: Request) -> aiohttp.ClientResponse:
-        trace = _Trace()
+        reuses: list[object] = []
         if request.may_be_repeated:
             began = monotonic()
             try:
-                return await _send(self._keeping, request, trace)
+                return await _send(self._keeping, request, reuses)
             except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError) as error:
-                was_stale = trace.was_reused and monotonic() - began <= _STALE_SECONDS
+                was_stale = bool(reuses) and monotonic() - began <= _STALE_SECONDS
                 if not was_stale or _had_begun_to_answer(error):
                     raise
-        return await _send(self._closing, request, trace)
+        return await _send(self._closing, request, reuses)
 
     async def close(self) -> None:
         for session in self._sessions:
@@ -119,19 +110,19 @@ class Connections:
         return session
 
 
-async def _send(session: aiohttp.ClientSession, request: Request, trace: _Trace) -> aiohttp.ClientResponse:
+async def _send(session: aiohttp.ClientSession, request: Request, reuses: list[object]) -> aiohttp.ClientResponse:
     return await session.request(
         request.method,
         request.url,
         headers=request.headers,
         data=request.body,
         allow_redirects=False,
-        trace_request_ctx={"trace": trace},
+        trace_request_ctx={"reuses": reuses},
     )
 
 
-async def _note_reuse(session: aiohttp.ClientSession, context: SimpleNamespace, _: object) -> None:
-    context.trace_request_ctx["trace"].note_reuse()
+async def _note_reuse(session: aiohttp.ClientSession, context: SimpleNamespace, reuse: object) -> None:
+    context.trace_request_ctx["reuses"].append(reuse)
 
 
 def _had_begun_to_answer(error: Exception) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from ..base.codec import loads
 from ..harmony.events import Answer, Destination, Event, Reasoning
 from .choice import Choice
@@ -90,7 +88,7 @@ class FastPath:
         if finder is None or shortcut is None:
             return None
         if shortcut == Shortcut():
-            shortcut = Shortcut(render=partial(_while_held, self._keep_alive))
+            shortcut = Shortcut(render=lambda text: self._keep_alive.unless(b""))
         rewritten = shortcut.rewritten
         slots = finder.slots_in(output.raw, output.delta.text)
         copied = finder.slots_in(rewritten, output.delta.text)
@@ -99,10 +97,6 @@ class FastPath:
             return None
         pattern = Pattern.of(rewritten, copied, slots) if rewritten else None
         return Template(Layout(output.raw, slots), pattern, output.delta, flow, shortcut)
-
-
-def _while_held(keep_alive: KeepAlive, text: str) -> bytes:
-    return keep_alive.unless(b"")
 
 
 def _plain_event(kind: Destination | None, text: str) -> Reasoning | Answer | None:

@@ -95,8 +95,6 @@ class Places(NamedTuple):
 class Layout:
     """An event with its slots cut out."""
 
-    __slots__ = ("gaps", "head", "places", "size", "tail")
-
     def __init__(self, event: bytes, slots: list[Slot]) -> None:
         self.places = Places.of(slots)
         self.head, *self.gaps, self.tail = _around(slots, event)

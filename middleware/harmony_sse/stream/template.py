@@ -43,8 +43,6 @@ class _Holding:
     """The end of the text that the reader or a filter would hold. Filters are asked, and the reader holds only the
     start of a marker."""
 
-    __slots__ = ("_doubtful", "_filters", "_held", "_is_text", "_reads_markers", "_refused", "keeps_events_waiting")
-
     def __init__(self, flow: Flow) -> None:
         reader = flow.choice.reader
         filters = (rule for rule in flow.choice.filters if isinstance(rule, FastFilter))
@@ -106,12 +104,6 @@ class _Waiting(NamedTuple):
 
 
 class Template:
-    __slots__ = (
-        "_checks", "_copies", "_count", "_cut", "_form", "_gap", "_has_others", "_head", "_holding", "_ids", "_ids_at",
-        "_is_holding", "_is_plain", "_last", "_model", "_number", "_number_at", "_pattern", "_pick", "_render",
-        "_shortcut", "_size", "_tail", "_text", "_text_at", "_vocabulary", "_waiting", "flow", "layout", "was_used",
-    )  # fmt: skip
-
     def __init__(self, layout: Layout, pattern: Pattern | None, model: Delta, flow: Flow, shortcut: Shortcut) -> None:
         """`layout` is that of the event whose delta is `model`, and `pattern` that of `shortcut.rewritten`."""
         places = layout.places
