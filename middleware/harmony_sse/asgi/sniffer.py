@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Awaitable
 from enum import Enum, auto
-from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -136,15 +135,15 @@ class PassThrough:
         self._passed = b""  # the first events, which went out before anything was decided
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def routed(message: Message) -> Awaitable[None]:
+            return self._onward(message) if self._onward else self._decide(send, message)
+
         try:
-            await self._app(scope, receive, partial(self._send, send))
+            await self._app(scope, receive, routed)
         except Exception:
             await self._let_pass(more=True)
             raise
         await self._let_pass(more=True)
-
-    def _send(self, send: Send, message: Message) -> Awaitable[None]:
-        return self._onward(message) if self._onward else self._decide(send, message)
 
     async def _decide(self, send: Send, message: Message) -> None:
         is_start = message["type"] == "http.response.start"
