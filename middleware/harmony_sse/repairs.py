@@ -60,6 +60,7 @@ class Repair(StrEnum):
     FORCED_CALL = "forced_call"
     LOOP = "loop"
     REASONING_CAP = "reasoning_cap"
+    STRING_ESCAPES = "string_escapes"
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 from ..base.codec import dumps, loads
 from ..base.errors import LimitExceeded
 from .quotes import JsonScanner
-from .tools import is_complete, mend_arguments
+from .tools import is_complete, mend_arguments, mend_escapes
 
 
 def new_call_id() -> str:
@@ -31,6 +31,11 @@ class Call:
     @property
     def arguments(self) -> str:
         return self._data.decode(errors="surrogatepass")
+
+    @property
+    def mended(self) -> str:
+        arguments = mend_arguments(self.arguments)
+        return arguments if self._sent else mend_escapes(arguments)
 
     @property
     def size(self) -> int:
@@ -102,7 +107,7 @@ class Call:
 
     def take_rest(self) -> str:
         """All of the mended arguments that has not gone out."""
-        rest = mend_arguments(self.arguments)[self._sent :]
+        rest = self.mended[self._sent :]
         self._sent += len(rest)
         return rest
 

@@ -18,6 +18,9 @@ _GLUED_WORDS = ("user", *HEADER_WORDS)
 _CLOSERS = re.compile(rf"[\s\]}}]*+(?:(?:{MARKER.pattern}).*)?", re.DOTALL)
 # Only the extent of a value matters here, so numbers are not converted.
 _read_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
+_check_grammar = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=int).decode  # `int` refuses NaN
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
 class Tools(NamedTuple):
@@ -53,7 +56,9 @@ class Tools(NamedTuple):
 
     def is_bad(self, name: str, arguments: str) -> bool:
         """Whether a strict client would die of the call."""
-        return not self.declares(name) or not (name in self.bare_text or is_strict_json(mend_arguments(arguments)))
+        return not self.declares(name) or not (
+            name in self.bare_text or is_json(mend_escapes(mend_arguments(arguments)))
+        )
 
     def with_added(self, names: set[str]) -> Tools:
         """With those that the upstream has put into the prompt."""
@@ -133,7 +138,32 @@ def is_strict_object(text: str) -> bool:
     return text.lstrip().startswith("{") and is_strict_json(text)
 
 
+def is_json(text: str) -> bool:
+    """By the grammar, which allows any number and any escape."""
+    try:
+        _check_grammar(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def mend_escapes(arguments: str) -> str:
+    """Two slips in a string have only one reading: a raw control character, and an escaped apostrophe."""
+    if is_json(arguments) or not is_complete(arguments):
+        return arguments
+    mended = _STRING.sub(lambda string: _with_apostrophes_as("'", string[0]).translate(_ESCAPES), arguments)
+    return mended if is_json(mended) else arguments
+
+
+def _with_apostrophes_as(replacement: str, text: str) -> str:
+    """Those that are escaped, and not those after an escaped backslash."""
+    if "\\'" not in text:
+        return text
+    return "\\\\".join(part.replace("\\'", replacement) for part in text.split("\\\\"))
+
+
 def mend_arguments(arguments: str) -> str:
+    """Their end only, so that what has been streamed stays true."""
     if not arguments.strip():
         return "{}"
     end = _end_of_value(arguments)
@@ -142,7 +172,7 @@ def mend_arguments(arguments: str) -> str:
 
 def _end_of_value(arguments: str) -> int | None:
     try:
-        _, end = _read_value(arguments, len(arguments) - len(arguments.lstrip()))
+        _, end = _read_value(_with_apostrophes_as("''", arguments), len(arguments) - len(arguments.lstrip()))
     except (ValueError, RecursionError):
         return None
     return end if _CLOSERS.fullmatch(arguments, end) else None

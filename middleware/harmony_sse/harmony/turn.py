@@ -432,12 +432,14 @@ class Turn:
         if self._is_one_too_many(call):
             self._drop_call(call)
             return
-        arguments = mend_arguments(call.arguments)
-        if self.tools.needs_objects and not is_strict_object(arguments):
+        if self.tools.needs_objects and not is_strict_object(call.mended):
             self._withhold(call)
             return
-        if arguments != call.arguments:
+        trimmed = mend_arguments(call.arguments)
+        if trimmed != call.arguments:
             self.repairs.add(Repair.TOOL_ARGUMENTS)
+        if trimmed != call.mended:
+            self.repairs.add(Repair.STRING_ESCAPES)
         if not call.parsed:
             self.raw_calls += (call.fingerprint,)
         self._send(call, call.take_rest())

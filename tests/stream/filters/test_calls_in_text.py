@@ -117,7 +117,7 @@ def test_a_built_in_tool_may_be_the_call_that_was_required():
     assert responses.ask(script, request=request).body == b"".join(script)
 
 
-BAD = [("browser.open", '{"id":2}'), ("tides", '{"a":b}'), ("tides", '{"a":"\n"}')]
+BAD = [("browser.open", '{"id":2}'), ("tides", '{"a":b}')]
 
 
 @pytest.mark.parametrize(("name", "arguments"), BAD)
