@@ -26,7 +26,8 @@ REPAIRS = """leaked_harmony answer_in_reasoning trailing_terminator stripped_mar
 malformed_header missing_marker stray_marker unlabelled_text run_on call_without_tools tool_name tool_arguments
 tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried
 not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call restored_reasoning
-stop_string forced_call loop reasoning_cap string_escapes"""
+stop_string forced_call loop reasoning_cap
+string_escapes missed_schema fenced_json bad_answer"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each imports only from itself and from those before it, so no folders make a circle.
 LAYERS = """engines repairs settings base harmony harmony/grammar harmony/read parser request stream stream/filters

@@ -138,6 +138,7 @@ class Engine:
     completions: bool = False  # whether it is fit for a rendered prompt
     completions_tap: Tap | None = None
     raw_fields: dict[str, Any] = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep the markers
+    schema_field: str = ""  # that holds its output to a JSON schema
     chat_only_fields: tuple[str, ...] = ()  # that it would refuse, ignore or answer less well
     max_top_logprobs: int | None = None  # where it gives fewer than chat does
     prefers_completions: Preference = Preference.NEVER
@@ -159,6 +160,7 @@ VLLM = Engine(
     completions=True,
     completions_tap=Tap.TOKEN_IDS,
     raw_fields=_RAW_AND_STOPPING,
+    schema_field="response_format",
     chat_only_fields=("return_prompt_text",),
 )
 DYNAMO = Engine(
@@ -174,6 +176,7 @@ DYNAMO = Engine(
     drops_later_instructions=True,
     completions=True,
     completions_tap=Tap.NVEXT,
+    schema_field="guided_json",  # it refuses `response_format` there
     max_top_logprobs=5,
     prefers_completions=Preference.WITHOUT_IDS,
 )
@@ -194,6 +197,7 @@ SGLANG = Engine(
     completions=True,
     completions_tap=Tap.TOKEN_IDS,
     raw_fields=_RAW_AND_STOPPING,
+    schema_field="response_format",
     chat_only_fields=(
         "input_ids", "logprobs", "return_input_ids_in_sglext", "return_meta_info", "return_output_ids_in_sglext",
         "return_prompt_token_ids", "return_sampling_mask", "return_token_ids",
@@ -215,6 +219,7 @@ TENSORRT_LLM = Engine(
     streams_usage=True,
     completions=True,
     raw_fields=_RAW_AND_STOPPING,
+    schema_field="response_format",  # it drops that silently unless it was started with a guided_decoding_backend
     chat_only_fields=("cache_salt",),
     prefers_completions=Preference.ALWAYS,
 )

@@ -12,7 +12,7 @@ Result = Literal["recovered", "failed", "refused", "over_budget"]
 Cause = Literal[
     # The model's output
     "malformed_output", "parse_error", "empty_turn", "cut_call", "lost_call", "bad_call", "no_call", "lost_text",
-    "loop",
+    "loop", "missed_schema", "bad_answer",
     # The upstream
     "unfinished_stream", "stalled", "upstream_error", "upstream_unreachable", "upstream_refused", "upstream_tls",
     "upstream_timeout", "upstream_disconnected", "headers_too_large",
@@ -61,6 +61,9 @@ class Repair(StrEnum):
     LOOP = "loop"
     REASONING_CAP = "reasoning_cap"
     STRING_ESCAPES = "string_escapes"
+    MISSED_SCHEMA = "missed_schema"
+    FENCED_JSON = "fenced_json"
+    BAD_ANSWER = "bad_answer"
 
 
 @dataclass(frozen=True, slots=True)

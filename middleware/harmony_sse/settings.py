@@ -60,7 +60,7 @@ class Settings:
     stall_timeout: float = setting(0.0, "Seconds after which a silent stream has failed; 0 for never.")
     # Finishing a turn
     on_empty: str = setting("error", "What becomes of a chat turn that stays empty.", ("pass", "error"))
-    on_bad_call: str = setting("pass", "What becomes of an invented tool, or of invalid JSON.", ("pass", "recover"))
+    on_bad_call: str = setting("auto", "Which bad calls fail a turn.", ("auto", "pass", "recover"))
     loop_chars: int = setting(32_768, "Reasoning that repeats itself for this long has failed; 0 for never.")
     max_reasoning_tokens: int = setting(0, "Reasoning is closed after this many tokens; 0 for never.")
     answer_reserve: int = setting(0, "Tokens of a request's budget that are kept for its answer.")

@@ -78,7 +78,7 @@ def test_stop_reasons(ending, reason, sequence, streamed):
 
 
 @BOTH_FORMS
-@pytest.mark.parametrize("arguments", ['{"a":{"b":1}', "[1]", '"a"', '{"a":NaN}', '{"a":"\n"}', "to Brest"])
+@pytest.mark.parametrize("arguments", ['{"a":{"b":1}', "[1]", '"a"', '{"a":NaN}', "to Brest"])
 @pytest.mark.parametrize("is_parsed", [True, False])
 def test_arguments_that_are_no_object_fail_the_turn(arguments, is_parsed, streamed):
     bad = (
@@ -89,7 +89,7 @@ def test_arguments_that_are_no_object_fail_the_turn(arguments, is_parsed, stream
     assert brief(ask(bad, stream(CALL + "{}"), streamed=streamed)) == (arguments, "", [("tides", {})], "tool_use")
     failed = ask(bad, bad, streamed=streamed)
     assert brief(failed)[2:] == ([], "error")
-    assert "no JSON object" in message_in(failed)["error"]["message"]
+    assert 'call to "tides" are no JSON object' in message_in(failed)["error"]["message"]
 
 
 def test_bad_arguments_of_a_second_call_or_of_one_that_is_none_fail_the_turn():

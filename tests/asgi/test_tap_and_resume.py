@@ -154,10 +154,9 @@ def test_resume_without_ids_closes_the_reasoning_and_forces_nothing():
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"response_format": {"type": "json_object"}}, {}),
-        ({"tool_choice": "required", **TOOLS}, {}),
+        ({"response_format": {"type": "structural_tag"}}, {}),
+        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto"}}, **TOOLS}, {}),
         ({"guided_regex": "a"}, {}),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, {}),
         ({}, {"resume": False}),
         ({}, {"max_resume_bytes": 3}),
     ],

@@ -89,7 +89,7 @@ def test_mounted_only_the_engines_own_chat_route_is_skipped(is_added, module, ro
         ("tensorrt_llm", {"cache_salt": "tenant-7"}),
         ("sglang", {"return_output_ids_in_sglext": True}),
         ("sglang", {"chat_template_kwargs": {"persona": "pirate"}}),
-        ("sglang", {"response_format": {"type": "json_object"}}),
+        ("sglang", {"response_format": {"type": "structural_tag"}}),
         ("sglang", {"tools": [{"type": "function", "function": {"name": "tides", "strict": True}}]}),
         ("sglang", {"logprobs": True}),
         ("sglang", {"return_token_ids": True}),

@@ -363,6 +363,19 @@ def test_counters_scores_and_stop_strings_take_the_fast_path(make, fields):
     assert taken > 0.97 * len(played.packets)
 
 
+@pytest.mark.parametrize("form", ["parsed", "tapped"])
+def test_a_json_answer_keeps_its_bytes_and_takes_the_fast_path(form):
+    pieces = ["{", '"a"', ":", ' "', *PLAIN * 50, " <", '"}']
+    steps = "<|channel|>final<|message|>", *said("content", *pieces), "<|return|>"
+    script = stream(*pieces) if form == "parsed" else in_step(*steps)
+    owner = "vllm" if form == "tapped" else None
+    request = {"return_token_ids": True}
+    *_, as_prose = both_paths(script, request=request, owner=owner)
+    fast, _, taken = both_paths(script, request=request | {"response_format": {"type": "json_object"}}, owner=owner)
+    assert fast.body == b"".join(script)
+    assert taken == as_prose > 150
+
+
 def test_held_arguments_keep_the_client_alive_and_their_limit():
     script = stream(call_delta('{"a":"', "tides"), *[call_delta("abcd")] * 5000, call_delta('"}'), finish="tool_calls")
     assert "max_arguments_bytes=9000" in run(script, request=TOOLS, max_arguments_bytes=9000).error

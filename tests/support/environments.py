@@ -12,7 +12,7 @@ HOME = Path(os.environ.get("CLIENTS_DIR", ROOT / ".clients"))
 PACKAGES = {
     "loops": ["langchain-openai==1.8.11", "openai-agents==0.28.0", "pydantic-ai-slim[openai]==2.82.0"],
     "litellm": ["litellm[proxy]==1.108.22"],
-    "ray": ["ray[serve]==2.61.*", "sse-starlette", "msgspec"],
+    "ray": ["ray[serve]==2.61.*", "sse-starlette", "msgspec", "jsonschema-rs"],
     "matrix": ["--no-deps", "fair-matrix==0.2.6", "grpcio", "protobuf", "typing-extensions"],
 }
 NODE_PACKAGES = {

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from ..base import schemas
 from ..base.codec import Json, as_count, as_object, as_objects, as_requested_count, as_text, omit
 from ..engines import Engine
+from ..harmony.contract import Contract, Format
 from ..harmony.tools import Tools
 from ..request.conversation import Options, RequestFormat, Tool
 from ..request.refusals import Change, Changes
@@ -16,7 +18,23 @@ _NEAREST = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class OpenAIRequest(RequestFormat):
-    """The changes that both formats make alike."""
+    """What both formats ask, and change, alike."""
+
+    def contract(self, request: Json, on_bad_call: str) -> Contract:
+        entries = [_fields_of(entry) for entry in as_objects(request.get("tools"))]
+        parameters = {as_text(fields.get("name")): fields.get("parameters") for fields in entries}
+        strict = frozenset(as_text(fields.get("name")) for fields in entries if fields.get("strict") is True)
+        recovers = on_bad_call == "recover"
+        checked = frozenset(parameters) if recovers else strict
+        forced = _forced_tools(request)
+        return Contract(
+            forced,
+            checked,
+            {name: schemas.as_bytes(parameters[name]) for name in forced | checked},
+            _format_of(request),
+            needs_json=on_bad_call != "pass",
+            recovers_bad_calls=recovers,
+        )
 
     def with_change(self, request: Json, change: Change, allowed: Changes, engine: Engine) -> Json | None:
         match change:
@@ -43,7 +61,6 @@ def options_of(request: Json) -> Options:
         budget=next(filter(None, budgets), None),
         wants_run_on=any(run_on_fields) or bool(as_object(request.get("nvext")).get("ignore_eos")),
         excludes_reasoning=_excludes_reasoning(request),
-        forced_tools=_forced_tools(request),
     )
 
 
@@ -52,8 +69,20 @@ def tools_of(request: Json) -> tuple[Tool, ...]:
 
 
 def wants_json(request: Json) -> bool:
-    format = request.get("response_format") or as_object(request.get("text")).get("format")
-    return as_object(format).get("type") not in (None, "text")
+    return _response_format(request).get("type") not in (None, "text")
+
+
+def _response_format(request: Json) -> Json:
+    return as_object(request.get("response_format") or as_object(request.get("text")).get("format"))
+
+
+def _format_of(request: Json) -> Format | None:
+    """Chat has the schema under the name of its kind, and Responses beside it. Some engines take one for any object."""
+    fields = _response_format(request)
+    schema = as_object(fields.get("json_schema") or fields).get("schema")
+    if fields.get("type") == "json_object":
+        return Format.of(schema or {"type": "object"})
+    return Format.of(schema) if fields.get("type") == "json_schema" else None
 
 
 def effort_of(request: Json) -> str:
@@ -109,9 +138,13 @@ def _forced_tools(request: Json) -> frozenset[str]:
     return declared if choice == "required" else frozenset()
 
 
-def _tool(entry: Json) -> Tool:
+def _fields_of(entry: Json) -> Json:
     """Chat has a tool's fields under the name of its kind, and Responses beside it."""
-    fields = as_object(entry.get("function") or entry.get("custom") or entry)
+    return as_object(entry.get("function") or entry.get("custom") or entry)
+
+
+def _tool(entry: Json) -> Tool:
+    fields = _fields_of(entry)
     return Tool(
         as_text(fields.get("name")), as_text(entry.get("type")), fields.get("description"), fields.get("parameters")
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from ..background import Background, in_thread
@@ -86,6 +87,8 @@ class Exchange:
             return None
         if request.is_question:
             return await self._after_question(response)
+        if response.may_refuse_its_schema and (instead := await self._without_schema(response)):
+            return instead
         self._shared.limits.note_status(self._request.target, self._request.plan.routing, request, response.status)
         if response.ending is None and (instead := await self._instead_of(response)):
             return instead
@@ -146,6 +149,14 @@ class Exchange:
         if shown.prompt and reply.has_sent_a_call:
             self._recovery.note_late_call()
         return await self._next_recovery()
+
+    async def _without_schema(self, response: Response) -> Prepared | None:
+        """It is one client's schema, so the refusal teaches nothing about the route."""
+        plan = self._request.plan
+        refused = response.request
+        if response.ending:  # the reply has begun this resume, and has counted those tokens
+            return await in_thread(plan.without_schema, replace(refused, failed_tokens=0))
+        return await self._instead_of(response) or await in_thread(plan.without_schema, refused)
 
     async def _instead_of(self, response: Response) -> Prepared | None:
         """What to send in place of a request that the upstream has turned away."""

@@ -23,6 +23,7 @@ from ..base.errors import BadRequest, Failure, LimitExceeded, OwnFailure
 from ..base.http import REQUEST_ID, credentials_in, header
 from ..engines import ADAPTER_HEADER, Engine, Model
 from ..harmony.read.ending import OnEmpty
+from ..harmony.tools import Tools
 from ..memory.memory import ClientMemory, Memory
 from ..request.conversation import Options, RequestFormat
 from ..request.plan import Plan
@@ -149,13 +150,16 @@ class ClientRequest:
             raise LimitExceeded("the number of choices", f"max_choices={settings.max_choices}")
         if translation:
             options = translation.added_to(options)
-        recovers_bad_calls = settings.on_bad_call == "recover" and bool(options.tools.names) and options.tools.offered
-        streams_calls = self.api.may_stream_calls and settings.tool_calls == "stream" and not recovers_bad_calls
+        contract = format.contract(fields, _on_bad_call(settings, options.tools))
+        streams_calls = (
+            self.api.may_stream_calls and settings.tool_calls == "stream" and not contract.recovers_bad_calls
+        )
         names_an_adapter = bool(header(self.scopes.headers, ADAPTER_HEADER))
         options = replace(
             options,
             is_claimed_by_name=self.is_claimed,
-            tools=options.tools._replace(streams=streams_calls, recovers_bad_calls=recovers_bad_calls),
+            tools=options.tools._replace(streams=streams_calls),
+            contract=contract,
             reasoning_field=self._reasoning_field(),
             fits_completions=options.fits_completions and not names_an_adapter,
         )
@@ -252,6 +256,13 @@ def _use_of_bridge(shared: Shared, api: Api, fields: Json, scope: Scope) -> Use:
     if api.bridge is None:
         return Use.OFF
     return api.bridge.use_for(fields, shared.settings, shared.host.served(scope) is Served.BY_NAME)
+
+
+def _on_bad_call(settings: Settings, tools: Tools) -> str:
+    """Arguments that are streamed cannot be taken back, so only `recover` outranks that setting."""
+    if not (tools.names and tools.offered):
+        return "pass"
+    return "pass" if settings.tool_calls == "stream" and settings.on_bad_call == "auto" else settings.on_bad_call
 
 
 def _check_model(fields: Json | None) -> None:

@@ -18,6 +18,7 @@ from ..base.upstream_errors import failure_of, is_about, parse_failure_in, refus
 from ..harmony.read.ending import Ending
 from ..repairs import Repair
 from ..request.recovery import Recovery
+from ..request.refusals import REFUSED
 from ..request.upstream_request import UpstreamRequest
 from ..stream.protocols import Demand
 from ..stream.reply import Reply
@@ -95,6 +96,15 @@ class Response:
         if self.is_stream:
             return self.ending is None and self._reply.is_past_reasoning
         return self.status == 500 and parse_failure_in(self.status, self.body) is None
+
+    @property
+    def may_refuse_its_schema(self) -> bool:
+        """An engine that compiles it late says so inside a stream that has begun."""
+        if self.request.schema is None:
+            return False
+        if self.ending is None:
+            return self.status in (*REFUSED, 500)
+        return self.ending.failure is not None and not self._reply.generated
 
     @property
     def is_unwanted(self) -> bool:

@@ -88,6 +88,8 @@ class Asked(Struct):
     def fields(self) -> Json:
         """As a conformance case has them."""
         fields: Json = {} if self.tools is None else {"tools": self.tools}
+        if len(self.forced_tools) == 1 < len(self.tools or ()):
+            return fields | {"tool_choice": {"type": "function", "function": {"name": self.forced_tools[0]}}}
         return fields | {"tool_choice": "required"} if self.forced_tools else fields
 
 

@@ -23,6 +23,8 @@ class Call:
         self.extra = extra  # fields that the engine put on it
         self.parsed = parsed  # by the engine, and not here
         self.index: int | None = None  # set once some of it has gone out
+        self.is_held = False  # for the contract's sake
+        self._is_prompted = False  # its header stood in a resume's prompt
         self._data = bytearray()
         self._sent = 0  # characters
         self._scanner = JsonScanner()
@@ -44,6 +46,11 @@ class Call:
     @property
     def has_gone_out(self) -> bool:
         return self.index is not None
+
+    @property
+    def is_only_prompted(self) -> bool:
+        """Whether the model has written none of it."""
+        return self._is_prompted and not self._data.strip()
 
     @property
     def is_complete(self) -> bool:
@@ -76,6 +83,12 @@ class Call:
         with suppress(ValueError, LimitExceeded):
             data = dumps(loads(data))
         return hash((self.name, data))
+
+    def hold(self) -> None:
+        self.is_held = True
+
+    def note_prompted(self) -> None:
+        self._is_prompted = True
 
     def rename(self, name: str) -> None:
         self.name = name
@@ -117,7 +130,7 @@ class Call:
         return self._scanner
 
 
-# A call that is none but that the engine parsed, or the arguments of a call that lost its recipient.
+# A call that breaks the contract, or is none but that the engine parsed; or arguments that lost their recipient.
 Item = Call | str
 
 
@@ -128,6 +141,10 @@ class Fallback:
         self.items: list[Item] = []
         self.unsaid: list[str] = []  # their text, which becomes reasoning as soon as anything else goes out
         self._is_old = False  # the items are from an earlier generation
+
+    @property
+    def calls(self) -> list[Call]:
+        return [item for item in self.items if isinstance(item, Call)]
 
     def add(self, item: Item, text: str) -> None:
         if self._is_old:

@@ -33,7 +33,6 @@ class Tools(NamedTuple):
     json_answer: bool = False  # the request wants JSON for an answer, so JSON need not be a call's arguments
     respelled: Mapping[str, str] = MappingProxyType({})  # the client's names, by those that the model was shown
     needs_objects: bool = False  # the client's format cannot hold any other arguments
-    recovers_bad_calls: bool = False  # an undeclared name, or invalid JSON, fails the turn
     bare_text: frozenset[str] = frozenset()  # those whose arguments need be no JSON
 
     @property
@@ -53,12 +52,6 @@ class Tools(NamedTuple):
     def means_final(self, recipient: str) -> bool:
         """Whether `recipient` is the channel `final`, and no tool."""
         return self.clean(recipient) is None and _first_word(recipient) == "final"
-
-    def is_bad(self, name: str, arguments: str) -> bool:
-        """Whether a strict client would die of the call."""
-        return not self.declares(name) or not (
-            name in self.bare_text or is_json(mend_escapes(mend_arguments(arguments)))
-        )
 
     def with_added(self, names: set[str]) -> Tools:
         """With those that the upstream has put into the prompt."""
@@ -125,17 +118,12 @@ def is_object(text: str) -> bool:
     return text.lstrip().startswith("{") and is_complete(text)
 
 
-def is_strict_json(text: str) -> bool:
-    """Whether any JSON parser would take it."""
+def is_strict_object(text: str) -> bool:
+    """Whether any JSON parser would take it for one."""
     try:
-        msgspec.json.decode(text)
+        return isinstance(msgspec.json.decode(text), dict)
     except (ValueError, RecursionError):
         return False
-    return True
-
-
-def is_strict_object(text: str) -> bool:
-    return text.lstrip().startswith("{") and is_strict_json(text)
 
 
 def is_json(text: str) -> bool:

@@ -20,6 +20,7 @@ from ..base.errors import LimitExceeded
 from ..repairs import Repair
 from ..settings import Settings
 from .call import Call, Fallback, new_call_id
+from .contract import Contract
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
 from .markers import PATIENCE
 from .tools import Tools, is_strict_object, mend_arguments
@@ -74,7 +75,7 @@ class Fault(Enum):
     GAP = auto()  # an event that may have been part of one could not be read
     CUT_NONE = auto()  # one broke off that was no call anyway
     LOST = auto()  # a header began one, and nothing came of it
-    HELD = auto()  # a bad call waits as the fallback
+    HELD = auto()  # a call that breaks the contract waits as the fallback
     BAD = auto()  # a call was withheld, as the client's format cannot hold its arguments
     NO_CALL_YET = auto()  # the tap could not read a call, and the engine's own reading of it has not come
     NO_RESULT_YET = auto()  # it could not read other output, and no answer or call has come since
@@ -82,8 +83,17 @@ class Fault(Enum):
 
 
 class Turn:
-    def __init__(self, tools: Tools, settings: Settings, repairs: set[Repair], *, keeps_text: bool = False) -> None:
+    def __init__(
+        self,
+        tools: Tools,
+        settings: Settings,
+        repairs: set[Repair],
+        contract: Contract | None = None,
+        *,
+        keeps_text: bool = False,
+    ) -> None:
         self.tools = tools
+        self.contract = contract or Contract()
         self.settings = settings
         self.repairs = repairs
         self.phase = Phase.OPEN
@@ -105,6 +115,7 @@ class Turn:
 
         self.names: list[str] = []  # of the calls that went out
         self.raw_calls: tuple[int, ...] = ()  # fingerprints of those that the engine had not parsed
+        self.withheld_name = ""  # of the call behind Fault.BAD
         self._call_ids: tuple[str, ...] = ()
         self._open_calls: list[Call] = []
         self._begun = 0
@@ -176,6 +187,11 @@ class Turn:
         return bool(self._fallback.items)
 
     @property
+    def held_calls(self) -> list[Call]:
+        """Those to allowed tools that wait as the fallback, as the first of them has bad arguments."""
+        return [call for call in self._fallback.calls if call.is_held and self.contract.allows(call.name, self.tools)]
+
+    @property
     def unsaid(self) -> list[str]:
         """Held text that will be reasoning if the turn is recovered."""
         return self._fallback.unsaid
@@ -213,7 +229,7 @@ class Turn:
             self.drop(text)
         elif text:
             if self._fallback.unsaid:
-                self._say_fallback()
+                self.say_fallback()
             self._write(kind, text)
 
     def say_message(self, kind: Text, text: str, *, preamble: bool = False) -> None:
@@ -293,8 +309,10 @@ class Turn:
             self._answer = _Answered.PREAMBLE
 
     def _keep(self, transcript: Transcript, kind: Text, text: str) -> None:
-        transcript.add(kind, text)
-        no_resume_can_follow = kind is Answer and not self._in_preamble
+        is_final = kind is Answer and not self._in_preamble
+        if not is_final:
+            transcript.add(kind, text)
+        no_resume_can_follow = is_final and not self.contract.looks_at_answer
         if no_resume_can_follow or transcript.is_too_long:
             self.stop_keeping_text()
 
@@ -318,19 +336,22 @@ class Turn:
 
     def end_call(self, call: Call) -> None:
         """The model has finished the call."""
-        if Fault.GAP in self.faults:
+        if Fault.GAP in self.faults or call.is_only_prompted:
             self.cut_call(call)
-        elif self._may_be_recovered(call):
-            self._hold_bad_call(call)
-        elif not call.has_gone_out and not self._is_a_call(call):
-            self.reject_call(call, as_fallback=call.parsed)
-        else:
+        elif call.has_gone_out:
             self._deliver(call)
+        elif self._is_a_call(call):
+            self._deliver_or_hold(call)
+        else:
+            self.reject_call(call, as_fallback=call.parsed)
 
     def cut_call(self, call: Call) -> None:
         """The call broke off. Only what could have become a call counts as one that was cut."""
         is_none = not self.tools.offered or (call.is_prose and not self.tools.declares(call.name))
-        if is_none:
+        if call.is_only_prompted:
+            self.forget_call(call)
+            self.lose_call()
+        elif is_none:
             self._note(Fault.CUT_NONE)
             self.reject_call(call)
         elif self._is_one_too_many(call):
@@ -355,7 +376,7 @@ class Turn:
         elif as_fallback and not self.answered:
             self._fallback.add(call, call.arguments)
         else:
-            self._say_fallback()
+            self.say_fallback()
             self._write_reasoning(call.arguments)
 
     def answer_with(self, call: Call) -> None:
@@ -397,25 +418,30 @@ class Turn:
             self._note(Fault.NO_RESULT_YET)
 
     def _is_a_call(self, call: Call) -> bool:
-        return self.tools.declares(call.name) or (self.tools.offered and call.is_json)
+        is_one_to_recover = call.parsed and self.contract.recovers_bad_calls and not self.names
+        return self.tools.declares(call.name) or (self.tools.offered and call.is_json) or is_one_to_recover
 
-    def _may_be_recovered(self, call: Call) -> bool:
-        """Whether it is a bad call, and no other has gone out before it."""
-        if not self.tools.recovers_bad_calls or self.names:
-            return False
-        return (call.parsed or self._is_a_call(call)) and self.tools.is_bad(call.name, call.arguments)
-
-    def _hold_bad_call(self, call: Call) -> None:
-        self.forget_call(call)
-        self._note(Fault.HELD)
-        self.repairs.add(Repair.BAD_CALL)
-        self._fallback.add(call, call.arguments)
+    def _deliver_or_hold(self, call: Call) -> None:
+        """Once a call has gone out the turn cannot fail. One that follows bad arguments shares their fate."""
+        breach = self.contract.breach_in_call(call.name, call.mended, self.tools)
+        follows_bad_arguments = Fault.HELD in self.faults and bool(self.held_calls)
+        if breach and not self._is_one_too_many(call):
+            self.repairs.add(breach)
+        if self.names or not (breach or follows_bad_arguments):
+            self._deliver(call)
+        else:
+            call.hold()
+            self._note(Fault.HELD)
+            self.forget_call(call)
+            self._fallback.add(call, call.arguments)
 
     def _streams(self, call: Call) -> bool:
-        """An undeclared call waits, as it may prove to be none."""
+        """A call waits if it may prove to be none, or to break the contract."""
         if not self.tools.streams or Fault.GAP in self.faults:
             return False
-        return self.tools.declares(call.name) and not self._is_one_too_many(call)
+        may_be_held = call.name in self.contract.checked or Fault.HELD in self.faults
+        is_sure = call.has_gone_out or (self.contract.allows(call.name, self.tools) and not may_be_held)
+        return is_sure and not self._is_one_too_many(call)
 
     def _is_one_too_many(self, call: Call) -> bool:
         """Whether the request allows one call, and another came before this."""
@@ -448,6 +474,7 @@ class Turn:
     def _withhold(self, call: Call) -> None:
         self.forget_call(call)
         self._note(Fault.BAD)
+        self.withheld_name = call.name
         self.repairs.add(Repair.BAD_CALL)
         if not self.names:
             self._write_reasoning(call.arguments)
@@ -457,7 +484,7 @@ class Turn:
             if arguments:
                 self._events.append(MoreArguments(call.index, arguments))
             return
-        self._say_fallback()
+        self.say_fallback()
         self._fallback.clear()
         self._forgive(Fault.NO_CALL_YET, Fault.NO_RESULT_YET)
         index = len(self.names)
@@ -477,10 +504,13 @@ class Turn:
 
     def add_tools(self, names: set[str]) -> None:
         """The upstream's prompt offers them. A call to one of them that waits as the fallback is a call after all."""
+        self.contract = self.contract.with_added(names, self.tools)
         self.tools = self.tools.with_added(names)
-        items = self._fallback.items
-        if items and all(isinstance(item, Call) and item.name in names and self.tools.offered for item in items):
-            self.repairs.discard(Repair.CALL_WITHOUT_TOOLS)
+        calls = [
+            call for call in self._fallback.calls if call.name in names and self.contract.allows(call.name, self.tools)
+        ]
+        if calls and calls == self._fallback.items:
+            self.repairs.difference_update((Repair.CALL_WITHOUT_TOOLS, Repair.FORCED_CALL))
             self.use_fallback()
 
     # The fallback
@@ -501,7 +531,7 @@ class Turn:
     def use_fallback(self) -> bool:
         """Nothing recovers the turn. Returns whether there was a fallback to send."""
         if not self._fallback.items:
-            self._say_fallback()
+            self.say_fallback()
             return False
         for item in self._fallback.take():
             if isinstance(item, Call):
@@ -511,7 +541,8 @@ class Turn:
                 self._write(Answer, item)
         return True
 
-    def _say_fallback(self) -> None:
+    def say_fallback(self) -> None:
+        """Its text goes out as reasoning. It stays the fallback."""
         texts = self._fallback.take_unsaid()
         for text in texts:
             self._write_reasoning(text)
@@ -535,7 +566,7 @@ class Turn:
     def go_on(self) -> None:
         """An end does not hold, as it was only the end of one field of the engine's reply."""
         if not self.is_stopped:
-            self.phase = Phase.CALLING if self.has_call else Phase.OPEN
+            self.phase = Phase.CALLING if self.has_call or Fault.HELD in self.faults else Phase.OPEN
 
     def reopen(self) -> None:
         """Another generation starts a new message in a turn that failed."""

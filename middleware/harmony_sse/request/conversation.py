@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from ..base.codec import Json
 from ..engines import Engine, Tap
+from ..harmony.contract import Contract
 from ..harmony.tools import Tools
 from .refusals import Change, Changes
 from .upstream_request import ShownPrompt
@@ -66,7 +67,7 @@ class Options(Struct, frozen=True):
     stop_strings: tuple[str, ...] = ()  # where they are applied here, and not by the engine
     includes_stop_string: bool = False
     reasoning_cap: int | None = None  # tokens
-    forced_tools: frozenset[str] = frozenset()  # the turn has to end in a call to one of them
+    contract: Contract = Contract()
     wants_run_on: bool = False  # generation is to go on past the end of the turn
     wants_usage: bool = False
     echoes_prompt: bool = False  # the output begins with some of it
@@ -88,6 +89,9 @@ class RequestFormat(ABC):
     @abstractmethod
     def options(self, request: Json) -> Options:
         """What is malformed is left for the upstream to refuse, here and in `read`."""
+
+    def contract(self, request: Json, on_bad_call: str) -> Contract:
+        return Contract()
 
     @abstractmethod
     def read(self, request: Json) -> Conversation: ...
@@ -120,7 +124,7 @@ class RequestFormat(ABC):
         return False
 
     def as_completion(
-        self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int
+        self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int, schema: Json | None
     ) -> Json | None:
-        """The request for /v1/completions, where the format has one."""
+        """The request for /v1/completions, where the format has one. The output is to meet `schema`."""
         return None

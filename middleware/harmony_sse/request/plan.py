@@ -14,9 +14,12 @@ from functools import partial
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from ..base import schemas
 from ..base.codec import Json, dumps, loads
 from ..engines import Model, PromptField, Tap
+from ..harmony.contract import Due
 from ..harmony.markers import ID_OF, MESSAGE
+from ..harmony.read.tokens import Vocabulary
 from ..settings import Settings
 from . import history, recall
 from .conversation import Conversation, Messages, Options, RequestFormat
@@ -27,6 +30,8 @@ from .routing import Routing
 from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, ShownPrompt, UpstreamRequest
 
 _TIMED_OUT = (408, 504)
+_ANY_OBJECT: Json = {"type": "object"}
+_MAX_NAME = 128  # characters of a tool's name that a header is sure to hold
 _Cure = Callable[[Messages], Messages]
 _CURES_OF_HISTORY: dict[Change, _Cure] = {
     Change.DROP_REASONING_BESIDE_CONTENT: history.drop_reasoning_beside_content,
@@ -112,6 +117,14 @@ class Plan(Struct, frozen=True):
         except Unrenderable:
             return None
 
+    def without_schema(self, refused: UpstreamRequest) -> Prepared | None:
+        """The same resume, for an engine that has refused its constraint."""
+        fields, _ = self._changed(self._conversation(), refused.allowed)
+        try:
+            return self._for_completions(fields, replace(refused, schema=None), refused.prompt or ())
+        except Unrenderable:
+            return None
+
     def steps(self, first: UpstreamRequest, progress: Progress) -> list[RecoveryStep]:
         """The recoveries that apply, best first. `first` is the request that the upstream accepted."""
         options = self.options
@@ -123,7 +136,7 @@ class Plan(Struct, frozen=True):
         is_turn_known = progress.ids is not None or progress.text is not None
         if first.may_resume and can_have_prompt and is_turn_known:
             steps.append("resume")
-        if options.may_be_retried and not progress.is_committed:
+        if options.may_be_retried and progress.is_worth_a_retry and not progress.is_committed:
             steps.append("retry")
         return steps
 
@@ -230,24 +243,40 @@ class Plan(Struct, frozen=True):
         fields, made = self._changed(self._conversation(), request.allowed)
         prompt = progress.prompt or self._render(fields)
         request = replace(request, made=made, prompt_size=len(prompt))
-        if progress.ids is not None:
+        if progress.ids is not None and progress.due is None:
             request = replace(request, continues_ids=True, turn_ids=array("I", progress.ids), spent=progress.spent)
             return self._for_completions(fields, request, prompt)
         if progress.text is None or self.library is None:
             raise Unrenderable("turn")
         vocabulary = self.library.vocabulary
         turn = render_turn(progress.text, vocabulary, room=self.model.context - len(prompt))
-        header = vocabulary.header("final") if progress.must_answer_next else []
-        spent = max(progress.spent, progress.spent_earlier + len(turn))
-        request = replace(request, answer_header=header, failed_tokens=len(turn), turn_ids=header, spent=spent)
-        return self._for_completions(fields, request, [*prompt, *turn])
+        # Without ids, only the text tells how many tokens the failed generation had.
+        failed_tokens = len(turn) if progress.ids is None else 0
+        spent = max(progress.spent, progress.spent_earlier + failed_tokens)
+        due = progress.due or (Due() if progress.must_answer_next else None)
+        header = _header_for(due, vocabulary) if due else []
+        request = replace(request, header=header, turn_ids=header, failed_tokens=failed_tokens, spent=spent)
+        if progress.due:
+            request = replace(request, is_for_contract=True, schema=self._schema_for(progress.due, fields))
+        return self._for_completions(fields, request, [*prompt, *(progress.ids or ()), *turn])
+
+    def _schema_for(self, due: Due, fields: Json) -> Json | None:
+        """An engine gets no schema that is unfit to be used here: it might fetch something, or take long."""
+        format = self.options.contract.format
+        if not self.model.engine.schema_field or len(due.tools) > 1:
+            return None
+        if not due.tools:
+            return schemas.readable(format.schema) if format else None
+        parameters = {tool.name: tool.parameters for tool in self.format.read(fields).tools}
+        (name,) = due.tools
+        return schemas.readable(schemas.as_bytes(parameters.get(name))) or _ANY_OBJECT
 
     def _for_completions(self, fields: Json, request: UpstreamRequest, prompt: Sequence[int]) -> Prepared:
         ids = [*prompt, *request.turn_ids]
         budget = (request.context or self.model.context) - len(ids)
         if self.options.budget:
             budget = min(budget, self.options.budget - request.spent)
-        completion = self.format.as_completion(fields, self.model.engine, ids, budget, request.spent)
+        completion = self.format.as_completion(fields, self.model.engine, ids, budget, request.spent, request.schema)
         if completion is None or budget < 1:
             raise Unrenderable("context")
         return self._prepared(completion, replace(request, route=COMPLETIONS, budget=budget, prompt=array("I", prompt)))
@@ -287,3 +316,10 @@ class Plan(Struct, frozen=True):
             return shown
         head = shown if engine.tokenize_route else up_to_last_user(shown, messages, self.library.vocabulary)
         return shown if head is None else render_after(head, later, engine, self.library, self.model.context)
+
+
+def _header_for(due: Due, vocabulary: Vocabulary) -> list[int]:
+    """It is read back as the model's own would be, so a name in it must come through that whole."""
+    if any(len(name) > _MAX_NAME or "<|" in name for name in due.tools):
+        raise Unrenderable("name")
+    return vocabulary.header_for(due)

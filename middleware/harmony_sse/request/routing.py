@@ -93,7 +93,8 @@ class Routing(Struct, frozen=True):
         source = self.settings.source
         has_a_prompt = self.renders_prompt or self.may_ask_for_prompt
         is_wanted = source == "completions" or (self._completions_lose_less and has_a_prompt)
-        return is_wanted and self.mount.may_skip_chat and self._may_use_completions
+        may_skip_chat = self.mount.may_skip_chat and not self._may_get_a_grammar
+        return is_wanted and may_skip_chat and self._may_use_completions
 
     @property
     def renders_prompt(self) -> bool:
@@ -130,9 +131,19 @@ class Routing(Struct, frozen=True):
 
     @property
     def is_fit_for_completions(self) -> bool:
+        """What the chat route would enforce has to be in the contract, so that it is checked here."""
         options = self.options
-        needs_a_grammar = options.has_strict_tools and self.engine.strict_tools
-        return options.fits_completions and options.choices == 1 and not needs_a_grammar
+        has_another_choice = options.forces_call and not options.contract.forced
+        has_another_format = options.tools.json_answer and not options.contract.format
+        return options.fits_completions and options.choices == 1 and not (has_another_choice or has_another_format)
+
+    @property
+    def _may_get_a_grammar(self) -> bool:
+        """Whether the chat route may hold a first generation to what the request asks."""
+        options = self.options
+        return (
+            options.forces_call or options.tools.json_answer or (options.has_strict_tools and self.engine.strict_tools)
+        )
 
     def additions_on(self, route: str, tap: Tap | None) -> list[Change]:
         """What is asked of the upstream for our own sake, besides that tap. Each may depend on those before it."""

@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from ..base.codec import Json
 from ..engines import Tap
+from ..harmony.contract import Due
 from ..harmony.read.tokens import Vocabulary
 from ..repairs import Repair
 from .refusals import Change, Changes, Limitation
@@ -52,7 +54,9 @@ class UpstreamRequest(Struct, frozen=True):
     spent: int = 0  # tokens of the client's budget
     prompt_size: int = 0  # of the client's own prompt, in tokens
     continues_ids: bool = False  # it goes on from the turn's token ids
-    answer_header: Sequence[int] = ()  # where a resume without ids forces the answer
+    header: Sequence[int] = ()  # where a resume begins a message anew, and chooses its kind
+    schema: Json | None = None  # that the engine is to hold that message to
+    is_for_contract: bool = False  # a resume that writes only what the contract has due
     failed_tokens: int = 0  # that the failed generation's text is known to take
 
     @property
@@ -125,4 +129,6 @@ class Progress(NamedTuple):
     ids: Sequence[int] | None = None  # a well-formed start of the turn, where its token ids are known
     text: SentText | None = None  # otherwise, where its text was kept and no answer has gone out
     must_answer_next: bool = False
+    due: Due | None = None  # if set, the turn is known only as reasoning: `ids` and then `text`
+    is_worth_a_retry: bool = True
     is_our_doing: bool = False  # the turn has failed through a choice made here, so a retry has the whole budget

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..harmony.contract import Due
 from ..harmony.events import Answer, Delta, Event, Reasoning
 from ..harmony.read.ending import Ending, OnEmpty, StopSigns, conclude, final_ending, worse_reason
 from ..harmony.read.reader import TurnReader
 from ..harmony.read.tokens import TokenReader
 from ..harmony.turn import Turn
-from ..request.upstream_request import SentText, UpstreamRequest
-from .contract import Contract
+from ..request.upstream_request import Progress, SentText, UpstreamRequest
 from .facts import Finish, MessageStart, Output, Skipped
+from .held_answer import HeldAnswer
 from .protocols import Demand, Filter, MakeFilter, Setup, Source
 
 _CHARS_A_TOKEN = 4  # in prose
@@ -23,15 +24,16 @@ _INTERRUPTED = Ending("length", recoverable=True)
 
 class Choice:
     def __init__(self, setup: Setup, filters: Sequence[MakeFilter], request: UpstreamRequest, source: Source) -> None:
-        self.turn = Turn(setup.options.tools, setup.settings, setup.repairs, keeps_text=request.may_resume)
-        if "\n" in setup.options.stop_strings:
+        options = setup.options
+        self.turn = Turn(options.tools, setup.settings, setup.repairs, options.contract, keeps_text=request.may_resume)
+        if "\n" in options.stop_strings:
             self.turn.join_answers_with(" ")  # a line break that the model never wrote must not end the answer
         self._setup = setup
         self.reader = self._reader_for(source)
-        self._contract = Contract.if_needed(setup)
+        self._answer = HeldAnswer.if_needed(setup, self.turn)
         self.filters = filters_for(filters, setup)
-        if self._contract:
-            self.filters.insert(0, self._contract)
+        if self._answer:
+            self.filters.insert(0, self._answer)
         self.finish: Finish | None = None  # as the upstream has said it
         self.ending: Ending | None = None  # once this generation has been judged
         self.is_closed = False  # the client has been given its ending
@@ -47,20 +49,26 @@ class Choice:
     @property
     def is_committed(self) -> bool:
         """Whether the client has something that a second turn could contradict."""
-        return self.turn.committed and not (self._contract and self._contract.holds_the_answer)
+        return bool(self.turn.names) or self.turn.answer_size > (self._answer.size if self._answer else 0)
 
     @property
     def has_demands(self) -> bool:
         return bool(self._setup.demands)
 
-    @property
-    def sent_text(self) -> SentText | None:
-        """For a resume without token ids."""
-        transcript = self.turn.transcript
-        if transcript is None or self.turn.answered:
-            return None
-        reasoning = "\n".join(filter(None, [transcript.text(Reasoning), *self.reader.held]))
-        return SentText(reasoning, transcript.text(Answer))
+    def with_turn(self, progress: Progress) -> Progress:
+        """Adds what a recovery has to know of the turn."""
+        turn = self.turn
+        if turn.held_calls:
+            is_worth_it = any(turn.contract.is_worth_a_retry(call.name, turn.tools) for call in turn.held_calls)
+            progress = progress._replace(is_worth_a_retry=is_worth_it)
+        if due := self._due():
+            return self._with_reasoning(progress._replace(due=due))
+        tokens = self.reader.tokens
+        return progress._replace(
+            ids=tokens.resume_ids() if tokens else None,
+            text=self._sent_text(),
+            must_answer_next=turn.must_answer_next(self.reader.held),
+        )
 
     def read(self, output: Output) -> list[Event]:
         if isinstance(output, MessageStart):
@@ -117,19 +125,21 @@ class Choice:
             tokens.rewind()
         else:
             self.reader.abandon()
-        if request.step == "resume" and self.turn.transcript:
-            self.turn.transcript.clear()  # from here on it is part of the prompt
         self.reader = self._reader_for(source, tokens)
-        if request.answer_header:
-            self.reader.begin_in_answer(request.answer_header)
         self.finish = None
         self.ending = None
         self._earlier_deltas = 0
         self._is_interrupted = False
         events = [*self._judged, *self._take()]
         self._judged = ()
-        if self._contract and request.step == "retry":
-            self.turn.take_back_answer(self._contract.give_back())
+        if self._answer and (request.step == "retry" or request.is_for_contract):
+            self.turn.take_back_answer(self._answer.give_back())
+        if request.is_for_contract:
+            self.turn.say_fallback()
+        if request.step == "resume" and self.turn.transcript:
+            self.turn.transcript.clear()  # from here on it is part of the prompt
+        if request.header and self._setup.vocabulary:
+            self.reader.begin_after(self._setup.vocabulary.spell(request.header).decode(), request.header)
         return events + self._take()
 
     def close(self, ending: Ending, on_empty: OnEmpty) -> tuple[list[Event], Ending]:
@@ -142,6 +152,37 @@ class Choice:
             held, ending = rule.finish(ending)
             events += held
         return [*self._judged, *events], ending
+
+    def _due(self) -> Due | None:
+        turn = self.turn
+        if turn.held_calls:
+            return Due(frozenset({turn.held_calls[0].name}))
+        if turn.names or (turn.answered and self.is_committed):
+            return None
+        header = self.reader.last_header
+        names_final = header.channel == "final" and not header.recipient
+        was_answering = turn.answered or turn.has_empty_answer or names_final
+        return turn.contract.due(header.recipient, turn.tools, was_answering=was_answering)
+
+    def _with_reasoning(self, progress: Progress) -> Progress:
+        """For a resume that writes the last message anew. What is held of the old one counts as reasoning."""
+        tokens = self.reader.tokens
+        transcript = self.turn.transcript
+        held = [self._answer.text if self._answer else "", *self.reader.held]
+        if len(self.turn.held_calls) > 1:
+            return progress  # it would write only one of them
+        if tokens:
+            return progress._replace(ids=tokens.reasoning_ids(), text=SentText(_joined(held), ""))
+        if transcript is None or self._setup.options.may_have_guardrail:
+            return progress  # with no ids to show otherwise, the breach may be a guardrail's doing
+        return progress._replace(text=SentText(_joined([transcript.text(Reasoning), *held]), ""))
+
+    def _sent_text(self) -> SentText | None:
+        """For a resume without token ids."""
+        transcript = self.turn.transcript
+        if transcript is None or self.turn.answered:
+            return None
+        return SentText(_joined([transcript.text(Reasoning), *self.reader.held]), transcript.text(Answer))
 
     def _reader_for(self, source: Source, tokens: TokenReader | None = None) -> TurnReader:
         is_guarded = self._setup.options.may_have_guardrail
@@ -167,6 +208,10 @@ class Choice:
         for rule in self.filters:
             events = rule.feed(events, None)
         return events
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def filters_for(makers: Sequence[MakeFilter], setup: Setup) -> list[Filter]:

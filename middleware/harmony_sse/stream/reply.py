@@ -90,16 +90,8 @@ class Reply:
 
     def progress(self) -> Progress:
         choice = self._choice(0)
-        tokens = choice.reader.tokens
-        return Progress(
-            spent=self.spent,
-            spent_earlier=self.setup.usage.earlier,
-            is_committed=choice.is_committed or self.sink.is_stored_upstream,
-            prompt=self._prompt,
-            ids=tokens.resume_ids() if tokens else None,
-            text=choice.sent_text,
-            must_answer_next=choice.turn.must_answer_next(choice.reader.held),
-        )
+        is_committed = choice.is_committed or self.sink.is_stored_upstream
+        return choice.with_turn(Progress(self.spent, self.setup.usage.earlier, is_committed, self._prompt))
 
     def note_prompt(self, prompt: Sequence[int], client_body: bytes) -> None:
         """The upstream has shown what it made of the client's request."""

@@ -30,6 +30,8 @@ _OF_REPAIR: dict[Repair, Cause] = {
     Repair.LOOP: "loop",
     Repair.FORCED_CALL: "no_call",
     Repair.BAD_CALL: "bad_call",
+    Repair.MISSED_SCHEMA: "missed_schema",
+    Repair.BAD_ANSWER: "bad_answer",
     Repair.LOST_RECIPIENT: "lost_call",
     Repair.SALVAGED: "parse_error",
     Repair.CUT_CALL: "cut_call",

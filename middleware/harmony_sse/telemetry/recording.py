@@ -104,7 +104,7 @@ def recording_of(report: Report, options: Options, copies: list[ResponseCopy], t
         "request": {
             "stream": options.stream,
             "tools": sorted(options.tools.names) if options.tools.offered else None,
-            "forced_tools": sorted(options.forced_tools),
+            "forced_tools": sorted(options.contract.forced),
         },
         **{key: getattr(report, key) for key in ("outcome", "cause", "repairs", "recoveries")},
         "responses": [_response(copy) for copy in copies],

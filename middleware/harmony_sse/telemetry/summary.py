@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 
 from ..base.errors import Failure
 from ..base.http import REQUEST_ID, Headers, header
-from ..harmony.read.ending import Ending
+from ..harmony.read.ending import EMPTY, Ending
 from ..repairs import Cause, Outcome, Repair, Report, Result, Step
 from ..request.upstream_request import UpstreamRequest
 from ..stream.reply import Reply
@@ -47,7 +47,8 @@ class Verdict(NamedTuple):
         """`ending` is the model's, and `final` what the client got for it."""
         if ending.good and not final.is_fallback:
             return cls("healthy")
-        return cls("error", final.failure) if ending.failure and final.failure else cls("empty")
+        is_only_empty = final.failure is None or (final.failure is EMPTY and not ending.failure)
+        return cls("empty") if is_only_empty else cls("error", final.failure)
 
 
 class _FailedTurn(NamedTuple):

@@ -96,7 +96,7 @@ class KnownLimits:
         """Call for every response to a request for a turn."""
         if request.context and request.route == COMPLETIONS and status == 200:
             self._learn_context(target, request.context)
-        is_resume_without_ids = request.step == "resume" and not request.continues_ids
+        is_resume_without_ids = request.step == "resume" and not (request.continues_ids or request.is_for_contract)
         if is_resume_without_ids and status in NO_SUCH_ROUTE:
             self._reporter.warn_once(_IN_A_GATEWAY)
         # A failure of our own choice counts only once the chat route has shown that the engine is up.

@@ -69,6 +69,15 @@ def completion_request(request: Json, engine: Engine, prompt: Sequence[int], bud
     return completion
 
 
+def constraint(schema: Json | None, engine: Engine) -> Json:
+    """The fields that hold the whole output to a schema."""
+    if schema is None:
+        return {}
+    if engine.schema_field == "response_format":
+        return {"response_format": {"type": "json_schema", "json_schema": {"name": "body", "schema": schema}}}
+    return {engine.schema_field: schema}
+
+
 def respell_as_chat(chunk: Json, *, whole: bool) -> None:
     """Respell a completion, or a chunk of one, in place."""
     chunk["object"] = "chat.completion" if whole else "chat.completion.chunk"

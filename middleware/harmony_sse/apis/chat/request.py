@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ...base.codec import Json, as_object, as_objects, as_requested_count, omit
 from ...engines import Engine, Tap
+from ...harmony.contract import Contract
 from ...harmony.markers import CALL, END_OF_TEXT, ID_OF, MARKER, RETURN, TERMINATOR_IDS
 from ...request.conversation import Conversation, Message, Options
 from ...request.refusals import Change, Changes
@@ -31,7 +32,6 @@ class ChatRequest(openai_fields.OpenAIRequest):
     def options(self, request: Json) -> Options:
         options = openai_fields.options_of(request)
         forces_call = request.get("tool_choice") not in (None, "auto", "none")
-        needs_the_chat_route = forces_call or options.tools.json_answer or _begins_elsewhere(request)
         functions = (as_object(tool.get("function")) for tool in as_objects(request.get("tools")))
         stop_strings = stop_strings_in(request) if not _leaves_stops_to_engine(request, options) else ()
         return replace(
@@ -45,10 +45,14 @@ class ChatRequest(openai_fields.OpenAIRequest):
             stop_tokens=stop_tokens_in(request),
             wants_usage=bool(as_object(request.get("stream_options")).get("include_usage")),
             may_be_tapped=_ids_would_match_the_text(request, is_stopped_here=bool(stop_strings)),
-            fits_completions=not needs_the_chat_route and completions.can_honour(request),
+            fits_completions=not _begins_elsewhere(request) and completions.can_honour(request),
             forces_call=forces_call,
             has_strict_tools=any(function.get("strict") for function in functions),
         )
+
+    def contract(self, request: Json, on_bad_call: str) -> Contract:
+        contract = super().contract(request, on_bad_call)
+        return contract._replace(format=None) if _begins_elsewhere(request) else contract
 
     def read(self, request: Json) -> Conversation:
         return Conversation(
@@ -102,8 +106,12 @@ class ChatRequest(openai_fields.OpenAIRequest):
     def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
         return completions.loses_nothing(request, engine)
 
-    def as_completion(self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
-        return completions.completion_request(request, engine, prompt, budget, spent)
+    def as_completion(
+        self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int, schema: Json | None
+    ) -> Json:
+        return completions.completion_request(request, engine, prompt, budget, spent) | completions.constraint(
+            schema, engine
+        )
 
 
 def _with_running_usage(request: Json) -> Json | None:

@@ -7,11 +7,11 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...base.codec import as_text, raw_members
+from ...base.codec import as_text, dumps, raw_members
 from ...base.errors import CUT_CONNECTION, STALLED, Failure, ParseError
 from ...repairs import Repair
 from ..events import CallDelta, Delta
-from ..markers import CALL, HEADER_MARKERS, ID_OF
+from ..markers import CALL, HEADER_MARKERS, ID_OF, PATIENCE
 from ..tools import is_object
 from ..turn import Fault, Turn
 from .reader import TurnReader
@@ -24,7 +24,6 @@ UNFINISHED = Failure("the upstream's stream ended before the turn did", "unfinis
 CUT_CALL = Failure("the model's tool call was cut off, and was withheld", "cut_tool_call")
 LOST_CALL = Failure("the model began a tool call, and no call came of it", "lost_tool_call")
 LOST_TEXT = Failure("the engine dropped the model's output, and a character in it could not be read", "lost_text")
-BAD_CALL = Failure("the arguments of the model's tool call are no JSON object", "bad_tool_call")
 EMPTY = Failure("the model ended its turn with no answer and no tool call", "empty_turn")
 
 
@@ -125,7 +124,9 @@ def final_ending(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty
         reader.finish(natural=False, suspect=True)
     if ending.reason != "content_filter" and turn.use_fallback():
         if Fault.BAD in turn.faults:
-            return Ending(failure=BAD_CALL)
+            return Ending(failure=_bad_call(turn))
+        if ending.reason == "length" and Fault.HELD in turn.faults:
+            return ending
         return Ending("tool_calls" if turn.names else "stop", is_fallback=True)
     is_empty = ending.is_empty and ending.reason != "length"
     may_be_empty = on_empty is OnEmpty.PASS or (on_empty is OnEmpty.ERROR and turn.has_empty_answer)
@@ -137,6 +138,11 @@ def of_all_choices(endings: list[Ending], *, are_missing: bool = False) -> Endin
     if are_missing:
         endings = [*endings, Ending(failure=UNFINISHED)]
     return max(endings, key=lambda ending: (ending.failure is not None, ending.recoverable))
+
+
+def _bad_call(turn: Turn) -> Failure:
+    name = dumps(turn.withheld_name[:PATIENCE]).decode()
+    return Failure(f"the arguments of the model's call to {name} are no JSON object", "bad_tool_call")
 
 
 def _distrusts_done(reader: TurnReader, stop: StopSigns) -> bool:
@@ -200,7 +206,7 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if not _HOLES.isdisjoint(turn.faults):
         return Ending(failure=LOST_TEXT, recoverable=True)
     if Fault.BAD in turn.faults:
-        return Ending(failure=BAD_CALL, recoverable=not turn.names)
+        return Ending(failure=_bad_call(turn), recoverable=not turn.names)
     if turn.names:
         return Ending("tool_calls")
     if Fault.HELD in turn.faults and turn.has_fallback:

@@ -6,8 +6,9 @@ import re
 from collections.abc import Sequence
 
 from ..events import Delta, Destination, Reasoning
+from ..grammar.header import Header
 from ..grammar.router import Router
-from ..markers import CALL, CHANNEL, ID_OF, MESSAGE
+from ..markers import CALL, ID_OF
 from ..tools import is_object
 from ..turn import Turn
 from .engine_text import Content, EngineText
@@ -75,6 +76,11 @@ class TurnReader:
         return texts
 
     @property
+    def last_header(self) -> Header:
+        """Of the message that has not come to its end, if there is one."""
+        return next(filter(None, (router.broken_header for router in self._routers())), Header())
+
+    @property
     def is_rewritten(self) -> bool:
         """Whether the engine's text has proved to hold markers or tags."""
         return self._text.is_rewritten
@@ -90,11 +96,13 @@ class TurnReader:
             return None
         return self._tap.destination_of(delta) if self._tap else self._text.destination_of(delta)
 
-    def begin_in_answer(self, header: Sequence[int]) -> None:
-        """The prompt of this raw generation ends in a `final` header, whose ids these are."""
-        self._read(Delta(content=f"{CHANNEL}final{MESSAGE}", ids=header))
+    def begin_after(self, header: str, ids: Sequence[int]) -> None:
+        """The prompt of this raw generation ends in a header that was written here."""
+        self._read(Delta(content=header, ids=ids))
         for router in self._routers():
             router.note_forced_header()
+            if router.open_call:
+                router.open_call.note_prompted()
 
     def read(self, delta: Delta, count: int = 1) -> None:
         """`count`: how many of the engine's deltas this one stands for."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...base.errors import LimitExceeded
+from ..contract import Due
 from ..events import Reasoning
 from ..grammar.header import Header
 from ..grammar.router import Router
@@ -50,6 +51,12 @@ class Vocabulary:
         words = [*self.encode(f"commentary to=functions.{name} "), ID_OF[CONSTRAIN], *self.encode("json")]
         return [ID_OF[CHANNEL], *words, ID_OF[MESSAGE]]
 
+    def header_for(self, due: Due) -> list[int]:
+        """With several tools to choose from, the model is left to write the name."""
+        if len(due.tools) > 1:
+            return [ID_OF[CHANNEL], *self.encode("commentary to=functions.")]
+        return self.call_header(*due.tools) if due.tools else self.header("final")
+
 
 class Numbering:
     """Gives ids to tokens that come as text, for one generation."""
@@ -80,6 +87,7 @@ class TokenReader:
         self.vocabulary = vocabulary
         self._ids = array("I")  # the turn so far, for a resume
         self._boundary = 0  # where the last body ended
+        self._reasoning_end = 0  # where the last reasoning has
         self._partial = b""  # a character that is split across tokens
         self._reasoning_count = 0
 
@@ -98,10 +106,10 @@ class TokenReader:
         if max(ids) >= FIRST_SPECIAL_ID:
             for at, token in enumerate(ids):
                 if token >= FIRST_SPECIAL_ID:
-                    self._text(ids[start:at], last=True)
+                    self._text(ids[start:at], offset + at, last=True)
                     self._marker(token, offset + at)
                     start = at + 1
-        self._text(ids[start:], last=False)
+        self._text(ids[start:], len(self._ids), last=False)
 
     def take_reasoning_count(self) -> int:
         """The tokens of reasoning since the last call."""
@@ -132,6 +140,11 @@ class TokenReader:
             return self._ids[:end].tolist()
         return [*self._closed_messages(), *self._next_header()]
 
+    def reasoning_ids(self) -> list[int]:
+        """The turn up to the end of its reasoning, closed, and the start of the next message."""
+        ids = self._ids[: self._reasoning_end].tolist()
+        return [*ids, *NEXT_MESSAGE] if ids else []
+
     def rewind(self) -> None:
         """Go back to `resume_ids`, as a resume has begun there."""
         router = self.router
@@ -143,6 +156,7 @@ class TokenReader:
         router.finish(natural=False, suspect=True)
         router.turn.reopen()
         self._ids = array("I", self._closed_messages())
+        self._reasoning_end = min(self._reasoning_end, self._boundary)
         self._partial = b""
         router.marker(START)
         router.text("assistant")
@@ -208,7 +222,7 @@ class TokenReader:
         if self.router.messages > closed:
             self._boundary = position
 
-    def _text(self, ids: Sequence[int], *, last: bool) -> None:
+    def _text(self, ids: Sequence[int], end: int, *, last: bool) -> None:
         data = self._partial + self.vocabulary.decode(ids) if ids else self._partial
         if data:
             text, used = utf_8_decode(data, "replace", last)
@@ -216,3 +230,4 @@ class TokenReader:
             self.router.text(text)
             if self.router.destination is Reasoning:
                 self._reasoning_count += len(ids)
+                self._reasoning_end = self._reasoning_end if self._partial else end

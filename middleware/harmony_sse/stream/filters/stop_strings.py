@@ -27,7 +27,7 @@ class StopStrings(FastFilter):
         self._includes_match = setup.options.includes_stop_string
         self._repairs = setup.repairs
         self._demands = setup.demands
-        self._is_call_forced = bool(setup.options.forced_tools)  # then a match ends only the preamble
+        self._is_call_forced = bool(setup.options.contract.forced)  # then a match ends only the preamble
         self._has_call = False
         self._held = ""  # it could begin one
         self._matched: str | None = None
