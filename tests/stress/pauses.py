@@ -9,7 +9,10 @@ import time
 from pydoc_data.topics import topics
 
 from harmony_sse import HarmonyMiddleware
-from tests.support.harness import FINAL, SSE, Body, Upstream, post, request_with, stream
+from harmony_sse.base import schemas
+from tests.support.contracts import tool
+from tests.support.harness import CALL, FINAL, SSE, Body, Upstream, post, request_with, stream
+from tests.support.schemas import HOSTILE
 
 MIB = 1 << 20
 PROSE = "".join(topics.values())[:450_000]
@@ -58,6 +61,7 @@ FIRST_TURNS = {"60,000 dots in the model's reasoning": stream(*[{"reasoning": ".
 async def longest_pause(body, first):
     """Every turn fails, so that a resume is planned too."""
     turns = [first]
+    schemas._compiled.cache_clear()
 
     async def engine(scope, receive, send):
         await receive()
@@ -90,12 +94,15 @@ def main():
     limit = sorted(yardstick() for _ in range(3))[1]
     cases = {name: (make, stream()) for name, make in REQUESTS.items()}
     cases |= {name: (lambda: saying("Go."), first) for name, first in FIRST_TURNS.items()}
+    for name, (schema, arguments) in HOSTILE.items():
+        strict = json.dumps(request_with({"tools": [tool(parameters=schema, strict=True)]})).encode()
+        cases[f"a schema: {name}"] = (lambda strict=strict: strict, stream(CALL, arguments))
     worst = 0
     for name, (make, first) in cases.items():
         body = make()
         pause = sorted(asyncio.run(longest_pause(body, first)) for _ in range(3))[1]
         worst = max(worst, pause)
-        print(f"{name:40}{pause * 1e3:6.0f} ms")
+        print(f"{name:48}{pause * 1e3:6.0f} ms")
     print(f"the longest pause is {worst * 1e3:.0f} ms; json.loads of 300,000 one-word messages takes {limit * 1e3:.0f}")
     sys.exit(worst > limit)
 

@@ -11,6 +11,7 @@ from collections import Counter
 import aiohttp
 
 from harmony_sse.cli.display import assemble
+from tests.support.contracts import PORT, calling, tool
 from tests.support.harness import (
     CALL,
     FINAL,
@@ -23,17 +24,24 @@ from tests.support.harness import (
     stream,
     tools,
 )
+from tests.support.schemas import HOSTILE
 from tests.support.servers import on_uvicorn, proxy
 from tests.support.tapped import FAIL, completion, tapped
 
 KINDS = {"parsed": 25, "raw": 20, "tapped": 15, "call": 10, "whole": 10, "bridged": 10}
-KINDS |= {"resumed": 2.5, "error": 2.5, "dies": 2.5, "leaves": 2.5}
+KINDS |= {"resumed": 2.5, "error": 2.5, "dies": 2.5, "leaves": 2.5, "breach": 2.5, "hostile": 0.2}
 MAX_GROWTH = 8  # MB, after the first tenth of the requests
+
+
+def hostile(mark):
+    return random.Random(mark).choice(list(HOSTILE.values()))
 
 
 def script(request):
     """Each request's `user` is its kind and its own mark, which is all that it may get back."""
     kind, mark = request["user"].split()
+    if "prompt" in request and kind == "breach":
+        return completion(f'{{"port":"{mark}"}}<|call|>')(request)
     if "prompt" in request:
         return completion(f"<|channel|>final<|message|>{mark}<|return|>")(request)
     plays = {
@@ -41,6 +49,8 @@ def script(request):
         "tapped": lambda: tapped(f"<|channel|>final<|message|>{mark}<|return|>"),
         "call": lambda: stream(call_delta("[", "tides"), call_delta(json.dumps(mark) + "]")),
         "whole": lambda: message(content=THINK + FINAL + mark),
+        "breach": lambda: tapped(calling('{"port":42}')),
+        "hostile": lambda: stream(FINAL, mark, "<|end|>", CALL, hostile(mark)[1]),
         "resumed": lambda: tapped(THINK, FAIL),
         "error": lambda: [*stream(mark, finish=None), error_event(HEADER_ERROR)],
         "dies": lambda: [*stream(CALL, mark, finish=None), ConnectionError()],
@@ -61,10 +71,13 @@ async def one(session, number):
         if kind == "bridged"
         else {"messages": [{"role": "user", "content": "Go."}], "tools": tools("tides")}
     )
+    if kind in ("breach", "hostile"):
+        schema = PORT if kind == "breach" else hostile(mark)[0]
+        request["tools"] = [tool(parameters=schema | {"title": mark}, strict=True)]  # so each is compiled anew
     async with session.post("/v1/responses" if kind == "bridged" else "/v1/chat/completions", json=request) as reply:
         if kind == "leaves":
             await reply.content.readany()
-            reply.end_choices()
+            reply.close()
             return kind
         body = await reply.read()
     seen = assemble(body)
@@ -72,7 +85,8 @@ async def one(session, number):
     if kind in ("error", "dies"):
         assert seen.error and not seen.tool_calls, body
     else:
-        assert not seen.error and mark in (seen.tool_calls[0]["arguments"] if kind == "call" else seen.content), body
+        result = seen.tool_calls[0]["arguments"] if kind in ("call", "breach") else seen.content
+        assert not seen.error and mark in result, body
     return kind
 
 

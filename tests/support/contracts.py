@@ -2,7 +2,12 @@
 
 from tests.support.harness import CALL, FINAL, THINK
 
-PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+PORT = {
+    "type": "object",
+    "properties": {"port": {"type": "string"}},
+    "required": ["port"],
+    "additionalProperties": False,
+}
 BREST = '{"port":"Brest"}'
 CALL_HEADER = "<|channel|>commentary to=functions.tides <|constrain|>json<|message|>"
 FINAL_HEADER = "<|channel|>final<|message|>"

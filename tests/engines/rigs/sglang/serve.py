@@ -171,7 +171,7 @@ class ScriptedScheduler:
         fits = (r.get("when", "") in prompt and prompt.endswith(r.get("ends_with", "")) for r in rules)
         index = next((i for i, fit in enumerate(fits) if fit), None)
         grammar = bool(message.sampling_params.structural_tag or message.sampling_params.json_schema)
-        log("prompt", request.rid, rule=index, grammar=grammar, text=prompt)
+        log("prompt", request.rid, rule=index, grammar=grammar, text=prompt, schema=message.sampling_params.json_schema)
         rule = {"say": ""} if index is None else rules[index]
         if index is None:
             request.to_finish = FINISH_ABORT("no rule matches the prompt", HTTPStatus.INTERNAL_SERVER_ERROR)

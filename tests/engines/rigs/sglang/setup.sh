@@ -43,6 +43,7 @@ pins=(
 pip=("$dir/bin/python" -m pip --quiet --disable-pip-version-check)
 "${pip[@]}" install --no-compile torch==2.13.0
 "${pip[@]}" install --no-compile --no-deps "${pins[@]}"
+"${pip[@]}" install --no-compile jsonschema-rs==0.68.0  # for the middleware, where it is mounted
 "${pip[@]}" install --no-compile --no-deps --only-binary=:all: "sglang==$version"
 "$dir/bin/python" "$here/../common/vocab.py" "$dir"
 "$dir/bin/python" "$here/../dynamo/stub_model.py" "$dir"
