@@ -329,6 +329,8 @@ def test_a_flat_envelope_or_bare_arguments_are_the_forced_call(text, arguments):
         ('{"port":42}', NAMED),
         ('{"port":"Brest","height":4}', NAMED),
         ('{"name":"moon","port":"Brest"}', NAMED),
+        ('{"name":"tides","error":"No port was given."}', NAMED),
+        ('{"type":"function","name":"tides","port":"Brest"}', NAMED),
         ('{"name":"tides","arguments":{"port":42}}', NAMED | STRICT),
         (BREST, NAMED | {"tools": [tool(parameters=PORT | {"$ref": "#/missing"})]}),
     ],
@@ -355,6 +357,79 @@ def test_an_engine_is_never_sent_a_schema_that_refers_elsewhere():
     request = {"tools": [tool(parameters=HOSTILE["a reference to a file"][0])]}
     result = run(tapped(calling("{a}")), BODY, request=request, owner="vllm")
     assert schema_in(result.upstream.requests[1]) == {"type": "object"}
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+@pytest.mark.parametrize(
+    "cut", [completion('{"port":"Br', finish="length"), lambda r: [*BODY(r)[:2], error_event("boom")]]
+)
+def test_a_resume_that_is_cut_leaves_the_first_call(cut, parallel):
+    result = run(tapped(calling('{"port":42}')), cut, request=STRICT | {"parallel_tool_calls": parallel}, owner="vllm")
+    assert result.brief[2:] == ([("tides", '{"port":42}')], "tool_calls")
+
+
+@pytest.mark.parametrize("cut", [completion('{"po', finish="length"), lambda r: [*BODY(r)[:1], error_event("boom")]])
+def test_a_resume_that_is_cut_leaves_the_first_answer(cut):
+    result = run(tapped(answering("In Brest.")), cut, request=json_format() | {"stream": False}, owner="vllm")
+    assert result.brief[1:] == ("In Brest.", [], "stop")
+    assert result.reports[0].outcome != "repaired"
+
+
+@pytest.mark.parametrize(
+    ("script", "finish"),
+    [
+        (tapped(calling("{}") + CALL + '{"po'), "error"),
+        (tapped(calling("{}"), FAIL), "tool_calls"),
+        (tapped(calling("{}"), [error_event("boom"), DONE]), "error"),
+        ([*stream(call_delta("{}", "tides"), finish=None), error_event("boom")], "error"),
+    ],
+    ids=["a cut call", "a parse error", "another error", "an error after a parsed call"],
+)
+def test_a_held_call_is_not_lost_and_hides_no_later_failure(script, finish):
+    assert run(script, request=STRICT, owner="vllm", retries=0).brief[2:] == ([("tides", "{}")], finish)
+
+
+@pytest.mark.parametrize(("request_", "wrote"), [(STRICT, "{}<|call|>"), (json_format(), "Hm.<|return|>")])
+def test_a_breach_in_a_resume_does_not_bring_back_the_error_before_it(request_, wrote):
+    first = tapped(THINK + (CALL if "tools" in request_ else ""), FAIL)
+    assert run(first, completion(wrote), request=request_, owner="vllm").brief[3] in ("stop", "tool_calls")
+
+
+def test_a_forbidden_tool_gets_no_header():
+    first = tapped(f"{THINK}{START}<|channel|>commentary to=functions.tides to=", FAIL)
+    result = run(first, completion("Hi."), request=STRICT | {"tool_choice": "none"}, owner="vllm")
+    assert resumed_from(result).endswith(FINAL_HEADER)
+    assert result.brief[1] == "Hi."
+
+
+def test_reasoning_on_another_channel_stays_in_the_prompt():
+    thought = "<|channel|>commentary<|message|>Think hard.<|end|>"
+    result = run(tapped(f"{thought}{FINAL}Hm.<|return|>"), BODY, request=json_format(), owner="vllm")
+    assert resumed_from(result) == thought + START + as_reasoning("Hm.") + FINAL_HEADER
+
+
+@pytest.mark.parametrize("text", ["print(1)", '"it\\\'s"', '{"a":"x\ny"}'])
+def test_a_custom_tools_text_is_neither_judged_nor_mended(text):
+    custom = {"tools": [{"type": "custom", "custom": {"name": "tides"}}]}
+    assert run(tapped(calling(text)), BODY, request=custom, owner="vllm").brief[2] == [("tides", text)]
+
+
+def test_bare_arguments_may_have_a_name_of_their_own():
+    request = {"tools": [tool(parameters={"properties": {"name": {}, "port": {}}})], "tool_choice": "required"}
+    text = '{"name":"Paris","port":"Seine"}'
+    assert run(stream(text), request=request).brief[2] == [("tides", text)]
+
+
+def test_a_null_that_the_client_allows_stays():
+    request = {"tools": [tool(parameters={"properties": {"port": {"type": "string", "nullable": True}}}, strict=True)]}
+    assert run(stream(call_delta('{"port":null}', "tides"), finish="tool_calls"), request=request).reports == []
+
+
+def test_responses_in_place_keeps_its_order_beside_other_tools():
+    searched = {"type": "web_search_call", "status": "completed"}, None, ()
+    fields = {"tools": [{"type": "web_search"}], "text": {"format": {"type": "json_object"}}}
+    script = responses.response_stream(responses.message_item("Searching."), searched, responses.message_item(BREST))
+    assert responses.ask(script, request=fields).body == b"".join(script)
 
 
 # Answers
@@ -398,14 +473,22 @@ def test_an_answer_that_has_not_gone_out_must_also_meet_the_schema(text):
     assert run(stream(*text), request=json_format()).brief[1] == text
 
 
-def test_a_stop_string_that_ends_the_json_is_no_breach():
-    result = run(stream(BREST, "\n\nThat is all."), request=json_format() | {"stream": False, "stop": "\n\n"})
-    assert result.brief[1] == BREST
-    assert len(result.upstream.requests) == 1
+@pytest.mark.parametrize(
+    ("wrote", "answer", "requests"),
+    [(BREST, BREST, 1), (f"```json\n{BREST}\n```", BREST, 1), ('{"port":', '{"port":', 1), (None, BREST, 2)],
+)
+def test_an_answer_is_judged_up_to_the_clients_stop_string(wrote, answer, requests):
+    first = stream(wrote, "END and so on.") if wrote else stream('{"port":42}')
+    result = run(first, stream(BREST), request=json_format() | {"stream": False, "stop": "END"})
+    assert result.brief[1] == answer
+    assert len(result.upstream.requests) == requests
 
 
-def test_an_answer_that_the_client_began_is_not_judged():
-    assert run(stream('"Brest"}'), request=json_format() | {"continue_final_message": True}).reports == []
+@pytest.mark.parametrize(
+    "fields", [{"continue_final_message": True}, {"messages": [{"role": "assistant", "content": '{"port":'}]}]
+)
+def test_an_answer_that_the_client_began_is_not_judged(fields):
+    assert run(stream('"Brest"}'), request=json_format() | fields).reports == []
 
 
 def test_a_refusal_keeps_the_contract():

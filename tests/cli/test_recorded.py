@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.test_commands import invoke
+from tests.support.contracts import BREACHES, BREST
 from tests.support.harness import CALL, DONE, FINAL, HEADER_ERROR, THINK, Body, error_event, message, stream, tools
 from tests.support.tapped import FAIL, completion, tapped
 from tests.telemetry.test_recording import record
@@ -40,6 +41,16 @@ def test_replay_shows_a_recorded_turn_as_the_client_got_it(tmp_path, name):
     assert shown["after"]["content"] == "Hi"
     assert shown["recorded"]["outcome"] == "repaired"
     assert shown["before"]["content"] != "Hi"
+
+
+@pytest.mark.parametrize(
+    "name", ["prose under a forced call", "another tool", "no JSON for any tool", "prose under a format"]
+)
+def test_a_broken_contract_is_replayed_with_its_resume(tmp_path, name):
+    request, wrote, _, _ = BREACHES[name]
+    record(tmp_path, tapped(wrote), completion(f"{BREST}<|return|>"), fields=request, owner="vllm")
+    after = json.loads(invoke("replay", "--json", str(next(tmp_path.glob("turn-*")))).stdout)["after"]
+    assert (after["content"] or after["tool_calls"][0]["arguments"]) == BREST
 
 
 def test_a_recorded_turns_case_passes_the_conformance_checker(tmp_path):

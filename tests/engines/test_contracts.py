@@ -88,6 +88,8 @@ class TestContracts:
     @pytest.mark.parametrize("stream", [True, False])
     @pytest.mark.parametrize("name", BREACHES)
     def test_only_the_body_is_generated_again_under_its_schema(self, rig, front, name, stream):
+        if rig.engine.startswith("sglang") and name == "no JSON for a strict tool":
+            pytest.skip("its parser drops the call, so nothing shows which header is due")
         request = BREACHES[name][0]
         earlier = len(rig.printed("prompt"))
         turn = live.ask(front.url, asking(f"[breach: {name}]", stream=stream, **request))

@@ -161,6 +161,7 @@ def _offer(request: Json) -> Tools:
         is_forbidden=is_forbidden,
         parallel=request.get("parallel_tool_calls") is not False,
         json_answer=wants_json(request),
+        bare_text=frozenset(_tool(entry).name for entry in entries if entry.get("type") == "custom"),
     )
 
 

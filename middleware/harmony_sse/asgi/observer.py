@@ -115,7 +115,7 @@ class Observer:
                 self._report(Verdict("error", failure))
         elif not ending.failure or ending.failure.code != "limit_exceeded":
             setup = self._reply.setup
-            if setup.options.stop_strings and (ending.stop_string or ending.is_fallback):
+            if setup.options.stop_strings and ending.good and (ending.stop_string or ending.is_fallback):
                 setup.repairs.add(Repair.STOP_STRING)  # the engine has applied it, as it was sent them
             _, final = self._reply.end_choices(ending)
             self._reply.end_response(final)  # some repairs show only in writing the end

@@ -96,17 +96,19 @@ def _fetch_nothing(uri: str) -> NoReturn:
 
 def _is_cheap_to_compile(schema: Json) -> bool:
     objects = [value for level in _levels(schema) for value in level if type(value) is dict]
-    if len(objects) > _MAX_OBJECTS or not all(map(_has_bounded_keywords, objects)):
+    if len(objects) > _MAX_OBJECTS or not all(map(_has_usable_keywords, objects)):
         return False
     patterns = [pattern for fields in objects if (pattern := as_text(fields.get("pattern")))]
     are_few = len(patterns) <= _MAX_PATTERNS and sum(map(len, patterns)) <= _MAX_PATTERN_CHARS
     return are_few and not any(map(_FLAGS.search, patterns))
 
 
-def _has_bounded_keywords(fields: Json) -> bool:
+def _has_usable_keywords(fields: Json) -> bool:
     names_a_place = any(isinstance(fields.get(key), str) for key in _ONLY_AT_THE_TOP)
     is_local = as_text(fields.get("$ref"))[:2] in ("", "#", "#/")
-    return is_local and not names_a_place and fields.keys().isdisjoint(_UNBOUNDED)
+    is_openapi = fields.get("nullable") is True  # the library would refuse the null that the client allows
+    is_another_dialect = names_a_place or is_openapi
+    return is_local and not is_another_dialect and fields.keys().isdisjoint(_UNBOUNDED)
 
 
 def _levels(value: object) -> Iterator[list[Any]]:

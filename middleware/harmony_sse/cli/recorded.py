@@ -20,7 +20,7 @@ from ..harmony.grammar.header import opens_with_header
 from ..harmony.markers import CHANNEL, HEADER_IDS, MESSAGE
 from ..harmony.read.tokens import TURN_START
 from ..middleware import HarmonyMiddleware
-from ..repairs import Report
+from ..repairs import Repair, Report
 from ..request.prompt import Library
 from ..request.upstream_request import COMPLETIONS
 from ..settings import Settings
@@ -107,6 +107,11 @@ class Recording(Struct):
     def turns(self) -> list[Answered]:
         return [answered for answered in self.responses if answered.is_a_turn] or self.responses[-1:]
 
+    def request_fields(self) -> Json:
+        """A client's schemas are not recorded, so only the repairs show that it asked for JSON."""
+        asked_for_json = Repair.BAD_ANSWER in self.repairs or Repair.FENCED_JSON in self.repairs
+        return self.request.fields() | ({"response_format": {"type": "json_schema"}} if asked_for_json else {})
+
 
 def recording_in(data: bytes) -> Recording | None:
     """None for any other input. A recording is found however it was saved: with a BOM, say, or as UTF-16."""
@@ -165,10 +170,10 @@ def replayed(recording: Recording, library: Library | None) -> tuple[Seen, list[
         source="completions" if turns[0].route == COMPLETIONS else "chat",
         responses="repair",
         retries=len(turns) - 1,
-        on_bad_call="recover" if "bad_call" in recording.repairs else "pass",
+        on_bad_call="recover" if "bad_call" in recording.repairs else "auto",
     )
     saved = [turn.as_saved() for turn in turns]
-    return repaired(saved, recording.request.fields() | {"stream": saved[0].is_stream}, settings)
+    return repaired(saved, recording.request_fields() | {"stream": saved[0].is_stream}, settings)
 
 
 def _whole_request(fields: Json) -> Json:
@@ -189,7 +194,7 @@ def case_of(recording: Recording, library: Library | None) -> Json:
         "id": f"recorded-{recording.cause}".replace("_", "-"),
         "source": f"recorded on {recording.engine}, {recording.time[:10]}",
         "settings": settings,
-        "request": recording.request.fields(),
+        "request": recording.request_fields(),
         **dict(zip(("upstream", "retry"), scripts, strict=False)),
     }
     return case | {"expect": _expected(case["request"], scripts, Settings(engine=GENERIC.name, **settings))}

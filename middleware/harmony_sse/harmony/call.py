@@ -9,7 +9,7 @@ from typing import Any
 from ..base.codec import dumps, loads
 from ..base.errors import LimitExceeded
 from .quotes import JsonScanner
-from .tools import is_complete, mend_arguments, mend_escapes
+from .tools import is_complete
 
 
 def new_call_id() -> str:
@@ -33,11 +33,6 @@ class Call:
     @property
     def arguments(self) -> str:
         return self._data.decode(errors="surrogatepass")
-
-    @property
-    def mended(self) -> str:
-        arguments = mend_arguments(self.arguments)
-        return arguments if self._sent else mend_escapes(arguments)
 
     @property
     def size(self) -> int:
@@ -118,9 +113,9 @@ class Call:
         self._sent += len(unsent)
         return unsent
 
-    def take_rest(self) -> str:
+    def take_rest(self, mended: str) -> str:
         """All of the mended arguments that has not gone out."""
-        rest = self.mended[self._sent :]
+        rest = mended[self._sent :]
         self._sent += len(rest)
         return rest
 
@@ -179,6 +174,6 @@ class Fallback:
         self._is_old = True
 
     def generation_failed(self) -> None:
-        """What a generation wrote before an error may not be all that it meant to."""
+        """What a generation wrote before an error may not be all that it meant to. A held call was whole."""
         if not self._is_old:
-            self.clear()
+            self.items = [call for call in self.calls if call.is_held]

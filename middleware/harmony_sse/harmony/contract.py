@@ -109,8 +109,8 @@ class Contract(NamedTuple):
 
     def due(self, begun: str | None, tools: Tools, *, was_answering: bool) -> Due | None:
         """After a failure. `begun` is the tool of a call that broke off. None where the model is left to choose."""
-        if begun in (self.forced or self.checked):
-            return Due(frozenset({begun or ""}))
+        if begun and begun in (self.forced or self.checked) and tools.offered:
+            return Due(frozenset({begun}))
         if self.forced:
             return Due(self.forced)
         may_have_lost_a_call = tools.offered and not was_answering
@@ -122,8 +122,7 @@ class Contract(NamedTuple):
         if found is None:
             return None
         name, arguments = found
-        is_sound = self.allows(name, tools) and is_strict_object(arguments)
-        if not is_sound or self.breach_in_call(name, arguments, tools):
+        if not is_strict_object(arguments) or self.breach_in_call(name, arguments, tools):
             return None
         return ToolCall(name, arguments, new_call_id())
 
@@ -133,7 +132,7 @@ class Contract(NamedTuple):
         members = raw_members(text[1:-1] if is_in_a_list else text)
         named = members.pop("name", None)
         name = tools.clean(as_text(named.value)) if named else None
-        if name is None:
+        if name is None or not self.allows(name, tools):
             return None
         keys = [key for key in members if key not in _OTHER_KEYS]
         if len(keys) == 1 and keys[0] in _ARGUMENTS_KEYS:
@@ -145,7 +144,9 @@ class Contract(NamedTuple):
         known = self._parameter_names(name)
         if not keys or "name" in known:
             return False
-        return keys <= known or (bool(self.forced) and keys.isdisjoint(_ARGUMENTS_KEYS))
+        if known or not self.forced:
+            return keys <= known
+        return keys.isdisjoint((*_ARGUMENTS_KEYS, *_OTHER_KEYS))  # the tool takes any
 
     def _as_bare_arguments(self, text: str) -> tuple[str, str] | None:
         if len(self.forced) != 1 or not is_strict_object(text):

@@ -23,7 +23,7 @@ from .call import Call, Fallback, new_call_id
 from .contract import Contract
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
 from .markers import PATIENCE
-from .tools import Tools, is_strict_object, mend_arguments
+from .tools import Tools, is_strict_object, mend_arguments, mend_escapes
 
 _ARGUMENTS_MARGIN = 4096  # bytes; more than the fast path gathers before it hands them over
 
@@ -168,6 +168,8 @@ class Turn:
     @property
     def is_whole(self) -> bool:
         """Whether markers show that nothing is missing. A preamble promises more."""
+        if Fault.HELD in self.faults and self._sealed:
+            return True
         if self.ended:
             return self.answered
         promises_a_call = self._in_preamble and self.tools.offered and not self.names
@@ -263,6 +265,8 @@ class Turn:
     def note_other_output(self, *, is_answer: bool = True) -> None:
         """Something that is no text and no call has gone out, such as a refusal or a built-in tool's work."""
         self.answer_size += 1
+        if self._holds_bad_arguments:
+            self.use_fallback()  # no other generation can follow that
         self._fallback.clear()
         if is_answer:
             self._answer = _Answered.OTHER
@@ -340,10 +344,12 @@ class Turn:
             self.cut_call(call)
         elif call.has_gone_out:
             self._deliver(call)
-        elif self._is_a_call(call):
-            self._deliver_or_hold(call)
-        else:
+        elif not self._is_a_call(call):
             self.reject_call(call, as_fallback=call.parsed)
+        elif self._is_one_too_many(call):
+            self._drop_call(call)
+        else:
+            self._deliver_or_hold(call)
 
     def cut_call(self, call: Call) -> None:
         """The call broke off. Only what could have become a call counts as one that was cut."""
@@ -423,17 +429,26 @@ class Turn:
 
     def _deliver_or_hold(self, call: Call) -> None:
         """Once a call has gone out the turn cannot fail. One that follows bad arguments shares their fate."""
-        breach = self.contract.breach_in_call(call.name, call.mended, self.tools)
-        follows_bad_arguments = Fault.HELD in self.faults and bool(self.held_calls)
-        if breach and not self._is_one_too_many(call):
+        breach = self.contract.breach_in_call(call.name, self._mended(call), self.tools)
+        if breach:
             self.repairs.add(breach)
-        if self.names or not (breach or follows_bad_arguments):
+        if self.names or not (breach or self._holds_bad_arguments):
             self._deliver(call)
         else:
             call.hold()
             self._note(Fault.HELD)
             self.forget_call(call)
             self._fallback.add(call, call.arguments)
+
+    @property
+    def _holds_bad_arguments(self) -> bool:
+        """Of this generation."""
+        return Fault.HELD in self.faults and bool(self.held_calls)
+
+    def _mended(self, call: Call) -> str:
+        trimmed = mend_arguments(call.arguments)
+        stays_as_written = call.has_gone_out or call.name in self.tools.bare_text
+        return trimmed if stays_as_written else mend_escapes(trimmed)
 
     def _streams(self, call: Call) -> bool:
         """A call waits if it may prove to be none, or to break the contract."""
@@ -447,7 +462,7 @@ class Turn:
         """Whether the request allows one call, and another came before this."""
         if self.takes_another_call or call.has_gone_out or not self.tools.offered:
             return False
-        is_behind = call in self._open_calls[1:]
+        is_behind = call in self._open_calls[1:] or self._holds_bad_arguments
         return is_behind or bool(self.names) or Fault.CUT in self.faults
 
     def _drop_call(self, call: Call) -> None:
@@ -458,17 +473,18 @@ class Turn:
         if self._is_one_too_many(call):
             self._drop_call(call)
             return
-        if self.tools.needs_objects and not is_strict_object(call.mended):
+        mended = self._mended(call)
+        if self.tools.needs_objects and not is_strict_object(mended):
             self._withhold(call)
             return
         trimmed = mend_arguments(call.arguments)
         if trimmed != call.arguments:
             self.repairs.add(Repair.TOOL_ARGUMENTS)
-        if trimmed != call.mended:
+        if trimmed != mended:
             self.repairs.add(Repair.STRING_ESCAPES)
         if not call.parsed:
             self.raw_calls += (call.fingerprint,)
-        self._send(call, call.take_rest())
+        self._send(call, call.take_rest(mended))
         self.forget_call(call)
 
     def _withhold(self, call: Call) -> None:
@@ -533,6 +549,7 @@ class Turn:
         if not self._fallback.items:
             self.say_fallback()
             return False
+        self._forgive(Fault.CUT)  # the call that was cut came after these
         for item in self._fallback.take():
             if isinstance(item, Call):
                 self._deliver(item)

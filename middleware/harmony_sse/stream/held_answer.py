@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..harmony.contract import may_open_an_envelope
+from ..harmony.contract import Format, may_open_an_envelope
 from ..harmony.events import Answer, Event, Reasoning, Text
 from ..harmony.markers import PATIENCE
-from ..harmony.read.ending import EMPTY, Ending
+from ..harmony.read.ending import BREACH, Ending
 from ..harmony.turn import Turn
 from ..repairs import Repair
 from .facts import Origin, Output
@@ -19,8 +19,9 @@ class HeldAnswer(FastFilter):
         self.acts_on: tuple[Text, ...] = (Answer,)  # until a call or some of the answer has gone out
         self._turn = turn
         self._format = None if turn.contract.forced else turn.contract.format
-        # With stop strings, only the filter after this one knows where the answer ends.
-        self._may_flow = options.stream or options.has_stop_strings or bool(options.stop_tokens)
+        self._stop_strings = options.stop_strings
+        may_be_cut_by_engine = bool(options.stop_tokens) or (options.has_stop_strings and not options.stop_strings)
+        self._may_flow = options.stream or may_be_cut_by_engine
         self._held: list[str] = []
         self._has_failed_cleanly = False  # the latest generation was a whole turn, but for its contract
         self._earlier_answer = ""  # of such a generation
@@ -59,7 +60,7 @@ class HeldAnswer(FastFilter):
         self._has_failed_cleanly = False
         if not self._held or not ending.good or ending.reason != "stop":
             return [], ending
-        return self._judge_json(ending) if self._format else self._judge_as_call(ending)
+        return self._judge_json(self._format, ending) if self._format else self._judge_as_call(ending)
 
     def give_back(self) -> str:
         """Another generation writes the answer anew. Returns what was held, which is now reasoning."""
@@ -71,17 +72,20 @@ class HeldAnswer(FastFilter):
     def finish(self, ending: Ending) -> tuple[list[Event], Ending]:
         """Nothing has recovered the turn, so the client gets what the engine alone would have given it."""
         as_it_came = Ending("stop", is_fallback=True)
-        if self._held:
-            is_only_empty = self._has_failed_cleanly and ending.failure in (None, EMPTY)
-            return self._release(), as_it_came if is_only_empty else ending
-        if self.acts_on and self._earlier_answer and ending.reason != "content_filter":
-            return [Answer(self._earlier_answer)], as_it_came
-        return [], ending
-
-    def _judge_json(self, ending: Ending) -> tuple[list[Event], Ending]:
-        if self._is_right_json():
+        if self._held and self._has_failed_cleanly:
+            return self._release(), ending if ending.failure else as_it_came
+        if not (self.acts_on and self._earlier_answer) or ending.reason == "content_filter":
             return self._release(), ending
-        value = self._format.unfenced(self.text) if self._format else None
+        scrap: list[Event] = [Reasoning(f"\n{self.text}")] if self._held else []
+        return [*scrap, Answer(self._earlier_answer)], as_it_came
+
+    def _judge_json(self, format: Format, ending: Ending) -> tuple[list[Event], Ending]:
+        whole = self.text
+        # The next filter ends the answer at the client's stop string, and that is no fault of the model's.
+        text = min((whole.partition(string)[0] for string in self._stop_strings), key=len, default=whole)
+        if format.is_met_by(text) or (text != whole and format.opens_rightly(text)):
+            return self._release(), ending
+        value = format.unfenced(text)
         if value is None:
             return self._fail(Repair.BAD_ANSWER)
         self._turn.repairs.add(Repair.FENCED_JSON)
@@ -100,7 +104,7 @@ class HeldAnswer(FastFilter):
     def _fail(self, breach: Repair) -> tuple[list[Event], Ending]:
         self._turn.repairs.add(breach)
         self._has_failed_cleanly = True
-        return [], Ending(recoverable=True)
+        return [], BREACH
 
     def _is_right_json(self) -> bool:
         return self._format is not None and self._format.is_met_by(self.text)

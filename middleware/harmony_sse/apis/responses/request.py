@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ...base.codec import Json, as_object, as_text
 from ...engines import Engine
+from ...harmony.contract import Contract
 from ...request.conversation import Conversation, Message, Options, PastCall
 from ...request.refusals import Change, Changes
 from .. import openai_fields
@@ -27,6 +28,14 @@ class ResponsesRequest(openai_fields.OpenAIRequest):
             tools=options.tools._replace(names=options.tools.names | shapes.names, bare_text=shapes.custom_names),
             may_be_retried=not request.get("background"),  # that is answered at once, and its turn is never seen here
         )
+
+    def contract(self, request: Json, on_bad_call: str) -> Contract:
+        """The items of other tools go out as they come, so to hold text or a call would change their order."""
+        contract = super().contract(request, on_bad_call)
+        kinds = {tool.kind for tool in openai_fields.tools_of(request)}
+        if kinds <= {"function"} and not request.get("prompt"):
+            return contract
+        return contract._replace(format=None) if contract.recovers_bad_calls else Contract()
 
     def read(self, request: Json) -> Conversation:
         messages = tuple(map(_read_item, _items(request)))

@@ -281,5 +281,5 @@ class Arguments(Body):
 
     def _end(self, *, sealed: bool) -> None:
         self._turn.end_call(self.call)
-        if sealed and self.call.has_gone_out:
+        if sealed and (self.call.has_gone_out or self.call.is_held):
             self._turn.seal()

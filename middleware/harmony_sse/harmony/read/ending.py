@@ -89,12 +89,15 @@ class Ending(Struct, frozen=True):
     @property
     def is_empty(self) -> bool:
         """Whether it has failed with no error: it has no answer and no call that could go out."""
-        return self.recoverable and not self.failure
+        return self.recoverable and not self.failure and not self.is_fallback
 
     @property
     def is_cut_short(self) -> bool:
         """Whether something other than the model ended the turn: its budget, a filter, or a reason of the engine's."""
         return self.reason not in _NATURAL
+
+
+BREACH = Ending(recoverable=True, is_fallback=True)  # the turn is whole, but has broken its contract
 
 
 def conclude(reader: TurnReader, stop: StopSigns, on_empty: OnEmpty = OnEmpty.PASS) -> Ending:
@@ -125,8 +128,8 @@ def final_ending(reader: TurnReader, ending: Ending, on_empty: OnEmpty = OnEmpty
     if ending.reason != "content_filter" and turn.use_fallback():
         if Fault.BAD in turn.faults:
             return Ending(failure=_bad_call(turn))
-        if ending.reason == "length" and Fault.HELD in turn.faults:
-            return ending
+        if Fault.HELD in turn.faults and (ending.failure or ending.is_cut_short):
+            return ending  # a call that was held hides nothing that happened after it
         return Ending("tool_calls" if turn.names else "stop", is_fallback=True)
     is_empty = ending.is_empty and ending.reason != "length"
     may_be_empty = on_empty is OnEmpty.PASS or (on_empty is OnEmpty.ERROR and turn.has_empty_answer)
@@ -210,7 +213,7 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if turn.names:
         return Ending("tool_calls")
     if Fault.HELD in turn.faults and turn.has_fallback:
-        return Ending(recoverable=True)
+        return BREACH
     if turn.answered:
         is_other_call = stop.reason == "function_call" or (stop.reason == "tool_calls" and turn.has_other_answer)
         return Ending(stop.reason if stop.reason and is_other_call else "stop")
@@ -233,7 +236,7 @@ def _salvage(reader: TurnReader, stop: StopSigns, error: ParseError) -> Ending |
     elif not (turn.is_whole or (error.at_stop_token and _has_closed_text(reader))):
         return None
     ending = _judge(reader, replace(stop, error=None, done=True))
-    if not ending.good:
+    if not ending.good and ending is not BREACH:
         return None
     turn.repairs.add(Repair.SALVAGED)
     return ending

@@ -221,6 +221,9 @@ class TokenReader:
             self.router.marker(marker)
         if self.router.messages > closed:
             self._boundary = position
+        turn = self.router.turn
+        if marker in (START, CHANNEL) and turn.takes_text and not turn.answered:
+            self._reasoning_end = self._boundary  # unlabelled text is known for reasoning only now
 
     def _text(self, ids: Sequence[int], end: int, *, last: bool) -> None:
         data = self._partial + self.vocabulary.decode(ids) if ids else self._partial
