@@ -127,3 +127,12 @@ def test_a_body_that_is_declared_too_large_reaches_an_observed_app_whole():
     result = run(HI, mode="observe", max_body_bytes=20)
     assert result.upstream.requests == [request_with()]
     assert result.body == result.upstream.sent
+
+
+@pytest.mark.parametrize("times", [1, 2000])
+def test_numbers_keep_their_values_in_a_request_of_any_size(times):
+    numbers = b"[%b0]" % (b"1e300,-0.1,1e999,7," * times)
+    body = b'{"model":"gpt-oss","stream":true,"messages":[{"role":"user"}],"reasoning_effort":"max","x":%b}' % numbers
+    sent = run(stream("Hi"), request=body).upstream.requests[0]
+    assert sent["reasoning_effort"] == "high"
+    assert sent["x"] == json.loads(numbers)

@@ -53,6 +53,7 @@ REQUESTS = {
     "63 MiB of [], for another model": lambda: holding(b"[%b[]]" % (b"[]," * 21 * MIB), b"llama"),
     "15 MiB of commas and quotes in a string": lambda: holding(b'"%b"' % (b',\\"' * 5 * MIB)),
     "15 MiB of escapes": lambda: holding(b'"%b"' % (b"\\n" * 15 * (MIB // 2))),
+    "199,000 of 1e300": lambda: holding(b"[%b1]" % (b"1e300," * 199_000)),
     "15 MiB of long integers": lambda: holding(b"[%b1]" % ((b"7" * 4000 + b",") * 3900)),
 }
 FIRST_TURNS = {"60,000 dots in the model's reasoning": stream(*[{"reasoning": "." * 60}] * 1000)}

@@ -12,7 +12,11 @@ from .errors import LimitExceeded
 
 Json = dict[str, Any]
 
+_SMALL = 8 << 10  # bytes
+
 _decode = msgspec.json.Decoder().decode
+# msgspec takes ten times as long as Python over some numbers, such as 1e300, and holds the interpreter meanwhile.
+_decode_large = msgspec.json.Decoder(float_hook=lambda number: _float(number)).decode
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
@@ -21,7 +25,7 @@ def loads(data: bytes) -> Any:
     """Parse JSON. Raises ValueError where it is none."""
     try:
         try:
-            return _decode(data)
+            return _decode(data) if len(data) <= _SMALL else _decode_large(data)
         except (msgspec.DecodeError, ValueError):
             # Lone surrogates, NaN and -Infinity all occur in real responses.
             return json.loads(data, parse_constant=_verbatim, parse_float=_float)
