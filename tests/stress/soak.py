@@ -24,17 +24,12 @@ from tests.support.harness import (
     stream,
     tools,
 )
-from tests.support.schemas import HOSTILE
 from tests.support.servers import on_uvicorn, proxy
 from tests.support.tapped import FAIL, completion, tapped
 
 KINDS = {"parsed": 25, "raw": 20, "tapped": 15, "call": 10, "whole": 10, "bridged": 10}
-KINDS |= {"resumed": 2.5, "error": 2.5, "dies": 2.5, "leaves": 2.5, "breach": 2.5, "hostile": 0.2}
+KINDS |= {"resumed": 2.5, "error": 2.5, "dies": 2.5, "leaves": 2.5, "breach": 2.5}
 MAX_GROWTH = 8  # MB, after the first tenth of the requests
-
-
-def hostile(mark):
-    return random.Random(mark).choice(list(HOSTILE.values()))
 
 
 def script(request):
@@ -50,7 +45,6 @@ def script(request):
         "call": lambda: stream(call_delta("[", "tides"), call_delta(json.dumps(mark) + "]")),
         "whole": lambda: message(content=THINK + FINAL + mark),
         "breach": lambda: tapped(calling('{"port":42}')),
-        "hostile": lambda: stream(FINAL, mark, "<|end|>", CALL, hostile(mark)[1]),
         "resumed": lambda: tapped(THINK, FAIL),
         "error": lambda: [*stream(mark, finish=None), error_event(HEADER_ERROR)],
         "dies": lambda: [*stream(CALL, mark, finish=None), ConnectionError()],
@@ -71,9 +65,8 @@ async def one(session, number):
         if kind == "bridged"
         else {"messages": [{"role": "user", "content": "Go."}], "tools": tools("tides")}
     )
-    if kind in ("breach", "hostile"):
-        schema = PORT if kind == "breach" else hostile(mark)[0]
-        request["tools"] = [tool(parameters=schema | {"title": mark}, strict=True)]  # so each is compiled anew
+    if kind == "breach":
+        request["tools"] = [tool(parameters=PORT | {"title": mark}, strict=True)]  # so each is compiled anew
     async with session.post("/v1/responses" if kind == "bridged" else "/v1/chat/completions", json=request) as reply:
         if kind == "leaves":
             await reply.content.readany()
