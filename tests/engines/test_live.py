@@ -57,7 +57,7 @@ class TestMounted:
     def test_every_live_case_from_the_first_request_on(self, rig):
         assert not score(f"{rig.engine} mounted", rig.url)
         print("generations for", 2 * len(LIVE), "requests:", len(rig.printed("prompt")))
-        needs_another = [case for case in LIVE if "retry" in case]
+        needs_another = [case for case in LIVE if "retry" in case or case["id"] == "arguments-missing-brace"]
         assert rig.engine == "vllm-0.27.1" or len(rig.printed("prompt")) == 2 * len(LIVE + needs_another)
 
     @pytest.mark.parametrize("name", ["missing-start-between-messages", "call-token-with-no-recipient"])

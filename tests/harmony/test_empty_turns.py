@@ -72,3 +72,8 @@ def test_a_stop_on_the_clients_own_token_is_no_failure(named):
 )
 def test_an_empty_turn_that_stops_on_no_token_of_the_clients_is_a_failure(fields, named):
     assert run(stopped(**named), stream("Hi"), request=fields).brief[1] == "Hi"
+
+
+def test_an_empty_turn_counts_as_empty_also_where_reasoning_is_excluded():
+    result = run(stream({"reasoning": "Hm."}), request={"include_reasoning": False})
+    assert result.reports[0].outcome == "empty"

@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
         """`ending` is the model's, and `final` what the client got for it."""
         if ending.good and not final.is_fallback:
             return cls("healthy")
-        is_only_empty = final.failure is None or (final.failure is EMPTY and not ending.failure)
+        is_only_empty = final.failure is None or (final.failure.code == EMPTY.code and not ending.failure)
         return cls("empty") if is_only_empty else cls("error", final.failure)
 
 
