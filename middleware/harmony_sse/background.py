@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import os
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import anyio
@@ -69,7 +72,20 @@ async def in_thread(work: Callable[..., T], *arguments: Any, may_abandon: bool =
     except LookupError:
         limiter = anyio.CapacityLimiter(_THREADS)
         _limiter.set(limiter)
-    return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=may_abandon, limiter=limiter)
+    run = partial(work, *arguments) if may_abandon else partial(_on_a_lasting_thread, work, *arguments)
+    return await anyio.to_thread.run_sync(run, abandon_on_cancel=may_abandon, limiter=limiter)
+
+
+def _on_a_lasting_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """The tokenizer keeps up to a megabyte for each thread that has ever used it, and anyio's threads come and go."""
+    context = contextvars.copy_context()
+    return _lasting_threads(os.getpid()).submit(context.run, work, *arguments).result()
+
+
+@lru_cache(maxsize=1)
+def _lasting_threads(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(_THREADS, "harmony-sse")
 
 
 def _on_asyncio() -> bool:

@@ -75,5 +75,6 @@ def test_an_empty_turn_that_stops_on_no_token_of_the_clients_is_a_failure(fields
 
 
 def test_an_empty_turn_counts_as_empty_also_where_reasoning_is_excluded():
-    result = run(stream({"reasoning": "Hm."}), request={"include_reasoning": False})
-    assert result.reports[0].outcome == "empty"
+    reports = []
+    run(stream({"reasoning": "Hm."}), request={"include_reasoning": False}, on_report=reports.append)
+    assert reports[0].outcome == "empty"

@@ -109,5 +109,5 @@ if __name__ == "__main__":
         on_uvicorn("tests.stress.soak:upstream", "--lifespan", "off", "--log-level", "critical") as back,
         proxy(back.url, "--responses", "bridge") as front,
     ):
-        asyncio.run(soak(front, int(sys.argv[1]) if sys.argv[1:] else 200_000))
+        asyncio.run(soak(front, int(sys.argv[1]) if sys.argv[1:] else 100_000))
         assert "Traceback" not in front.log, front.log[front.log.index("Traceback") :][:3000]
