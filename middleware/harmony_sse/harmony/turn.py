@@ -343,7 +343,7 @@ class Turn:
         if Fault.GAP in self.faults or call.is_only_prompted:
             self.cut_call(call)
         elif call.has_gone_out:
-            self._deliver(call)
+            self._deliver(call, self._mended(call))
         elif not self._is_a_call(call):
             self.reject_call(call, as_fallback=call.parsed)
         elif self._is_one_too_many(call):
@@ -429,11 +429,12 @@ class Turn:
 
     def _deliver_or_hold(self, call: Call) -> None:
         """Once a call has gone out the turn cannot fail. One that follows bad arguments shares their fate."""
-        breach = self.contract.breach_in_call(call.name, self._mended(call), self.tools)
+        mended = self._mended(call)
+        breach = self.contract.breach_in_call(call.name, mended, self.tools)
         if breach:
             self.repairs.add(breach)
         if self.names or not (breach or self._holds_bad_arguments):
-            self._deliver(call)
+            self._deliver(call, mended)
         else:
             call.hold()
             self._note(Fault.HELD)
@@ -469,11 +470,10 @@ class Turn:
         self.forget_call(call)
         self.repairs.add(Repair.RUN_ON)
 
-    def _deliver(self, call: Call) -> None:
+    def _deliver(self, call: Call, mended: str) -> None:
         if self._is_one_too_many(call):
             self._drop_call(call)
             return
-        mended = self._mended(call)
         if self.tools.needs_objects and not is_strict_object(mended):
             self._withhold(call)
             return
@@ -552,7 +552,7 @@ class Turn:
         self._forgive(Fault.CUT)  # the call that was cut came after these
         for item in self._fallback.take():
             if isinstance(item, Call):
-                self._deliver(item)
+                self._deliver(item, self._mended(item))
             else:
                 self.begin_text(Answer)
                 self._write(Answer, item)

@@ -52,6 +52,8 @@ class ChatRequest(openai_fields.OpenAIRequest):
 
     def contract(self, request: Json, on_bad_call: str) -> Contract:
         contract = super().contract(request, on_bad_call)
+        if contract.format is None:
+            return contract
         messages = as_objects(request.get("messages"))
         may_go_on = bool(messages) and messages[-1].get("role") == "assistant"  # some engines continue that unasked
         return contract._replace(format=None) if may_go_on or _begins_elsewhere(request) else contract
