@@ -1,5 +1,6 @@
 """A scripted model that errs whenever it may choose, and is right once its header has been written for it."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -37,21 +38,15 @@ RULES = [
     *({"when": f"[breach: {name}]", "say": wrote} for name, (_, wrote, _, _) in BREACHES.items()),
 ]
 
-PYDANTIC_AI = """
+PYDANTIC_AI = f"""
 import sys
 from pydantic import BaseModel
 from pydantic_ai import Agent, ToolOutput
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-class Tide(BaseModel):
-    height: float
-    is_high: bool
-
-class Forecast(BaseModel):
-    port: str
-    tides: list[Tide]
-
+{inspect.getsource(Tide)}
+{inspect.getsource(Forecast)}
 model = OpenAIChatModel("gpt-oss", provider=OpenAIProvider(base_url=sys.argv[1], api_key="none"))
 agent = Agent(model, output_type=ToolOutput(Forecast, name="tides", strict=True), retries=0)
 for mark in sys.argv[2:]:

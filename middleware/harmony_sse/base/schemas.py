@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 import jsonschema_rs
 
-from .codec import Json, as_object, as_text, dumps
+from .codec import Json, as_object, as_text, dumps, omit
 
 MAX_SCHEMA_BYTES = 128 << 10
 _MAX_OBJECTS = 2000  # in a schema; the library compiles by recursion, on the thread's own stack
@@ -78,7 +78,7 @@ def as_bytes(schema: object) -> bytes:
 @lru_cache(maxsize=_KEPT)
 def _compiled(schema: bytes) -> tuple[Json, jsonschema_rs.Validator] | None:
     try:
-        fields = {key: value for key, value in json.loads(schema).items() if key not in _ONLY_AT_THE_TOP}
+        fields = omit(json.loads(schema), *_ONLY_AT_THE_TOP)
         if not _is_cheap_to_compile(fields):
             return None
         _Scale(fields).weigh(fields, depth=1)  # it finds a reference that leads round in a circle

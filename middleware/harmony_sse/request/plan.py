@@ -109,21 +109,11 @@ class Plan(Struct, frozen=True):
         if prompt is None or refused.context:
             return None
         context = error.context_for(len(prompt) + len(refused.turn_ids) + (refused.budget or 0))
-        if context is None:
-            return None
-        fields, _ = self._changed(self._conversation(), refused.allowed)
-        try:
-            return self._for_completions(fields, replace(refused, context=context), prompt)
-        except Unrenderable:
-            return None
+        return None if context is None else self._once_more(replace(refused, context=context))
 
     def without_schema(self, refused: UpstreamRequest) -> Prepared | None:
         """The same resume, for an engine that has refused its constraint."""
-        fields, _ = self._changed(self._conversation(), refused.allowed)
-        try:
-            return self._for_completions(fields, replace(refused, schema=None), refused.prompt or ())
-        except Unrenderable:
-            return None
+        return self._once_more(replace(refused, schema=None))
 
     def steps(self, first: UpstreamRequest, progress: Progress) -> list[RecoveryStep]:
         """The recoveries that apply, best first. `first` is the request that the upstream accepted."""
@@ -259,6 +249,14 @@ class Plan(Struct, frozen=True):
         if progress.due:
             request = replace(request, is_for_contract=True, schema=self._schema_for(progress.due, fields))
         return self._for_completions(fields, request, [*prompt, *(progress.ids or ()), *turn])
+
+    def _once_more(self, request: UpstreamRequest) -> Prepared | None:
+        """For /v1/completions, from the prompt that the request had before."""
+        fields, _ = self._changed(self._conversation(), request.allowed)
+        try:
+            return self._for_completions(fields, request, request.prompt or ())
+        except Unrenderable:
+            return None
 
     def _schema_for(self, due: Due, fields: Json) -> Json | None:
         """An engine gets no schema that is unfit to be used here: it might fetch something, or take long."""

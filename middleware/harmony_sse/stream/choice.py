@@ -160,8 +160,7 @@ class Choice:
         if turn.names or (turn.answered and self.is_committed):
             return None
         header = self.reader.last_header
-        names_final = header.channel == "final" and not header.recipient
-        was_answering = turn.answered or turn.has_empty_answer or names_final
+        was_answering = turn.answered or turn.has_empty_answer or header.begins_answer
         return turn.contract.due(header.recipient, turn.tools, was_answering=was_answering)
 
     def _with_reasoning(self, progress: Progress) -> Progress:

@@ -71,6 +71,10 @@ class Header:
     prose: str = ""  # what stands in the header, and is no part of the body
     body: str = ""  # what stands in the header, but belongs after <|message|>
 
+    @property
+    def begins_answer(self) -> bool:
+        return self.channel == "final" and not self.recipient
+
 
 # Nearly every header is one of these, which need no reading.
 _USUAL: dict[tuple[Segment, ...], Header] = {

@@ -193,8 +193,7 @@ class TokenReader:
         broken = self.router.broken_header or Header()
         if broken.recipient and turn.tools.declares(broken.recipient):
             return self.vocabulary.call_header(broken.recipient)
-        names_final = broken.channel == "final" and not broken.recipient
-        if names_final or turn.must_answer_next(self.router.held):
+        if broken.begins_answer or turn.must_answer_next(self.router.held):
             return self.vocabulary.header("final")
         return []
 
