@@ -8,6 +8,7 @@ Each prompt is printed as one line: `SCRIPTED {json}`.
 import argparse
 import json
 import sys
+import time
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -29,9 +30,10 @@ def play(say: str, request: dict) -> Iterator[dict]:
         if text:
             yield {"content": text, "logprobs": logprobs if request.get("Logprobs") else None}
 
-    for count, token in enumerate([*ENCODING.encode(say, allowed_special="all"), *STOPS], 1):
+    for count, token in enumerate([*vocab.scripted(ENCODING, say), *STOPS], 1):
         if token in STOPS:
             break
+        time.sleep(0.001)  # a disconnect during a burst of tokens can hang the server
         piece = ENCODING.decode_single_token_bytes(token)
         pending += piece
         logprobs.append({"token": piece.decode(errors="replace"), "logprob": -0.25})
