@@ -67,7 +67,7 @@ mutants: $(VOCABULARY)
 
 fuzz: $(VOCABULARY)
 	$(PIP) install -c constraints.txt atheris
-	for target in sse parser request responses messages; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit; done
+	for target in sse ndjson parser request responses messages ollama; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit; done
 
 bench: $(VOCABULARY)
 	$(PIP) install -c constraints.txt matplotlib

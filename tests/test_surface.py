@@ -31,7 +31,7 @@ string_escapes missed_schema fenced_json bad_answer"""
 EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
 # Each imports only from itself and from those before it, so no folders make a circle.
 LAYERS = """engines repairs settings base harmony harmony/grammar harmony/read parser request stream stream/filters
-apis/api apis/openai_fields apis/translating apis/chat apis/responses apis/messages apis
+apis/api apis/openai_fields apis/translating apis/chat apis/responses apis/messages apis/ollama apis
 background telemetry memory upstream asgi middleware grpc proxy cli/pasted cli __init__ __main__"""
 DOES_IO = {"anyio", "asyncio", "trio", "starlette", "socket", "subprocess", "threading", "aiohttp", "http", "pathlib"}
 

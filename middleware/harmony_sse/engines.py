@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 DEFAULT_CONTEXT = 131_072  # both gpt-oss models
+# Routes. One that begins with a slash stands at the server's root, and any other beside the chat route.
+COMPLETIONS = "completions"
+OLLAMA_CHAT = "/api/chat"
+OLLAMA_GENERATE = "/api/generate"
+_LLAMACPP_COMPLETIONS = "/v1/completions"  # the one without /v1 has another format
+RAW_ROUTES = (COMPLETIONS, _LLAMACPP_COMPLETIONS, OLLAMA_GENERATE)
+NDJSON_ROUTES = (OLLAMA_CHAT, OLLAMA_GENERATE)
+
 _RAW_OUTPUT = {"skip_special_tokens": False}
 _RAW_AND_STOPPING = {**_RAW_OUTPUT, "stop_token_ids": [200002, 200012]}
 
@@ -38,7 +46,10 @@ AT_STOP_TOKEN = re.compile(r"Unexpected token (?:199999|200002|200012) while", r
 ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"  # only /invocations reads it
 
 LATE_TEXT_ID = "stream-end"  # of a chunk in which Dynamo sends what it held back, after the finish reason
-LOGPROBS_FINGERPRINT = "fp_ollama"  # on the chunks of the one engine whose logprobs have every token
+OLLAMA_FINGERPRINT = "fp_ollama"
+RENDER_ONLY = "_debug_render_only"  # with this field, Ollama answers a chat request with its prompt
+_CLOUD_TAG = re.compile(r"[:-]cloud$", re.IGNORECASE)
+_MLX_CARD = {"id", "object", "created"}  # nothing in it names a server or an owner
 
 STOP_STRING_FIELDS = ("stop_reason", "matched_stop")  # of a choice: vLLM's, and SGLang's
 
@@ -56,7 +67,6 @@ OUTPUT_ID_FIELD = ("sglext", "output_ids")
 
 # How they refuse a request. These are matched in lower case.
 ID_FIELDS = re.compile(r"(?:return_|completion_|\b)token_ids|nvext|extra_fields|sglext")
-LOGPROBS_FIELD = re.compile(r"\blogprobs")
 UNKNOWN_FIELD = re.compile(
     r"unsupported|unknown|unrecogni[sz]ed|unexpected (?:field|key|prop|arg|param)|extra|additional|no such"
     r"|not (?:support|permit|allow|accept|recogni[sz]e|take)"
@@ -84,7 +94,7 @@ class Tap(Enum):
 
     TOKEN_IDS = auto()
     NVEXT = auto()
-    LOGPROBS = auto()  # the tokens come as text
+    TEXT = auto()  # unasked: a real marker stands whole in one event of the stream, and a spelled one does not
 
 
 class PromptField(Enum):
@@ -93,10 +103,12 @@ class PromptField(Enum):
     WITH_IDS = auto()  # it comes first, with the tap
     NVEXT = auto()  # it comes last; from older releases only as a comment, which trips OpenAI's SDK in a gateway
     SGLEXT = auto()  # it comes last
+    RENDER_ONLY = auto()  # it comes in place of a turn
+    NONE = auto()  # only its `prompt_route` shows it
 
 
 class Preference(Enum):
-    """When /v1/completions loses less than the chat route, whose parser drops text silently."""
+    """When the raw route loses less than the chat route, whose parser drops text silently."""
 
     NEVER = auto()
     WITHOUT_IDS = auto()  # in the releases whose chat route sends none
@@ -109,6 +121,11 @@ class Engine:
     signatures: tuple[str, ...] = ()  # its `owned_by` in /v1/models
     packages: tuple[str, ...] = ()  # of its server, and of the layers that it installs there
     may_be_hosted: bool = False  # a provider may bill each request, and run tools such as a web search
+    has_ollama_api: bool = False
+    forgets_responses: bool = False  # its /v1/responses takes `store`, and stores nothing
+    run_on_chars: int = 256  # that are read past the end of a turn before its generation is cancelled
+    context_route: str = ""  # it tells the context that a model really has
+    context_setting: str = ""  # what raises that
 
     # Its chat route.
     reasoning_field: str = "reasoning_content"  # where it writes reasoning, or "both"
@@ -116,12 +133,17 @@ class Engine:
     history_fields: tuple[str, ...] = ()  # where it reads replayed reasoning
     tap: Tap | None = None
     strict_tools: bool = False  # whether it enforces `strict` and `tool_choice` with a Harmony grammar
+    checks_every_call: bool = False  # a grammar holds each to its tool's schema
+    ignores_tool_choice: bool = False
+    only_budget_field: str = ""  # where it ignores the other names for a budget
     streams_usage: bool = False  # without being asked to
     has_running_usage: bool = False  # it can put the usage so far on every chunk
     counts_reasoning: bool = False  # in its usage
     # Its prompt.
     prompt_field: PromptField | None = None
-    tokenize_route: str = ""  # it takes a chat request, and gives the same prompt with no generation
+    prompt_route: str = ""  # it takes a chat request, and gives the same prompt with no generation
+    takes_text: bool = False  # a prompt is shown and sent as text, so it needs no vocabulary
+    cuts_prompt: bool = False  # to fit the context, and without a word
     has_template: bool = True  # if not, its prompt is known well enough to be rendered here
     default_effort: str = ""  # where it is not Harmony's
     between_parts: str = ""  # of one message's text
@@ -134,14 +156,19 @@ class Engine:
     drops_later_instructions: bool = False  # gpt-oss's own template reads one system message, at the top
     respells_tools: bool = False  # the model sees each name as an identifier
 
-    # Its /v1/completions.
-    completions: bool = False  # whether it is fit for a rendered prompt
+    # Its raw route.
+    raw_route: str = COMPLETIONS
+    completions: bool = False  # whether it is known to be fit for a rendered prompt
     completions_tap: Tap | None = None
     raw_fields: dict[str, Any] = field(default_factory=lambda: _RAW_OUTPUT)  # what makes it keep the markers
     schema_field: str = ""  # that holds its output to a JSON schema
     chat_only_fields: tuple[str, ...] = ()  # that it would refuse, ignore or answer less well
     max_top_logprobs: int | None = None  # where it gives fewer than chat does
     prefers_completions: Preference = Preference.NEVER
+
+    @property
+    def needs_vocabulary(self) -> bool:
+        return self.completions and not self.takes_text
 
 
 VLLM = Engine(
@@ -188,7 +215,7 @@ SGLANG = Engine(
     has_running_usage=True,
     counts_reasoning=True,
     prompt_field=PromptField.SGLEXT,
-    tokenize_route="tokenize",
+    prompt_route="tokenize",
     damages_history=True,
     between_parts=" ",
     history_fields=("reasoning_content",),
@@ -223,27 +250,75 @@ TENSORRT_LLM = Engine(
     chat_only_fields=("cache_salt",),
     prefers_completions=Preference.ALWAYS,
 )
-# Its /v1/completions would skip the grammar that it holds every call to, so a retry is the better cure.
 LLAMACPP = Engine(
     "llamacpp",
     signatures=("llamacpp",),
+    context_route="/props",
+    context_setting="--ctx-size",
     history_fields=("reasoning_content",),
+    checks_every_call=True,
+    prompt_field=PromptField.NONE,
+    prompt_route="/apply-template",
+    takes_text=True,
     drops_later_instructions=True,
-    raw_fields={},
-)
-OLLAMA = Engine(
+    raw_route=_LLAMACPP_COMPLETIONS,
+    completions=True,
+    completions_tap=Tap.TEXT,
+    raw_fields={
+        "preserved_tokens": [
+            "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>",
+        ]
+    },
+    schema_field="json_schema",  # it ignores `response_format` there
+    chat_only_fields=("logprobs", "n_probs", "thinking_budget_tokens", "verbose"),
+    prefers_completions=Preference.ALWAYS,
+)  # fmt: skip
+# A cloud model runs on another host, which may honour none of what makes a local one's raw route fit.
+OLLAMA_CLOUD = Engine(
     "ollama",
     signatures=("library",),
+    may_be_hosted=True,
+    has_ollama_api=True,
+    forgets_responses=True,
+    run_on_chars=1024,  # a cancel can hang the server for every client
     reasoning_field="reasoning",
     history_fields=("reasoning",),
-    tap=Tap.LOGPROBS,
+    ignores_tool_choice=True,
+    only_budget_field="max_tokens",
+)
+OLLAMA = replace(
+    OLLAMA_CLOUD,
+    may_be_hosted=False,
+    context_route="/api/ps",
+    context_setting="OLLAMA_CONTEXT_LENGTH",
+    prompt_field=PromptField.RENDER_ONLY,
+    takes_text=True,
+    cuts_prompt=True,
     respells_tools=True,
+    raw_route=OLLAMA_GENERATE,
+    completions=True,
+    completions_tap=Tap.TEXT,
+    schema_field="format",
+    prefers_completions=Preference.ALWAYS,
+)
+# It drops a space at the start of its output. So it has no tap, with which a resume could begin inside a sentence.
+MLX = Engine("mlx", takes_text=True, drops_later_instructions=True, raw_fields={}, chat_only_fields=("logprobs",))
+LM_STUDIO = Engine(
+    "lmstudio", signatures=("organization_owner",), reasoning_field="reasoning", takes_text=True, raw_fields={}
 )
 # Providers give no tokens and take no rendered prompt. Most sign a model with its maker's name, and so are generic.
 HOSTED = Engine("hosted", signatures=("Cerebras", "fireworks"), may_be_hosted=True)
 GENERIC = Engine("generic", may_be_hosted=True)
 
-ENGINES = {engine.name: engine for engine in (VLLM, DYNAMO, SGLANG, TENSORRT_LLM, LLAMACPP, OLLAMA, HOSTED, GENERIC)}
+ENGINES = {
+    engine.name: engine
+    for engine in (VLLM, DYNAMO, SGLANG, TENSORRT_LLM, LLAMACPP, OLLAMA, MLX, LM_STUDIO, HOSTED, GENERIC)
+}
+
+
+def path_of(route: str) -> str:
+    """On an engine that stands behind no prefix."""
+    return route if route.startswith("/") else f"/v1/{route}"
 
 
 def engine_with(tap: Tap | None) -> Engine:
@@ -252,12 +327,16 @@ def engine_with(tap: Tap | None) -> Engine:
 
 
 def engine_of_listing(cards: Collection[dict[str, Any]]) -> Engine | None:
-    """Ollama has no signature of its own, but signs each [host/][namespace/]model:tag with its namespace."""
-    for card in cards:
-        *path, model = str(card.get("id")).split("/")
-        if ":" not in model or card.get("owned_by") != (path[-1] if path else OLLAMA.signatures[0]):
-            return None
-    return OLLAMA
+    """For the engines that have no signature of their own."""
+    if all(map(_is_ollamas, cards)):
+        return OLLAMA
+    return MLX if all(card.keys() == _MLX_CARD for card in cards) else None
+
+
+def _is_ollamas(card: dict[str, Any]) -> bool:
+    """It signs each [host/][namespace/]model:tag with its namespace."""
+    *path, model = str(card.get("id")).split("/")
+    return ":" in model and card.get("owned_by") == (path[-1] if path else OLLAMA.signatures[0])
 
 
 def engine_signed(owned_by: object) -> Engine:
@@ -271,3 +350,8 @@ class Model:
     engine: Engine = GENERIC
     names: tuple[str, ...] = ()  # its own, and those of the model that it stands for or adapts
     context: int = DEFAULT_CONTEXT
+
+    def by_name(self, name: str) -> Model:
+        """As a request of that name gets it. Ollama runs a cloud model without listing it."""
+        is_in_the_cloud = self.engine is OLLAMA and _CLOUD_TAG.search(name)
+        return replace(self, engine=OLLAMA_CLOUD) if is_in_the_cloud else self

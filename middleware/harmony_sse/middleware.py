@@ -70,12 +70,12 @@ class HarmonyMiddleware:
             request = await read_request(self._shared, api, body, scope)
         except Exception as error:
             if failure := await self._refusal_for(error, api, body, scope):
-                await Client(send, api.error_body).refuse(failure)
+                await Client(send, api).refuse(failure)
                 return
         if request is None:
             await self.app(scope, body.replay, send)
         elif isinstance(request, int):
-            await Client(send).respond_json(200, dumps({api.count_field: request}))
+            await Client(send, api).respond_json(200, dumps({api.count_field: request}))
         elif self._is_observing:
             await Observer(request).watch(scope, body.replay, send)
         else:

@@ -11,11 +11,11 @@ Step = Literal["tap", "salvage", "resume", "retry"]
 Result = Literal["recovered", "failed", "refused", "over_budget"]
 Cause = Literal[
     # The model's output
-    "malformed_output", "parse_error", "empty_turn", "cut_call", "lost_call", "bad_call", "no_call", "lost_text",
+    "malformed_output", "parse_error", "empty_turn", "cut_call", "lost_call", "bad_call", "no_call",
     "loop", "missed_schema", "bad_answer",
     # The upstream
     "unfinished_stream", "stalled", "upstream_error", "upstream_unreachable", "upstream_refused", "upstream_tls",
-    "upstream_timeout", "upstream_disconnected", "headers_too_large",
+    "upstream_timeout", "upstream_disconnected", "headers_too_large", "prompt_too_long",
     # This process, and the client
     "out_of_descriptors", "shutting_down", "limit_exceeded", "internal_error", "client_left",
 ]  # fmt: skip
@@ -71,7 +71,7 @@ class Report:
     """What happened to one response. It holds none of the response's text."""
 
     id: str
-    api: str  # "chat", "responses" or "messages"
+    api: str  # "chat", "responses", "messages" or "ollama"
     outcome: Outcome
     repairs: tuple[Repair, ...]
     recoveries: tuple[tuple[Step, Result], ...] = ()

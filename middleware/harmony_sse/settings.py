@@ -54,7 +54,7 @@ class Settings:
     messages: str = setting("auto", "How /v1/messages is served.", ("auto", "bridge", "pass"))
     # Recovery
     tap: bool = setting(True, "Ask the engine for its tokens.")
-    resume: bool = setting(True, "Continue a failed turn through /v1/completions.")
+    resume: bool = setting(True, "Continue a failed turn through the engine's raw route.")
     retries: int = setting(1, "Resumes and retries allowed for one request.")
     retry_budget: float = setting(0.2, "Their share of the last minute's requests.")
     stall_timeout: float = setting(0.0, "Seconds after which a silent stream has failed; 0 for never.")
@@ -83,7 +83,7 @@ class Settings:
     # Limits
     max_body_bytes: int = _limit(64 * MIB, "Limit on a request, and on an unstreamed response.")
     max_total_body_bytes: int = _limit(512 * MIB, "Limit on the bodies of all open requests together.")
-    max_event_bytes: int = _limit(16 * MIB, "Limit on one SSE event.")
+    max_event_bytes: int = _limit(16 * MIB, "Limit on one SSE event, or line of NDJSON.")
     max_arguments_bytes: int = _limit(8 * MIB, "Limit on one call's arguments.")
     max_held_chars: int = _limit(MIB, "Undecided text is placed once it passes this.")
     max_resume_bytes: int = _limit(MIB, "Sent text kept for a resume without token ids.")

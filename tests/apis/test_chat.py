@@ -143,7 +143,7 @@ def test_text_after_an_early_finish_chunk_is_not_lost():
     ("deltas", "options", "keys"),
     [
         (RAW, {}, ["reasoning_content"]),
-        (RAW, {"engine": "ollama"}, ["reasoning"]),
+        (RAW, {"engine": "lmstudio"}, ["reasoning"]),
         (({"reasoning": "So", "reasoning_content": ""}, "Hi"), {}, ["reasoning"]),
         (({"reasoning": "So"}, "Hi"), {"reasoning_field": "both"}, ["reasoning", "reasoning_content"]),
         (

@@ -19,6 +19,7 @@ from tests.support.harness import (
     message,
     run,
     stream,
+    tokens,
     usage,
 )
 from tests.support.messages import MESSAGES, TIDES, ask, brief, message_in
@@ -293,8 +294,10 @@ def test_count_tokens_is_the_size_of_the_rendered_prompt(owner):
     request = {"system": "Be brief.", "output_config": {"effort": "max"}, "max_tokens": None}
     counted = ask(request=request, path=f"{MESSAGES}/count_tokens", owner=owner)
     served = ask(completion(FINAL), request=request | {"max_tokens": 9}, owner=owner, source="completions")
-    assert counted.json == {"input_tokens": len(served.upstream.requests[0]["prompt"])}
-    assert "Be brief." in encoding().decode(served.upstream.requests[0]["prompt"])
+    prompt = served.upstream.requests[0]["prompt"]
+    ids = tokens(prompt) if isinstance(prompt, str) else prompt
+    assert counted.json == {"input_tokens": len(ids)}
+    assert "Be brief." in encoding().decode(ids)
     assert not counted.upstream.requests
 
 

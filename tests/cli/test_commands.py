@@ -1,5 +1,6 @@
 """`serve`, `demo`, and what a missing extra says."""
 
+import socket
 import subprocess
 import sys
 
@@ -76,3 +77,11 @@ def test_the_proxy_keeps_an_idle_connection_longer_than_balancers_do(monkeypatch
     monkeypatch.setattr("uvicorn.run", lambda _, **options: started.update(options))
     invoke("serve", "--upstream", "http://127.0.0.1", "--mode", "observe")
     assert started["timeout_keep_alive"] > 600
+
+
+def test_a_port_that_is_taken_gets_a_message_that_says_what_to_do():
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        result = invoke("serve", "--upstream", "http://127.0.0.1:1", "--port", str(port))
+    assert result.exit_code == 1
+    assert f"port {port} is in use by another program. Choose another, as with --port {port + 1}" in result.output

@@ -12,7 +12,7 @@ from tests.support.tapped import TURN, completion, limited, tapped
 A_CALL = CALL.replace("tides", "get_time") + "{}<|call|>"
 HELLO, PARSED_CALL = stream({"reasoning": "So."}, "Hi"), stream(call_delta("{}", "get_time"), finish="tool_calls")
 RESUMED, REFUSED = completion(TURN), Body({"error": {"message": "no such thing"}}, 404)
-ON_OLLAMA = [*ollama.thought(), *ollama.wrote(FINAL), *ollama.wrote("Hi", "content"), *ollama.ends()]
+ON_OLLAMA = [ollama.generates(TURN), ollama.generates(A_CALL)]
 TEXT_ONLY = [completion(TURN, with_ids=False), completion(A_CALL, with_ids=False)]
 
 
@@ -32,9 +32,10 @@ def examine(owner, scripts, **options):
         ("nvidia", [HELLO, TEXT_ONLY[1]], ["ok route /v1/completions", "use: the defaults"]),
         ("sglang", [RESUMED, completion(A_CALL)], ["ok route /v1/completions", "ok tap works"]),
         ("tensorrt_llm", TEXT_ONLY, ["note tap no token ids come, so an answer", "ok tool calls"]),
-        (ollama.CARDS, [ON_OLLAMA, PARSED_CALL], ["ok tap works", "none, so a failed turn is generated again"]),
-        ("llamacpp", [HELLO, PARSED_CALL], ["what the engine's parser drops is lost"]),
-        ("llamacpp", [stream(THINK, FINAL, "Hi"), stream(A_CALL)], ["note parsers off, which does no harm"]),
+        (ollama.CARDS, ON_OLLAMA, ["ok route /api/generate", "ok tap works", "ok context 131072 tokens"]),
+        ("llamacpp", list(map(ollama.completed, (TURN, A_CALL))), ["ok tap works", "note context not known"]),
+        ("Cerebras", [HELLO, PARSED_CALL], ["what the engine's parser drops is lost"]),
+        ("Cerebras", [stream(THINK, FINAL, "Hi"), stream(A_CALL)], ["note parsers off, which does no harm"]),
         ("Cerebras", [HELLO, PARSED_CALL], ["a hosted provider bills each one"]),
         ("acme", [HELLO, PARSED_CALL, RESUMED], ["Settings to use: --source completions"]),
         ("acme", [HELLO, HELLO, REFUSED, HELLO], ["the model made no call", "use: the defaults"]),
@@ -55,14 +56,20 @@ def test_what_works_is_no_problem(owner, scripts, said):
         ("vllm", [Body({"error": "Unauthorized"}, 401)], ["HTTP 401: Unauthorized"]),
         ("sglang", [REFUSED, HELLO, REFUSED, PARSED_CALL], ["chat, as /v1/completions fails: HTTP 404: no such"]),
         ("sglang", [completion("analysisSo", with_ids=False)] * 4, ["markers stripped", "use: --source chat"]),
-        ("llamacpp", [stream("analysisSo.assistantfinalHi"), HELLO], ["headers can only be guessed"]),
-        ("llamacpp", [stream({"reasoning": "So."})] * 4, ["the answer was lost", "the turn was lost"]),
+        ("Cerebras", [stream("analysisSo.assistantfinalHi"), HELLO], ["headers can only be guessed"]),
+        ("Cerebras", [stream({"reasoning": "So."})] * 4, ["the answer was lost", "the turn was lost"]),
     ],
 )
 def test_what_loses_turns_is(owner, scripts, said):
     status, output, _ = examine(owner, scripts)
     assert [text for text in said if text not in output] == [], output
     assert status == 1
+
+
+def test_a_context_that_is_too_small_for_agents_is_a_problem():
+    status, output, _ = examine(ollama.CARDS, ON_OLLAMA, context=4096)
+    assert status == 1
+    assert "4096 tokens, which is too small for agents: raise it to 32768 with OLLAMA_CONTEXT_LENGTH" in output
 
 
 def test_the_engine_gets_the_budget_that_a_proxy_would_ask_for():

@@ -9,7 +9,20 @@ import pytest
 
 from tests.cli.test_commands import invoke
 from tests.support.contracts import BREACHES, BREST
-from tests.support.harness import CALL, DONE, FINAL, HEADER_ERROR, THINK, Body, error_event, message, stream, tools
+from tests.support.harness import (
+    CALL,
+    DONE,
+    FINAL,
+    HEADER_ERROR,
+    NDJSON,
+    THINK,
+    Body,
+    error_event,
+    message,
+    stream,
+    tools,
+)
+from tests.support.ollama import API_CHAT, CARDS, chat_lines, completed, generates
 from tests.support.tapped import FAIL, completion, tapped
 from tests.telemetry.test_recording import record
 
@@ -20,6 +33,12 @@ TURNS = {
     "unstreamed": ([message(content=f"{THINK}{FINAL}Hi")], {"fields": {"stream": False}}),
     "tapped": ([tapped(f"{THINK}<|channel|>final<|message|>Hi<|return|>")], {"owner": "vllm"}),
     "resumed": ([tapped(THINK, FAIL), completion("Hi<|return|>")], {"owner": "vllm"}),
+    "from Ollama's raw route": ([generates(THINK), generates("Hi")], {"owner": CARDS}),
+    "from llama.cpp's": ([completed(f"{THINK}<|channel|>final<|message|>Hi<|return|>")], {"owner": "llamacpp"}),
+    "on Ollama's own API": (
+        [Body(chat_lines(THINK, FINAL, "Hi"), kind=NDJSON)],
+        {"owner": CARDS, "path": API_CHAT, "source": "chat"},
+    ),
     "retried": ([[*stream({"reasoning": "Think."}, finish=None), error_event(HEADER_ERROR), DONE], stream("Hi")], {}),
     "refused, then retried": (
         [Body({"error": {"message": HEADER_ERROR}}, 500), message(content="Hi")],

@@ -11,7 +11,7 @@ from harmony_sse.cli.commands import commands
 from harmony_sse.cli.pasted import read_pasted
 from harmony_sse.upstream import vocabulary
 from harmony_sse.upstream.vocabulary import local_library
-from tests.support import captures
+from tests.support import captures, ollama
 from tests.support.harness import CALL, FINAL, THINK, encoding, message, stream, tokens
 from tests.support.responses import message_item, response_stream
 
@@ -268,7 +268,6 @@ REFUSED = {
     "request": (json.dumps({"messages": [MESSAGE]}), "it is a request"),
     "conversation": (json.dumps([{"role": "user", "content": "Go."}, MESSAGE]), "a message to the model"),
     "prompt": ("<|start|>user<|message|>Go.<|end|><|start|>assistant", "line 1: this is a prompt"),
-    "Ollama's own API": (json.dumps({"message": MESSAGE, "done": True}), "Ollama's own API"),
     "another API's stream": ('data: {"candidates": []}\n\n', "line 1: this is no chat"),
     "deltas": (lines(event["choices"][0]["delta"] for event in CHUNKS[1:]), "one delta of a stream"),
     "pieces": (json.dumps(["<|channel|>", "final", "<|message|>", "Hi."]), "only a piece"),
@@ -379,3 +378,18 @@ def test_ollamas_saved_logprobs_are_tapped(flags):
     [shown] = shown_for(saved["response"], *flags)
     assert shown["before"]["tool_calls"] == []
     assert shown["after"]["tool_calls"] == [{"name": "get_weather", "arguments": '{"city":"Oslo"}'}]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ollama.chat_lines(THINK, FINAL, "Hi"),
+        ollama.generated(f"{THINK}<|channel|>final<|message|>Hi"),
+        [ollama.line(message={"content": f"{THINK}{FINAL}Hi"}, done=True, done_reason="stop")],
+    ],
+    ids=["/api/chat", "raw /api/generate", "unstreamed"],
+)
+@pytest.mark.parametrize("end", ["\n", "\r\n\r\n"])
+def test_ollamas_own_streams(lines, end):
+    [shown] = shown_for(b"".join(lines).decode().replace("\n", end))
+    assert (shown["input"], shown["after"]["reasoning"], shown["after"]["content"]) == ("ndjson", "Think.", "Hi")

@@ -133,7 +133,10 @@ def test_a_second_proxy_cannot_share_the_port(address):
         "--grpc-port",
         address.split(":")[1],
     ]
-    assert "cannot listen on gRPC port" in subprocess.run(command, capture_output=True, text=True, timeout=30).stderr
+    assert (
+        "Choose another, as with --grpc-port"
+        in subprocess.run(command, capture_output=True, text=True, timeout=30).stderr
+    )
 
 
 def test_the_compiled_descriptor_is_up_to_date(tmp_path):

@@ -118,7 +118,7 @@ def test_a_route_is_left_alone_only_once_it_has_failed_three_times_running(caplo
         for _ in range(failures):
             assert len(server.ask(tapped(THINK, FAIL), Body({}, status), HI)) == 3
     assert server.resumes() != left_alone
-    assert caplog.text.count("refuses requests to /v1/completions") == (status == 404)
+    assert caplog.text.count("refuses requests to its raw route") == (status == 404)
 
 
 def test_a_rename_that_the_chat_template_cannot_take_gives_way_to_the_original():

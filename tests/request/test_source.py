@@ -25,6 +25,7 @@ from tests.support.harness import (
     tools,
     usage,
 )
+from tests.support.ollama import generates
 from tests.support.tapped import TURN, completion, limited, tapped
 
 GOOD = ("Think.", "Hi.", [], "stop")
@@ -34,6 +35,8 @@ ON_CHAT, ON_COMPLETIONS = "chat/completions", "completions"
 
 
 def either(request):
+    if request.get("raw"):
+        return generates(TURN)(request)
     return completion(TURN, with_ids=False)(request) if "prompt" in request else PARSED
 
 
@@ -51,7 +54,10 @@ def prompt_of(server):
         ("sglang", {"source": "chat"}, ON_CHAT),
         ("sglang", {"resume": False}, ON_CHAT),
         ("sglang", {"mode": "observe"}, ON_CHAT),
-        *((owner, {}, ON_CHAT) for owner in ("vllm", "nvidia", "llamacpp", "library", "Cerebras", None)),
+        *((owner, {}, ON_CHAT) for owner in ("vllm", "nvidia", "organization_owner", "Cerebras", None)),
+        ("llamacpp", {}, ON_COMPLETIONS),
+        ("library", {}, "/api/generate"),
+        *((owner, {"resume": False}, ON_CHAT) for owner in ("llamacpp", "library")),
     ],
 )
 def test_each_engine_gets_the_route_that_loses_least(owner, settings, route):

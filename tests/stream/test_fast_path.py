@@ -19,8 +19,10 @@ from tests.support.harness import (
     ENVELOPE,
     FINAL,
     HEADER_ERROR,
+    NDJSON,
     RESPONSES,
     THINK,
+    Body,
     HarmonyError,
     Proxied,
     call_delta,
@@ -83,6 +85,7 @@ CLIENTS = {
     "stop strings": {"request": TOOLS | {"stop": ["\nOb", "<b>x", " d\\"]}},
     "streamed calls": {"tool_calls": "stream"},
     "Responses": {"path": RESPONSES, "request": BRIDGED},
+    "Ollama": {"path": ollama.API_CHAT},
     "Messages": {"path": "/v1/messages", "request": {"max_tokens": 9000, "tools": [TOOL]}},
 }
 TAPPED = ("tapped", "only ids in calls", "own ids")
@@ -109,10 +112,13 @@ def both_paths(script, **options):
 
 
 def events_in(packet):
-    return [part + b"\n\n" for part in packet.split(b"\n\n")[:-1]]
+    end = b"\n" if packet.startswith(b"{") else b"\n\n"
+    return [part + end for part in packet.split(end)[:-1]]
 
 
 def value_of(sent):
+    if sent.startswith(b"{"):
+        return json.loads(sent)
     name, _, data = sent.partition(b"data: ")
     return sent if sent == DONE else (name, json.loads(data))
 
@@ -123,7 +129,7 @@ def check_both_paths(script, **options):
     ours, theirs = ([list(map(value_of, events_in(packet))) for packet in r.packets] for r in (fast, general))
     assert ours == theirs
     assert fast.reports == general.reports
-    assert set(events_in(general.body)) & set(script) <= set(events_in(fast.body))
+    assert set(events_in(general.body)) & set(events_in(general.upstream.sent)) <= set(events_in(fast.body))
     return taken
 
 
@@ -158,22 +164,30 @@ def test_chat(form, client, thought, rest, calls, separators):
     else:
         script += [header("<|end|>" + FINAL), *body(rest, lambda text: {"content": text})]
     script += [packet({}, "stop", [200012 if calls else 200002]), DONE]
-    options = {"request": TOOLS, **CLIENTS[client], "owner": "vllm" if form in TAPPED else None}
+    options = {"request": TOOLS, **CLIENTS[client], "owner": "vllm" if form in TAPPED else "Cerebras"}
     if form == "own ids" and "path" not in options:
         options["request"] = options["request"] | {"return_token_ids": True}
     assert check_both_paths(script, **options) or client == "excluded"
 
 
 @settings(max_examples=settings.default.max_examples // 2)
-@given(st.sampled_from(["chat", "stop strings", "Messages"]), texts, texts)
-def test_ollama(client, thought, answer):
-    def written(texts, field):
-        for at, text in enumerate([*PLAIN, *texts]):
-            entry = {"token": text, "logprob": -at / 7, "bytes": list(text.encode(errors="replace"))}
-            yield chunk({"role": "assistant", "content": "", field: text}, logprobs={"content": [entry]})
+@given(st.sampled_from(["chat", "stop strings", "Messages", "Ollama"]), st.booleans(), texts, texts)
+def test_a_raw_route_that_sends_text(client, is_ollama, thought, answer):
+    def spelled(texts):
+        return "⟦" + "".join([*PLAIN, *texts]).encode(errors="replace").decode() + "⟧"
 
-    script = [*ollama.wrote(THINK[:-13]), *written(thought, "reasoning"), *ollama.wrote("<|end|>" + FINAL)]
-    check_both_paths([*script, *written(answer, "content"), *ollama.ends()], owner=ollama.CARDS, **CLIENTS[client])
+    wrote = f"{THINK[:-13]}{spelled(thought)}<|end|>{FINAL}{spelled(answer)}<|return|>"
+    script = ollama.generates(wrote) if is_ollama else ollama.completed(wrote)
+    options = {"owner": ollama.CARDS if is_ollama else "llamacpp", "source": "auto", **CLIENTS[client]}
+    assert check_both_paths(script, **options)
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(texts, texts)
+def test_ollamas_own_chat_route(thought, answer):
+    thought, answer = ([text.encode(errors="replace").decode() for text in each] for each in (thought, answer))
+    lines = ollama.chat_lines(*({"thinking": text} for text in [*PLAIN, *thought]), *PLAIN, *answer)
+    assert check_both_paths(Body(lines, kind=NDJSON), owner=ollama.CARDS, source="chat", **CLIENTS["Ollama"])
 
 
 @settings(max_examples=settings.default.max_examples // 2)
@@ -354,11 +368,14 @@ def test_what_agents_send_takes_the_fast_path(turn, form):
         (lambda: streams.chat("vLLM", "tapped", streams.HTML), {"stop": ["\nObservation:", "</answer>"]}),
         (lambda: streams.chat("Dynamo", "tapped", streams.ARGUMENTS), {}),
         (lambda: streams.from_ollama(streams.HTML), {}),
+        (lambda: streams.from_llamacpp(streams.HTML), {}),
     ],
 )
 def test_counters_scores_and_stop_strings_take_the_fast_path(make, fields):
     played = make()
-    fast, general, taken = both_paths(played.packets, owner=played.cards, request=TOOLS | fields)
+    fast, general, taken = both_paths(
+        Body(played.packets, kind=played.kind), owner=played.cards, request=TOOLS | fields
+    )
     assert fast.events == general.events
     assert taken > 0.97 * len(played.packets)
 

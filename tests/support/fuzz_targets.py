@@ -7,16 +7,18 @@ from functools import partial
 from msgspec.structs import replace
 
 from harmony_sse import Settings
-from harmony_sse.apis import APIS, chat, messages, responses
+from harmony_sse.apis import APIS, chat, messages, ollama, responses
 from harmony_sse.apis.api import Context, NeedsRoute
 from harmony_sse.asgi.response import Response
 from harmony_sse.base.codec import dumps, load_object
 from harmony_sse.base.errors import OwnFailure
+from harmony_sse.base.ndjson import LineFramer, lines_in
 from harmony_sse.base.sse import Framer, data_of, is_done
-from harmony_sse.engines import ENGINES, Model
+from harmony_sse.engines import ENGINES, OLLAMA_GENERATE, Model
 from harmony_sse.harmony.grammar.header import opens_with_header
 from harmony_sse.harmony.markers import MARKERS
 from harmony_sse.harmony.read.ending import OnEmpty
+from harmony_sse.harmony.read.tokens import Numbering
 from harmony_sse.request.conversation import Options
 from harmony_sse.request.plan import Plan
 from harmony_sse.request.recall import Notes
@@ -28,7 +30,8 @@ from harmony_sse.stream.protocols import Parts, Setup
 from harmony_sse.stream.reply import Reply
 from harmony_sse.stream.usage import Usage
 from tests.support import corpus
-from tests.support.harness import CALL, FINAL, SSE, THINK, call_delta, request_with, stream, tools, usage
+from tests.support.harness import CALL, FINAL, NDJSON, SSE, THINK, call_delta, request_with, stream, tools, usage
+from tests.support.ollama import chat_lines, generated
 from tests.support.responses import call_item, message_item, reasoning_item, response_stream
 
 logging.getLogger("harmony_sse").setLevel(logging.ERROR)
@@ -43,6 +46,14 @@ HISTORY = [
 ]
 ITEMS = [message_item(THINK)[0], reasoning_item("a")[0], call_item("tides", "{}")[0]]
 NATIVE = [wire for wire in APIS if wire.native]
+OLLAMAS_HISTORY = [
+    {"role": "system", "content": "a"},
+    {"role": "user", "content": "a", "images": ["a"]},
+    {"role": "assistant", "thinking": "a", "tool_calls": [{"function": {"name": "tides", "arguments": {}}}]},
+    {"role": "tool", "tool_name": "tides", "content": "x"},
+]
+AS_OLLAMAS_CLIENT = {"model": "m", "messages": OLLAMAS_HISTORY, "tools": tools("tides"), "options": {"stop": ["a"]}}
+OLLAMAS_CALL = {"tool_calls": [{"id": "a", "function": {"index": 0, "name": "tides", "arguments": {"a": 1}}}]}
 AS_CODEX = {
     "model": "m",
     "previous_response_id": None,
@@ -77,6 +88,11 @@ AS_CLAUDE = {
 SEEDS = {
     "responses": [json.dumps(AS_CODEX | {"stream": stream}).encode() for stream in (True, False)],
     "messages": [json.dumps(AS_CLAUDE | {"stream": stream}).encode() for stream in (True, False)],
+    "ollama": [json.dumps(AS_OLLAMAS_CLIENT | {"stream": stream}).encode() for stream in (True, False)],
+    "ndjson": [
+        b"".join(chat_lines({"thinking": "a"}, "b", "c", "d<", OLLAMAS_CALL)),
+        b"".join(generated(f"{THINK}{FINAL}a b c<|end|>{CALL}{{}}")),
+    ],
     "sse": [
         b"".join(
             stream({"reasoning": "a"}, "b", "c", "d<", call_delta("{", "tides"), call_delta("}"), used=usage(1, 2))
@@ -90,9 +106,10 @@ SEEDS = {
 }
 
 
-def ending_of(reply, route, events):
-    response = Response(reply, UpstreamRequest(route, made=frozenset([Change.STREAM])), None)
-    response.read({"type": "http.response.start", "status": 200, "headers": [(b"content-type", SSE)]})
+def ending_of(reply, route, events, **request):
+    response = Response(reply, UpstreamRequest(route, made=frozenset([Change.STREAM]), **request), None)
+    kind = NDJSON if response.request.gets_ndjson else SSE
+    response.read({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]})
     response.read({"type": "http.response.body", "body": events})
     response.conclude(None)
     return response.ending
@@ -103,7 +120,7 @@ def sse(data):
     whole, framer, size = Framer(1 << 20).feed(data), Framer(1 << 20), len(data) % 13 + 1
     cut = [event for at in range(0, len(data), size) for event in framer.feed(data[at : at + size])]
     assert [d for d in map(data_of, cut) if d] == [d for d in map(data_of, whole) if d]
-    for wire in NATIVE:
+    for wire in (chat.API, chat.INVOCATIONS, responses.API):
         parts = Parts(wire.name, wire.native.sources, FILTERS, wire.native.sink_for({}), OnEmpty.ERROR, False)
         options = replace(OPTIONS, excludes_reasoning=len(data) % 5 == 0)
         reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), {}, Usage()))
@@ -111,6 +128,22 @@ def sse(data):
         ending = rest + reply.end_response(final)
         last = [d for d in map(data_of, Framer(1 << 30).feed(ending + b"\n")) if d][-1]
         assert is_done(last) or load_object(last)["type"].startswith("response.")
+
+
+def ndjson(data):
+    """The same for Ollama's two routes. Every line that a client gets is JSON, wherever it ends lines."""
+    whole, framer, size = LineFramer(1 << 20).feed(data), LineFramer(1 << 20), len(data) % 13 + 1
+    assert [line for at in range(0, len(data), size) for line in framer.feed(data[at : at + size])] == whole
+    native = ollama.API.native
+    options = replace(OPTIONS, tools=OPTIONS.tools._replace(needs_objects=True))
+    for route in native.sources:
+        vocabulary = Numbering().vocabulary
+        parts = Parts("ollama", native.sources, FILTERS, native.sink_for({}), OnEmpty.ERROR, False)
+        reply = Reply(parts, Setup(options, SETTINGS, Model(ENGINES["ollama"]), set(), {}, Usage(), None, vocabulary))
+        request = {"vocabulary": vocabulary, "is_our_choice": bool(len(data) % 2)} if route == OLLAMA_GENERATE else {}
+        rest, final = reply.end_choices(ending_of(reply, route, data, **request))
+        *_, last = map(load_object, lines_in(rest + reply.end_response(final)))
+        assert last.get("done") or last["error"]
 
 
 def parser(data):
@@ -140,7 +173,7 @@ def request(data):
             for format in (wire.native.request for wire in NATIVE):
                 options, model = format.options(asked), Model(ENGINES["sglang"])
                 ways = Routing(options, SETTINGS, model.engine, frozenset(), has_library=False)
-                plan = Plan(data, format, options, SETTINGS, model, None, ways)
+                plan = Plan(data, format, options, SETTINGS, model, None, ways, None)
                 assert others(load_object(plan.first(plan.read(asked)).take_body())) == others(asked)
             assert dumps(asked) == before
     except OwnFailure:
@@ -157,7 +190,7 @@ def bridged(wire, data):
         translation = wire.bridge.translate(asked, Context(engine, recalled))
     except (OwnFailure, NeedsRoute):
         return
-    options = chat.NATIVE.request.options(load_object(dumps(translation.chat)))
+    options = translation.added_to(chat.NATIVE.request.options(load_object(dumps(translation.chat))))
     parts = Parts(wire.name, chat.NATIVE.sources, FILTERS, translation.sink, OnEmpty.ERROR, True)
     reply = Reply(parts, Setup(options, SETTINGS, Model(), set(), {}, Usage(), Notes("")))
     _, final = reply.end_choices(ending_of(reply, chat.API.route, SEEDS["sse"][0]))
@@ -165,5 +198,5 @@ def bridged(wire, data):
     assert dumps(asked) == before
 
 
-TARGETS = {"sse": sse, "parser": parser, "request": request}
-TARGETS |= {wire.name: partial(bridged, wire) for wire in (responses.API, messages.API)}
+TARGETS = {"sse": sse, "ndjson": ndjson, "parser": parser, "request": request}
+TARGETS |= {wire.name: partial(bridged, wire) for wire in (responses.API, messages.API, ollama.API)}

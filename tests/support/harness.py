@@ -20,7 +20,7 @@ HarmonyError = check.HarmonyError
 MODEL = "gpt-oss"
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
 DONE = b"data: [DONE]\n\n"
-SSE, JSON = b"text/event-stream", b"application/json"
+SSE, JSON, NDJSON = b"text/event-stream", b"application/json", b"application/x-ndjson"
 ENVELOPE = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": MODEL}
 HEADER_ERROR = 'unexpected tokens remaining in message header: Some("to=functions.tides")'
 
@@ -116,7 +116,10 @@ def prompt_for(request):
     return tokens("".join(parts) + "<|start|>assistant")
 
 
-def is_shortest_chat(body):
+def is_question(path, body):
+    """Whether a request asks for nothing but its prompt."""
+    if path.endswith(("/tokenize", "/apply-template")) or b'"_debug_render_only":true' in body:
+        return True
     asks_for_prompt = re.search(rb"return_token_ids|annotations|return_input_ids", body)
     return b'"messages"' in body and asks_for_prompt and re.search(rb'"max_tokens":1\b', body)
 
@@ -124,6 +127,11 @@ def is_shortest_chat(body):
 def shown_prompt(path, request):
     """In the way that the request asks for."""
     ids = prompt_for(request)
+    if path.endswith("/apply-template"):
+        return Body({"prompt": encoding().decode(ids)})
+    if request.get("_debug_render_only"):
+        assert request["stream"] is False
+        return Body({"_debug_info": {"rendered_template": encoding().decode(ids)}})
     if path.endswith("/tokenize"):
         return (
             Body({"object": "error", "message": "no streaming"}, 501)
@@ -154,10 +162,13 @@ class Upstream:
     scopes: list = field(default_factory=list)
     questions: list = field(default_factory=list)  # requests for nothing but the prompt, which take no script
     shows_prompt: object = True  # or the script that answers them
+    context: int = 131072  # that Ollama's /api/ps gives
     sent: bytes = b""
     running: int = 0
 
     async def __call__(self, scope, receive, send):
+        if scope["path"] == "/api/ps":
+            return await self.play(Body({"models": [{"name": "gpt-oss:latest", "context_length": self.context}]}), send)
         if scope["method"] == "GET":
             if isinstance(self.owner, Body):
                 return await self.play(self.owner, send)
@@ -168,7 +179,7 @@ class Upstream:
         while more:
             part = await receive()
             body, more = body + part.get("body", b""), part.get("more_body")
-        if scope["path"].endswith("/tokenize") or is_shortest_chat(body):
+        if is_question(scope["path"], body):
             self.questions.append(json.loads(body))
             shown = shown_prompt(scope["path"], self.questions[-1]) if self.shows_prompt is True else self.shows_prompt
             return await self.play(shown, send)
@@ -305,7 +316,7 @@ def request_with(fields=None):
 def run(*scripts, request=None, owner=None, backend="asyncio", path=CHAT, headers=(), leave_after=None, **settings):
     """One request through a new middleware in front of these scripts, of which the first is for the chat route."""
     result = Result(upstream=Proxied(list(scripts), owner))
-    on_chat = {"source": "chat"} if owner in ("sglang", "tensorrt_llm") else {}
+    on_chat = {"source": "chat"} if owner in ("sglang", "tensorrt_llm", "llamacpp", "library") else {}
     app = HarmonyMiddleware(result.upstream, **{"on_repair": result.reports.append, **on_chat, **settings})
     request = request if isinstance(request, bytes) else request_with(request)
     return anyio.run(post, app, request, path, headers, leave_after, result, backend=backend)

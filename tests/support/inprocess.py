@@ -6,11 +6,12 @@ import json
 import tracemalloc
 
 from harmony_sse.base.http import with_json_body
-from harmony_sse.upstream.calls import local_scope
+from harmony_sse.upstream.calls import QUESTION, REPEAT, local_scope
 from harmony_sse.upstream.host import Forwarder
 
 REQUEST = {"model": "gpt-oss", "messages": [{"role": "user", "content": "Go."}], "stream": True}
 PROMPT = b'{"tokens": [200006, 173781]}'
+PROMPT_AS_TEXT = b'{"prompt": "<|start|>user<|message|>Go.<|end|><|start|>assistant"}'
 
 
 class _Engine(Forwarder):
@@ -30,10 +31,11 @@ def engine(stream, gate=None):
 
     async def app(scope, receive, send):
         await receive()
-        kind = b"text/event-stream" if scope["method"] == "POST" else b"application/json"
+        kind = stream.kind if scope["method"] == "POST" else b"application/json"
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]})
-        if scope["path"].endswith("/tokenize"):
-            return await send({"type": "http.response.body", "body": PROMPT})
+        if scope.get(REPEAT) == QUESTION:
+            prompt = PROMPT if scope["path"].endswith("/tokenize") else PROMPT_AS_TEXT
+            return await send({"type": "http.response.body", "body": prompt})
         if scope["method"] != "POST":
             return await send({"type": "http.response.body", "body": listing})
         for at in range(len(parts) - 3):

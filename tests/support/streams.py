@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 
 from tests.support import ollama
-from tests.support.harness import CALL, DONE, FINAL, encoding, plain_tokens, tokens, tools
+from tests.support.harness import CALL, DONE, FINAL, NDJSON, SSE, encoding, plain_tokens, tokens, tools
 
 WORLD = '潮汐表显示明天早上六点涨潮。🌊 The pier closes at 5 < 6 o\'clock; ask for `tides --port "Brest"` ⛵🦩\n'
 
@@ -54,6 +54,7 @@ class Stream:
     cards: list | None = None  # of /v1/models
     request: dict = field(default_factory=dict)
     path: str = "/v1/chat/completions"
+    kind: bytes = SSE
 
 
 def written(turn):
@@ -193,11 +194,19 @@ def completions(turn=PROSE):
     return _stream([*map(_packet, payloads), DONE], turn, "sglang")
 
 
-def from_ollama(turn=PROSE):
-    packets = [*ollama.thought(turn.reasoning), *ollama.wrote(FINAL), *ollama.wrote(turn.answer, "content")]
-    stream = _stream([*packets, *ollama.ends()], turn)
-    stream.cards = ollama.CARDS
-    return stream
+def _as_written(turn):
+    return f"<|channel|>analysis<|message|>⟦{turn.reasoning}⟧<|end|>{FINAL}⟦{turn.answer}⟧<|return|>"
+
+
+def from_ollama(turn=PROSE, path="/v1/chat/completions"):
+    """Its /api/generate, which is where its turns come from by default."""
+    return Stream(ollama.generated(_as_written(turn)), turn, [], ollama.CARDS, path=path, kind=NDJSON)
+
+
+def from_llamacpp(turn=PROSE, path="/v1/chat/completions"):
+    """Its /v1/completions, likewise."""
+    cards = [{"id": "gpt-oss", "owned_by": "llamacpp"}]
+    return Stream(ollama.completed(_as_written(turn)), turn, [], cards, path=path)
 
 
 def responses():

@@ -16,7 +16,8 @@ def card(name, owner, **more):
 
 def is_claimed(name, cards):
     """Only a model that is claimed by name has its stripped markers read."""
-    return run(stream("analysisSo.assistantfinalYes."), request={"model": name}, owner=cards).brief[1] == "Yes."
+    result = run(stream("analysisSo.assistantfinalYes."), request={"model": name}, owner=cards, source="chat")
+    return result.brief[1] == "Yes."
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from . import chat, messages, responses
+from . import chat, messages, ollama, responses
 from .api import Api
 
 APIS: list[Api] = [
@@ -15,6 +15,8 @@ APIS: list[Api] = [
     responses.API,
     messages.API,
     messages.COUNT_TOKENS,
+    ollama.API,
+    ollama.GENERATE,
 ]
 _AZURE = re.compile(r"/openai/deployments/([^/]+)/")
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..base.codec import Json, loads
 from ..base.errors import BadRequest, Failure
-from ..base.http import Headers
+from ..base.http import EVENT_STREAM, Headers
 from ..base.sse import event_of
 from ..engines import Engine
 from ..harmony.read.ending import OnEmpty
@@ -47,6 +47,7 @@ class Native(NamedTuple):
     sources: Mapping[str, MakeSource]  # by route
     sink_for: Callable[[Json], MakeSink]
     peeker: Callable[[], Peeker]
+    takes_remembered_reasoning: bool = True
 
 
 class Use(Enum):
@@ -56,6 +57,14 @@ class Use(Enum):
     SPARE = auto()  # only if the upstream's own route will not do
     FIRST = auto()  # with that route to fall back on
     ALWAYS = auto()  # unless it needs that route
+
+
+class Place(NamedTuple):
+    """Where a request has arrived."""
+
+    engine: Engine
+    is_mounted: bool
+    has_route: bool  # the host itself serves the path
 
 
 class Context(NamedTuple):
@@ -90,7 +99,7 @@ class Translation(NamedTuple):
 class Bridge(NamedTuple):
     """For serving the format from the upstream's chat route."""
 
-    use_for: Callable[[Json, Settings, bool], Use]  # the last: whether the host itself serves the path
+    use_for: Callable[[Json, Settings, Place], Use]
     translate: Callable[[Json, Context], Translation]  # raises BadRequest or NeedsRoute
     headers_for_chat: Callable[[Headers], Headers] = list
     references: Callable[[Json, Recalled], list[Key]] = lambda request, recalled: []
@@ -104,10 +113,13 @@ class Api(NamedTuple):
     on_empty: OnEmpty | None = None  # where the format leaves the setting no choice
     may_stream_calls: bool = False
     error_body: Callable[[Failure], Json] = Failure.body
-    error_event_name: bytes = b""
+    stream_type: bytes = EVENT_STREAM
+    error_event: Callable[[Json], bytes] = event_of  # for that body
     last_event: bytes = b""  # of every stream
     others_under: str = ""  # the folder of the upstream's other routes, where that is not this route's
     marked_by: tuple[str, ...] = ()  # where other kinds of request have such a path: the fields that ours have
+    has_common_path: bool = False  # apps have one of that name too, with a format of their own
+    replays_call_ids: bool = True  # its clients can be relied on to
     history_field: str = ""  # where a request with nothing in that field passes as it is
     reference_field: str = ""  # in which a request names an earlier response
     count_field: str = ""  # set where the route only counts a prompt's tokens: the field of its answer
@@ -118,16 +130,22 @@ class Api(NamedTuple):
 
     def error_ending(self, failure: Failure) -> bytes:
         """Ends a stream of which nothing else is known."""
-        return event_of(self.error_body(failure), self.error_event_name) + self.last_event
+        return self.error_event(self.error_body(failure)) + self.last_event
 
     def prefix_of(self, path: str) -> str:
         """What the upstream's other routes begin with."""
         return path.removesuffix(self.route) + self.others_under
 
-    def path_end_for(self, route: str) -> str:
-        """What takes the place of this route's name in the path, for a request to that route of the upstream."""
-        is_own = self.native is not None and route == self.native.request.route
-        return self.route if is_own else self.others_under + route
+    def is_own(self, route: str) -> bool:
+        """Whether a request to that route of the upstream goes to the path that the client has used."""
+        return self.native is not None and route == self.native.request.route
+
+    def path_for(self, path: str, route: str) -> str:
+        """Of that route of the upstream. `path` is the client's."""
+        if self.is_own(route):
+            return path
+        prefix = self.prefix_of(path)
+        return prefix.removesuffix("v1/") + route[1:] if route.startswith("/") else prefix + route
 
     def first_translation(self, request: Json, use: Use, context: Context) -> Translation | None:
         """None where the request goes to the upstream's own route for this API, and not over the bridge."""

@@ -20,12 +20,12 @@ _NEAREST = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 class OpenAIRequest(RequestFormat):
     """What both formats ask, and change, alike."""
 
-    def contract(self, request: Json, on_bad_call: str) -> Contract:
+    def contract(self, request: Json, on_bad_call: str, *, checks_all: bool = False) -> Contract:
         entries = [_fields_of(entry) for entry in as_objects(request.get("tools"))]
         parameters = {as_text(fields.get("name")): fields.get("parameters") for fields in entries}
         strict = frozenset(as_text(fields.get("name")) for fields in entries if fields.get("strict") is True)
         recovers = on_bad_call == "recover"
-        checked = frozenset(parameters) if recovers else strict
+        checked = frozenset(parameters) if recovers or checks_all else strict
         forced = _forced_tools(request)
         return Contract(
             forced,
@@ -52,16 +52,20 @@ class OpenAIRequest(RequestFormat):
 
 
 def options_of(request: Json) -> Options:
-    budgets = map(as_requested_count, map(request.get, BUDGET_FIELDS))
     run_on_fields = (request.get("ignore_eos"), request.get("min_tokens"))
     return Options(
         model=as_text(request.get("model")),
         stream=bool(request.get("stream")),
         tools=_offer(request),
-        budget=next(filter(None, budgets), None),
+        budget=budget_of(request),
         wants_run_on=any(run_on_fields) or bool(as_object(request.get("nvext")).get("ignore_eos")),
         excludes_reasoning=_excludes_reasoning(request),
     )
+
+
+def budget_of(request: Json) -> int | None:
+    budgets = map(as_requested_count, map(request.get, BUDGET_FIELDS))
+    return next(filter(None, budgets), None)
 
 
 def tools_of(request: Json) -> tuple[Tool, ...]:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from starlette.types import Message, Receive, Send
 
-from ..base.codec import Json, dumps
+from ..apis.api import Api
+from ..base.codec import dumps
 from ..base.errors import Failure
-from ..base.http import ABOUT_BODY, EVENT_STREAM, Headers, is_event_stream, with_json_body, without
+from ..base.http import ABOUT_BODY, Headers, has_type, with_json_body, without
 
 _MAX_STRAY_MESSAGES = 8  # the body has been read, so there should be none before a disconnect
 
 
 class Client:
-    def __init__(self, send: Send, error_body: Callable[[Failure], Json] = Failure.body) -> None:
+    def __init__(self, send: Send, api: Api) -> None:
         self.send = send
-        self._error_body = error_body
+        self._api = api
         self.headers: Headers = []  # the upstream's, for whatever response is made here
         self.gone = False
         self.started = False
@@ -57,8 +56,8 @@ class Client:
         if self.started:
             return
         headers = without(self.headers, *ABOUT_BODY)
-        if not is_event_stream(headers):
-            headers = [*without(headers, b"content-type"), (b"content-type", EVENT_STREAM)]
+        if not has_type(headers, self._api.stream_type):
+            headers = [*without(headers, b"content-type"), (b"content-type", self._api.stream_type)]
         await self.forward({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def write(self, data: bytes, last: bool = False) -> None:
@@ -74,4 +73,4 @@ class Client:
         await self.respond(status, with_json_body(self.headers, len(body)), body)
 
     async def refuse(self, failure: Failure) -> None:
-        await self.respond_json(failure.status, dumps(self._error_body(failure)))
+        await self.respond_json(failure.status, dumps(self._api.error_body(failure)))

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..background import Background, in_thread
 from ..base.errors import Failure
+from ..base.http import NDJSON
 from ..base.upstream_errors import refusal_in
 from ..harmony.read.ending import Ending
 from ..request.recovery import Recovery
@@ -18,6 +19,7 @@ from ..telemetry.summary import Summary, Verdict
 from ..upstream.calls import REPEAT
 from .attempt import Attempt
 from .client import Client
+from .prompt_size import checked_and_counted, too_long
 from .request import ClientRequest
 from .response import Response
 from .sniffer import PassThrough
@@ -29,7 +31,7 @@ class Exchange:
     def __init__(self, request: ClientRequest, send: Send) -> None:
         self._request = request
         self._shared = request.shared
-        self._client = Client(send, request.api.error_body)
+        self._client = Client(send, request.api)
         self._summary = Summary(request.shared.reporter, request.caller)
         self._attempts: list[Attempt] = []
         self._recovery = self._new_recovery(request.first.request)
@@ -135,13 +137,10 @@ class Exchange:
         plan = self._request.plan
         reply = self._request.reply
         status = response.status if response.has_ended else 0
-        shown = await in_thread(plan.format.shown_in, response.body) if status == 200 else ShownPrompt(status)
+        shown = await in_thread(plan.shown_in, response.body) if status == 200 else ShownPrompt(status)
         self._shared.limits.note_shown_prompt(self._request.target, question, shown)
         if not question.step:
-            prepared = await in_thread(plan.after_question, question, shown)
-            if prepared.request.prompt:
-                reply.note_prompt(shown.prompt, question.client_body)
-            return prepared
+            return await self._after_first_question(response, shown)
         if shown.prompt:
             reply.note_prompt(shown.prompt, question.client_body)
         else:
@@ -149,6 +148,20 @@ class Exchange:
         if shown.prompt and reply.has_sent_a_call:
             self._recovery.note_late_call()
         return await self._next_recovery()
+
+    async def _after_first_question(self, response: Response, shown: ShownPrompt) -> Prepared:
+        question = response.request
+        plan = self._request.plan
+        if shown.text:
+            shown = await checked_and_counted(self._request, question, shown)
+        elif shown.status >= 400:
+            error = ErrorResponse(shown.status, response.body)
+            if cured := await in_thread(plan.cured_question, question, error):
+                return cured
+        prepared = await in_thread(plan.after_question, question, shown)
+        if prepared.request.prompt:
+            self._request.reply.note_prompt(shown.prompt, question.client_body)
+        return prepared
 
     async def _without_schema(self, response: Response) -> Prepared | None:
         """It is one client's schema, so the refusal teaches nothing about the route."""
@@ -164,6 +177,8 @@ class Exchange:
         error = ErrorResponse(response.status or 500, response.body)
         if response.request.step:
             return await in_thread(request.plan.with_smaller_budget, response.request, error)
+        if response.request.is_raw and request.model.engine.cuts_prompt and error.is_about_length:
+            raise await too_long(request)  # its chat route would take it, and cut it
         if alternative := await in_thread(request.plan.instead, response.request, error):
             return alternative
         was_bridged = request.reply.parts.is_bridged
@@ -219,7 +234,7 @@ class Exchange:
         can_use_a_status = final.failure is not None and not client.started
         if reply.streaming and not can_use_a_status:
             await client.write(body)
-        elif first.says_the_same(body, final):
+        elif self._has_clients_shape(first) and first.says_the_same(body, final):
             await client.respond(first.status, first.headers, first.original)
         elif final.failure:
             await client.refuse(final.failure)
@@ -232,14 +247,20 @@ class Exchange:
         if failure := response.fault_of_upstream(exception):
             self._report(Verdict("error", failure))
         is_bridged = self._request.reply.parts.is_bridged
-        has_another_shape = is_bridged and self._request.api.error_body is not Failure.body
         if not response.is_buffered or (is_bridged and response.status == 200):
             if not exception:
                 await self._client.refuse(_UNREADABLE)
-        elif has_another_shape and response.status >= 400:
+        elif not self._has_clients_shape(response) and response.status >= 400:
             await self._client.refuse(refusal_in(response.status, response.body))
         else:
             await self._client.respond(response.status, response.headers, response.original)
+
+    def _has_clients_shape(self, response: Response) -> bool:
+        """Whether the client could read an error of that route."""
+        api = self._request.api
+        if response.request.gets_ndjson:
+            return api.stream_type == NDJSON
+        return api.error_body is Failure.body or not self._request.reply.parts.is_bridged
 
     async def _serve_safely(self) -> None:
         """A limit of ours, or a bug, ends the response in an error."""

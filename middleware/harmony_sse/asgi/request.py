@@ -15,20 +15,21 @@ from msgspec.structs import replace
 from starlette.types import ASGIApp, Scope
 
 from ..apis import chat, deployment_in
-from ..apis.api import Api, Context, Native, NeedsRoute, Translation, Use
+from ..apis.api import Api, Context, Native, NeedsRoute, Place, Translation, Use
 from ..apis.responses.references import RenamedResponses
 from ..background import in_thread
 from ..base.codec import Json, as_text, dumps, loads
 from ..base.errors import BadRequest, Failure, LimitExceeded, OwnFailure
 from ..base.http import REQUEST_ID, credentials_in, header
-from ..engines import ADAPTER_HEADER, Engine, Model
+from ..engines import ADAPTER_HEADER, GENERIC, RENDER_ONLY, Engine, Model
 from ..harmony.read.ending import OnEmpty
+from ..harmony.read.tokens import Numbering
 from ..harmony.tools import Tools
 from ..memory.memory import ClientMemory, Memory
 from ..request.conversation import Options, RequestFormat
 from ..request.plan import Plan
-from ..request.prompt import Library, Unrenderable, as_the_engine_reads, render_prompt
-from ..request.recall import Notes, Recalled, as_written, gaps_in
+from ..request.prompt import MAX_COUNTED, Library, Unrenderable, as_the_engine_reads, render_prompt
+from ..request.recall import Gaps, Notes, Recalled, as_written, gaps_in, without_ids
 from ..request.recovery import RetryBudget
 from ..request.refusals import Change, ErrorResponse
 from ..request.routing import Mount, Routing, for_engine
@@ -46,13 +47,12 @@ from ..upstream.host import Host, Served
 from ..upstream.limits import KnownLimits, Target
 from ..upstream.vocabulary import Libraries
 from .body import Body, BodyBudget, has_key, model_in
-from .sniffer import RouteSniffer, Sniffer
+from .sniffer import FormatSniffer, RouteSniffer, Sniffer
 
 T = TypeVar("T")
 
 _FIELD_HEADER = "X-Harmony-Reasoning-Field"
 _LARGE = 256 << 10  # bytes; a larger request is worked on in a thread
-_MAX_TOKENS = 1 << 20  # a client counts in order to learn that a prompt is too long, so this is past any context
 _UNAUTHORIZED = (401, 403)
 
 
@@ -124,24 +124,41 @@ class ClientRequest:
         api = self.api
         is_unread = translation is None and api.native is None  # it goes, and comes back, as it is
         upstream = chat.NATIVE if translation or api.native is None else api.native
+        mount = self._mount(upstream.request.route)
+        is_known = translation is not None or (self.model.engine.has_ollama_api and not mount.may_have_guardrail)
+        may_have_another_format = self.is_claimed and api.has_common_path and not is_known
         if is_unread:
             options = Options(self.model_name, is_claimed_by_name=False)
         else:
             options = self._options(upstream.request, fields, translation)
-        plan = await self._plan(body, upstream.request, options)
+        if may_have_another_format:  # so the request goes as it came
+            options = replace(options, is_claimed_by_name=False, stop_strings=())
+        plan = await self._plan(body, upstream.request, options, mount)
         is_large = len(body) > _LARGE
         notes = Notes() if self.memory else None
-        if self.memory and upstream is chat.NATIVE and not is_unread:
+        if self.memory and upstream.takes_remembered_reasoning and options.is_claimed_by_name:
             history = (translation.as_remembered if translation else None) or fields
-            gaps = await _work(is_large, lambda: gaps_in(upstream.request.read(history)))
+            gaps = await _work(is_large, partial(self._gaps, upstream.request, history))
             plan = replace(plan, remembered=await self.memory.reasoning(gaps))
-            notes = Notes(gaps.history, translation.as_replayed if translation else as_written)
+            as_replayed = translation.as_replayed if translation else as_written
+            notes = Notes(gaps.history, as_replayed, uses_ids=api.replays_call_ids)
         self.plan = plan
         self.first = await _first_request(plan, fields, is_large=is_large)
         self.reply = self._reply(upstream, fields, translation, notes)
         self.sniffer = None
         if not options.is_claimed_by_name:
-            self.sniffer = (RouteSniffer if is_unread else Sniffer)(upstream.peeker(), plan.settings.max_body_bytes)
+            kind = RouteSniffer if is_unread else FormatSniffer if may_have_another_format else Sniffer
+            self.sniffer = kind(upstream.peeker(), api.stream_type, plan.settings.max_body_bytes)
+
+    def _mount(self, route: str) -> Mount:
+        if not self.is_claimed:
+            return Mount()
+        is_named = self.shared.settings.engine != "auto"
+        return self.shared.host.mount(self.scopes, route, self.model.engine, is_named=is_named)
+
+    def _gaps(self, format: RequestFormat, request: Json) -> Gaps:
+        conversation = format.read(request)
+        return gaps_in(conversation if self.api.replays_call_ids else without_ids(conversation))
 
     def _options(self, format: RequestFormat, fields: Json, translation: Translation | None) -> Options:
         settings = self.shared.settings
@@ -150,10 +167,10 @@ class ClientRequest:
             raise LimitExceeded("the number of choices", f"max_choices={settings.max_choices}")
         if translation:
             options = translation.added_to(options)
-        contract = format.contract(fields, _on_bad_call(settings, options.tools))
-        streams_calls = (
-            self.api.may_stream_calls and settings.tool_calls == "stream" and not contract.recovers_bad_calls
-        )
+        on_bad_call = _on_bad_call(settings, options.tools)
+        streams_calls = self.api.may_stream_calls and settings.tool_calls == "stream" and on_bad_call != "recover"
+        checks_all = self.model.engine.checks_every_call and not streams_calls
+        contract = format.contract(fields, on_bad_call, checks_all=checks_all)
         names_an_adapter = bool(header(self.scopes.headers, ADAPTER_HEADER))
         options = replace(
             options,
@@ -163,7 +180,7 @@ class ClientRequest:
             reasoning_field=self._reasoning_field(),
             fits_completions=options.fits_completions and not names_an_adapter,
         )
-        return for_engine(options, self.model.engine, settings)
+        return for_engine(options, self.model.engine)
 
     def _reasoning_field(self) -> str:
         wanted = header(self.scopes.headers, b"x-harmony-reasoning-field").decode("latin-1").strip().lower()
@@ -173,18 +190,17 @@ class ClientRequest:
             raise BadRequest(_FIELD_HEADER, f"must be one of {', '.join(REASONING_FIELDS)}")
         return self.shared.settings.reasoning_field
 
-    async def _plan(self, body: bytes, format: RequestFormat, options: Options) -> Plan:
+    async def _plan(self, body: bytes, format: RequestFormat, options: Options, mount: Mount) -> Plan:
         shared = self.shared
         engine = self.model.engine
         target = Target(self.scopes.prefix, format.route, engine.name, self.model_name, self.caller.credentials)
         self.target = target
-        can_use_library = self.is_claimed and (options.may_be_tapped or options.fits_completions)
+        can_use_library = options.is_claimed_by_name and (options.may_be_tapped or options.fits_completions)
         library = await shared.libraries.library(engine, self.caller.read_at + MAX_WAIT) if can_use_library else None
-        is_named = shared.settings.engine != "auto"
-        mount = shared.host.mount(self.scopes, format.route, engine, is_named=is_named) if self.is_claimed else Mount()
         routing = Routing(options, shared.settings, engine, shared.limits.of(target), library is not None, mount)
         model = shared.limits.corrected(target, self.model)
-        return Plan(body, format, options, shared.settings, model, library, routing)
+        vocabulary = Numbering().vocabulary if engine.takes_text else library.vocabulary if library else None
+        return Plan(body, format, options, shared.settings, model, library, routing, vocabulary)
 
     def _reply(self, upstream: Native, fields: Json, translation: Translation | None, notes: Notes | None) -> Reply:
         plan = self.plan
@@ -192,9 +208,8 @@ class ClientRequest:
         on_empty = self.api.on_empty or OnEmpty[plan.settings.on_empty.upper()]
         parts = Parts(self.api.name, upstream.sources, FILTERS, sink, on_empty, is_bridged=translation is not None)
         repairs = set(translation.repairs if translation else ())
-        vocabulary = plan.library.vocabulary if plan.library else None
         options = plan.routing.options_for_reply
-        return Reply(parts, Setup(options, plan.settings, plan.model, repairs, {}, Usage(), notes, vocabulary))
+        return Reply(parts, Setup(options, plan.settings, plan.model, repairs, {}, Usage(), notes, plan.vocabulary))
 
 
 async def read_request(shared: Shared, api: Api, body: Body, scope: Scope) -> ClientRequest | int | None:
@@ -206,24 +221,31 @@ async def read_request(shared: Shared, api: Api, body: Body, scope: Scope) -> Cl
     use = _use_of_bridge(shared, api, fields or {}, scope)
     if use is Use.ALWAYS:
         _check_model(fields)
-    if fields is None or (api.native is None and use is Use.OFF):
+    if fields is None or (api.bridge and api.native is None and use is Use.OFF):
         shared.reporter.count_unprotected("not_json" if fields is None else "own_route")
         return None
-    if api.history_field and not fields.get(api.history_field):
+    if fields.get(RENDER_ONLY) or (api.history_field and not fields.get(api.history_field)):
         return None
     name = as_text(fields.get("model"))
     model = await shared.discovery.model(name, scope, api, read_at + MAX_WAIT)
     deployment = deployment_in(scope["path"])
     is_claimed = shared.settings.claims(name, deployment, *model.names)
+    if api.native is None and api.bridge is None:
+        if is_claimed:
+            shared.reporter.count_unprotected("own_route")
+            shared.reporter.warn_once(
+                f"a request to /{api.route} went on unprotected: have its client use a chat route"
+            )
+        return None
     if not is_claimed and (api.native is None or body.is_compressed):
         shared.reporter.count_unprotected("not_claimed")
         return None
     if api.count_field:
-        library = await shared.libraries.any_library(read_at + MAX_WAIT)
+        library = await shared.libraries.any_library(read_at + MAX_WAIT, "tokens are not counted here")
         return await _count_tokens(shared.app, scope, api, fields, model.engine, library) if library else None
 
     scopes = Scopes(scope, api)
-    use = use if is_claimed else Use.OFF
+    use = _use_of_bridge(shared, api, fields, scope, model.engine) if is_claimed else Use.OFF
     memory = shared.memory.of_client(scopes.prefix, scopes.headers) if shared.memory and is_claimed else None
     context = Context(model.engine, await _references(api, fields, memory) if use is not Use.OFF else None)
     request_id = header(scopes.headers, REQUEST_ID).decode("latin-1")
@@ -251,11 +273,12 @@ async def claims_unread(shared: Shared, api: Api, body: Body, scope: Scope) -> b
     return shared.settings.claims(name or "", deployment_in(scope["path"]), *model.names)
 
 
-def _use_of_bridge(shared: Shared, api: Api, fields: Json, scope: Scope) -> Use:
+def _use_of_bridge(shared: Shared, api: Api, fields: Json, scope: Scope, engine: Engine = GENERIC) -> Use:
     """The operator has guarded the paths that the host serves, and knows of no other."""
     if api.bridge is None:
         return Use.OFF
-    return api.bridge.use_for(fields, shared.settings, shared.host.served(scope) is Served.BY_NAME)
+    place = Place(engine, shared.host.is_mounted, shared.host.served(scope) is Served.BY_NAME)
+    return api.bridge.use_for(fields, shared.settings, place)
 
 
 def _on_bad_call(settings: Settings, tools: Tools) -> str:
@@ -309,6 +332,6 @@ def _count(api: Api, request: Json, engine: Engine, library: Library) -> int | N
     fields = format.with_change(fields, Change.EFFORT, frozenset(), engine) or fields
     conversation = as_the_engine_reads(format.read(fields), format.options(fields), engine)
     try:
-        return len(render_prompt(conversation, engine, library, _MAX_TOKENS))
+        return len(render_prompt(conversation, engine, library, MAX_COUNTED))
     except Unrenderable:
         return None

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from starlette.types import Message
 
 from ..base.errors import TIMED_OUT, Failure, LimitExceeded, OwnFailure
-from ..base.http import READABLE, Headers, Inflater, header, is_event_stream
+from ..base.http import EVENT_STREAM, NDJSON, READABLE, Headers, Inflater, has_type, header
+from ..base.ndjson import LineFramer
 from ..base.sse import Framer
 from ..base.upstream_errors import failure_of, is_about, parse_failure_in, refusal_in
 from ..harmony.read.ending import Ending
@@ -50,7 +51,7 @@ class Response:
         self._is_begun = False
         self._buffer = bytearray()
         self._inflater: Inflater | None = None
-        self._framer = Framer(reply.setup.settings.max_event_bytes)
+        self._framer = (LineFramer if request.gets_ndjson else Framer)(reply.setup.settings.max_event_bytes)
 
     @property
     def splice(self) -> Splice | None:
@@ -232,7 +233,7 @@ class Response:
         is_readable = encoding in (b"", b"identity", *READABLE)
         if self.status != 200 or not is_readable:
             self._form = _Form.WHOLE
-        elif is_event_stream(self.headers):
+        elif has_type(self.headers, NDJSON if self.request.gets_ndjson else EVENT_STREAM):
             self._form = _Form.STREAM
             return self._begin()
         return b""
@@ -250,7 +251,8 @@ class Response:
 
     def _form_of(self, first: bytes) -> _Form:
         """A content type can be wrong or missing, so the first bytes say what this is."""
-        looks_like_events = first.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"d", b"e", b":"))
+        openings = (b"{",) if self.request.gets_ndjson else (b"d", b"e", b":")
+        looks_like_events = first.lstrip(b"\xef\xbb\xbf \r\n").startswith(openings)
         was_asked_for = self._reply.setup.options.stream or self.request.is_streamed_for_us
         return _Form.STREAM if was_asked_for and looks_like_events else _Form.WHOLE
 

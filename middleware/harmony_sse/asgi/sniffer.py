@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..apis.api import Peeker
 from ..base.codec import load_object
 from ..base.errors import OwnFailure
-from ..base.http import READABLE, Inflater, header, is_event_stream
+from ..base.http import NDJSON, READABLE, Inflater, has_type, header
+from ..base.ndjson import LineFramer
 from ..base.sse import Framer, data_of
 from ..harmony.markers import HEADER_MARKERS, PATIENCE
 from ..request.refusals import NO_SUCH_ROUTE
@@ -33,13 +34,14 @@ class Sniffer:
 
     reason: Unprotected = "not_claimed"  # if it passes
 
-    def __init__(self, peeker: Peeker, max_body_bytes: int) -> None:
+    def __init__(self, peeker: Peeker, stream_type: bytes, max_body_bytes: int) -> None:
+        self._stream_type = stream_type
         self.start: Message = {}
         self.is_stream = False
         self.has_claimed = False
         self.held = bytearray()
         self._max_body_bytes = max_body_bytes
-        self._framer = Framer(_MAX_HELD)
+        self._framer = (LineFramer if stream_type == NDJSON else Framer)(_MAX_HELD)
         self._text = ""
         self._peeker = peeker
 
@@ -77,16 +79,16 @@ class Sniffer:
     def _start(self, message: Message) -> Owner:
         headers = list(message.get("headers", ()))
         self.start = {**message, "headers": headers}
-        self.is_stream = is_event_stream(headers)
+        self.is_stream = has_type(headers, self._stream_type)
         if self.is_stream:
             is_readable = not header(headers, b"content-encoding")
         else:
-            is_readable = b"json" in header(headers, b"content-type")
+            is_readable = b"json" in header(headers, b"content-type") and not has_type(headers, NDJSON)
         return Owner.UNKNOWN if message["status"] == 200 and is_readable else Owner.NOT_OURS
 
     def _read_events(self, data: bytes) -> Owner:
         for event in self._framer.feed(data):
-            owner = self._read_payload(data_of(event) or b"", whole=False)
+            owner = self._read_payload(event if self._stream_type == NDJSON else data_of(event) or b"", whole=False)
             if owner is not Owner.UNKNOWN:
                 return owner
         return Owner.NOT_OURS if len(self.held) > _MAX_HELD else Owner.UNKNOWN
@@ -121,6 +123,21 @@ class RouteSniffer(Sniffer):
     def _read(self, message: Message) -> Owner:
         self.start = message
         return Owner.OURS if message.get("status") in NO_SUCH_ROUTE else Owner.NOT_OURS
+
+
+class FormatSniffer(Sniffer):
+    """For a claimed model, on a path that may have another format. A response is ours if it has the right one."""
+
+    reason = "own_route"
+
+    def _start(self, message: Message) -> Owner:
+        owner = super()._start(message)
+        may_be_put_right = message["status"] in (*NO_SUCH_ROUTE, 500)  # by the bridge, or by a retry
+        return Owner.OURS if may_be_put_right else owner
+
+    def _read_payload(self, data: bytes, *, whole: bool) -> Owner:
+        is_a_turn = self._peeker.first_text(load_object(data) or {}, whole=whole) is not None
+        return Owner.OURS if is_a_turn else Owner.NOT_OURS
 
 
 class PassThrough:

@@ -8,6 +8,8 @@ from typing import Any
 CUT_CONNECTION = "upstream_disconnected"
 TIMED_OUT = "upstream_timeout"
 STALLED = "stalled"
+NO_MARKERS = "no_markers"
+TOO_LONG = "context_length_exceeded"
 _SAFE_KEYS = ("message", "type", "param", "code")
 
 

@@ -19,6 +19,7 @@ CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
 REQUEST_ID = b"x-request-id"
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
+NDJSON = b"application/x-ndjson"
 READABLE = (b"gzip", b"x-gzip", b"deflate")
 _ANY_HEADER = zlib.MAX_WBITS | 32
 
@@ -35,8 +36,8 @@ def credentials_in(headers: Headers) -> bytes:
     return hashlib.sha256(b"\n".join(header(headers, name) for name in CREDENTIALS)).digest()
 
 
-def is_event_stream(headers: Headers) -> bool:
-    return header(headers, b"content-type").lower().startswith(EVENT_STREAM)
+def has_type(headers: Headers, content_type: bytes) -> bool:
+    return header(headers, b"content-type").lower().startswith(content_type)
 
 
 def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:

@@ -6,6 +6,7 @@ import re
 
 from .codec import Json, dumps, load_object
 from .errors import LimitExceeded
+from .ndjson import lines_in
 
 KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
@@ -107,7 +108,9 @@ def events_in(body: bytes) -> list[bytes]:
 
 
 def payloads_in(body: bytes) -> list[Json]:
-    """Of a whole response, streamed or not."""
+    """Of a whole response: SSE, NDJSON or one object."""
     if whole := load_object(body):
         return [whole]
+    if body.startswith(b"{"):
+        return [load_object(line) or {} for line in lines_in(body)]
     return [load_object(data_of(event) or b"") or {} for event in events_in(body)]

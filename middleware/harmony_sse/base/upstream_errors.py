@@ -13,6 +13,7 @@ from .errors import Failure, OwnFailure, ParseError
 _RECIPIENT = re.compile(r"(?<!\w)to=")
 _UNKNOWN_ROLE = re.compile(r"(?i:Unknown role):? \W?([a-z_]+)")
 _ANY_WORDING = "the model's output could not be parsed"
+_BESIDE = ("code", "cause")  # an error that is only text, as the proxy writes its own for Ollama's clients
 _MAX_TEXT = 4096  # bytes of an error that is no JSON
 
 
@@ -25,7 +26,7 @@ def failure_in(payload: Json) -> Failure | None:
             return None
         error = {key: payload[key] for key in ("message", "type", "param", "code") if key in payload}
     if not isinstance(error, dict):
-        error = {"message": error, "type": "server_error"}
+        error = {"message": error, "type": "server_error"} | {key: payload[key] for key in _BESIDE if key in payload}
     message = str(error.get("message") or "the upstream reported an error with no message")
     return Failure(message, str(error.get("code")), 500, _parse_error_in(error, message), error)
 

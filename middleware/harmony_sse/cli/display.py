@@ -16,6 +16,7 @@ from ..base.codec import Json, as_object, as_objects, as_text
 from ..base.sse import payloads_in
 from ..base.upstream_errors import failure_in
 from ..harmony.markers import MARKER
+from .pasted.ollama import as_chunk
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -30,10 +31,10 @@ class Seen:
 
 
 def assemble(body: bytes) -> Seen:
-    """From a chat or Responses body, streamed or not. Of several choices, the first."""
+    """From a chat, Responses or Ollama body, streamed or not. Of several choices, the first."""
     assembler = _Assembler()
     for payload in payloads_in(body):
-        assembler.feed(payload)
+        assembler.feed(as_chunk(payload))
     return assembler.finish()
 
 
@@ -64,7 +65,7 @@ class _Assembler:
         self._content.append(chunk.delta.content)
         self._finish_reason = chunk.finish or self._finish_reason
         for call in chunk.delta.calls:
-            self._add_call(call.index, call.name, call.arguments)
+            self._add_call(len(self._calls) if call.whole else call.index, call.name, call.arguments)
 
     def _add_responses_payload(self, payload: Json) -> None:
         kind = as_text(payload.get("type"))

@@ -14,12 +14,13 @@ from rich.text import Text
 
 from ..base.codec import Json, as_object, load_object
 from ..base.upstream_errors import error_text_in
-from ..engines import ENGINES, GENERIC, Engine, Preference
+from ..engines import ENGINES, GENERIC, Engine, Model, Preference, Tap, path_of
 from ..harmony.grammar.header import opens_with_header
 from ..harmony.read.spellings import spelling_of
 from ..settings import Settings
 from ..upstream.discovery import models_in
 from ..upstream.vocabulary import Loader
+from .context import FOR_AGENTS, about_context, context_of
 from .display import printable
 from .probe import Connection, EngineReply, Probe, ProbeResult
 
@@ -85,7 +86,7 @@ class _Doctor:
         if name is None or status in _UNAUTHORIZED + _UNREACHABLE:
             self._say("problem", "engine", f"/v1/models: {_problem(status, listing)}{_advice(status)}")
             return False
-        self._engine = models[name].engine if name in models else named or GENERIC
+        self._engine = models.get(name, Model(named or GENERIC)).by_name(name).engine
         self._say("note" if self._engine is GENERIC else "ok", "engine", f"{self._engine.name}, model {name}")
         if name not in claimed and not self._settings.claims(name):
             self._say("note", "model", "its name does not say gpt-oss, so it has to be claimed by name")
@@ -108,6 +109,7 @@ class _Doctor:
         else:
             self._check_completions_route(way.turn, has_asked_twice=greeting.replies[0].status == 400)
         self._check_call(call)
+        await self._check_context()
         self._check_retry()
         flags = " ".join(self._flags) or "the defaults"
         self._console.print(Text(printable(f"\nSettings to use: {flags}")))
@@ -116,9 +118,24 @@ class _Doctor:
         """As most clients send it: streamed, and with no budget."""
         return {"model": self._model, "messages": [{"role": "user", "content": question}], "stream": True, **fields}
 
+    @property
+    def _raw_path(self) -> str:
+        return path_of(self._engine.raw_route)
+
+    @property
+    def _may_have_completions(self) -> bool:
+        """Whether only a try can tell."""
+        return self._engine is GENERIC or (self._engine.takes_text and not self._engine.completions)
+
+    async def _check_context(self) -> None:
+        if self._engine.context_route:
+            context = await context_of(self._upstream, self._engine, self._model or "")
+            verdict: _Verdict = "note" if context is None else "ok" if context >= FOR_AGENTS else "problem"
+            self._say(verdict, "context", about_context(context, self._engine))
+
     def _check_library(self) -> None:
-        is_needed = self._engine.completions or self._settings.source == "completions"
-        if not is_needed and self._engine is not GENERIC:
+        is_needed = self._engine.needs_vocabulary or self._settings.source == "completions"
+        if not is_needed and not self._may_have_completions:
             return
         loader = Loader().wait()
         self._has_library = loader.library is not None
@@ -148,13 +165,13 @@ class _Doctor:
 
     def _check_completions_route(self, reply: EngineReply, *, has_asked_twice: bool) -> None:
         if not reply.has_markers:
-            self._say("problem", "route", "/v1/completions gives its text with the markers stripped")
+            self._say("problem", "route", f"{self._raw_path} gives its text with the markers stripped")
             self._flags.append("--source chat")
             return
-        self._say("ok", "route", "/v1/completions, so the engine's parsers are skipped")
+        self._say("ok", "route", f"{self._raw_path}, so the engine's parsers are skipped")
         if has_asked_twice:
             self._say("note", "context", "the engine takes fewer tokens than /v1/models says, and is asked for those")
-        if reply.has_tokens:
+        if reply.has_tokens or (self._engine.completions_tap is Tap.TEXT and self._settings.tap):
             self._say("ok", "tap", "works")
         else:
             self._say("note", "tap", "no token ids come, so an answer that spells a marker unquoted is cut there")
@@ -172,7 +189,7 @@ class _Doctor:
         elif first.is_chat:
             self._say("ok", "route", "/v1/chat/completions")
         else:
-            self._say("problem", "route", f"chat, as /v1/completions fails: {_why(first)}")
+            self._say("problem", "route", f"chat, as {self._raw_path} fails: {_why(first)}")
         loses_text = self._check_tap(outcome.turn)
         self._check_parsers(outcome.turn)
         if not await self._check_resume(probe):
@@ -193,7 +210,7 @@ class _Doctor:
             return False
         if not self._engine.tap:
             self._say("note", "tap", f"this route gives no tokens, so {_WITHOUT_TAP}")
-        elif not self._settings.tap or (self._engine.completions and not self._has_library):
+        elif not self._settings.tap or (self._engine.needs_vocabulary and not self._has_library):
             self._say("note", "tap", f"off, so {_WITHOUT_TAP}")
         else:
             self._say("problem", "tap", f"the tokens of a header did not come, so {_WITHOUT_TAP}")
@@ -210,9 +227,9 @@ class _Doctor:
             self._say("ok", "parsers", "on")
 
     async def _check_resume(self, probe: Probe) -> bool:
-        """Returns whether /v1/completions is fit for a rendered prompt."""
+        """Returns whether the raw route is fit for a rendered prompt."""
         request = self._request("Say hello.", tools=[_TOOL])  # with tools, the model writes the next header itself
-        if self._engine is GENERIC and self._has_library:
+        if self._may_have_completions and self._has_library:
             return await self._check_unknown_completions(request)
         outcome = await probe.ask(request, fail_first=True) if self._engine.completions else None
         resumes = [reply for reply in outcome.replies if not reply.is_chat] if outcome else []
@@ -222,7 +239,7 @@ class _Doctor:
         if resumes[-1].has_markers:
             self._say("ok", "resume", "works")
             return True
-        self._say("problem", "resume", f"/v1/completions: {_why(resumes[-1])}; so {_WITHOUT_RESUME}")
+        self._say("problem", "resume", f"{self._raw_path}: {_why(resumes[-1])}; so {_WITHOUT_RESUME}")
         self._flags.append("--no-resume")
         return False
 
@@ -263,7 +280,7 @@ def _why(reply: EngineReply) -> str:
 
 
 def _why_no_prompt(question: EngineReply) -> str:
-    return "no ids came" if question.status == 200 else _problem_in(question.status, question.body)
+    return "none came" if question.status == 200 else _problem_in(question.status, question.body)
 
 
 def _problem_in(status: int, body: bytes) -> str:

@@ -10,10 +10,11 @@ from typing import Self
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..apis.chat import ids
-from ..base.codec import Json, as_object, as_objects, as_text, dumps, load_object
+from ..base.codec import Json, as_objects, as_text, dumps, load_object
 from ..base.errors import Failure, OwnFailure
 from ..base.http import with_json_body
 from ..base.sse import payloads_in
+from ..engines import path_of
 from ..harmony.markers import CHANNEL, ID_OF, MARKER
 from ..middleware import HarmonyMiddleware
 from ..proxy.relay import Relay
@@ -21,6 +22,7 @@ from ..settings import Settings
 from ..upstream.calls import QUESTION, REPEAT, fetch, local_scope
 from ..upstream.host import Forwarder
 from .display import Seen, assemble
+from .pasted.ollama import as_chunk
 
 MAX_ANSWER = 16 << 20
 _NO_ANSWER = {"choices": [{"index": 0, "message": {"role": "assistant"}, "finish_reason": "stop"}]}
@@ -47,7 +49,7 @@ class Connection:
 
     async def call(self, app: ASGIApp, route: str, request: Json | None = None) -> tuple[int, bytes]:
         """`app` is the relay, or stands before it."""
-        path = f"/v1/{route}"
+        path = path_of(route)
         if request:
             body = dumps(request)
             scope = local_scope("POST", path, with_json_body(self._headers, len(body)))
@@ -84,22 +86,17 @@ class EngineReply:
 
     @property
     def has_tokens(self) -> bool:
-        """Whether the tokens of a header came, as ids or in logprobs."""
-        for payload, choice in self._choices():
-            scored = as_objects(as_object(choice.get("logprobs")).get("content"))
-            has_id = ID_OF[CHANNEL] in ids.take_ids(payload, choice, hide=False)
-            if has_id or any(entry.get("token") == CHANNEL for entry in scored):
-                return True
-        return False
+        """Whether the ids of a header came."""
+        return any(ID_OF[CHANNEL] in ids.take_ids(payload, choice, hide=False) for payload, choice in self._choices())
 
     @property
     def has_markers(self) -> bool:
-        """For /v1/completions."""
+        """For a raw route."""
         text = "".join(as_text(choice.get("text")) for _, choice in self._choices())
         return self.has_tokens or MARKER.search(text) is not None
 
     def _choices(self) -> list[tuple[Json, Json]]:
-        payloads = payloads_in(self.body)
+        payloads = map(as_chunk, payloads_in(self.body))
         return [(payload, choice) for payload in payloads for choice in as_objects(payload.get("choices"))]
 
 
@@ -132,6 +129,7 @@ class Probe:
         status, body = await self._upstream.call(self._middleware, "chat/completions", request)
         generations = [reply for reply in replies if not reply.is_question]
         was_in_vain = len(replies) > 1 and replies[0].is_question and replies[1].is_chat
+        was_in_vain = was_in_vain and not ids.shown_in(replies[0].body).text
         return ProbeResult(status, body, generations, replies[0] if was_in_vain else None)
 
 

@@ -14,23 +14,35 @@ from starlette.types import Receive, Scope, Send
 from ..apis.chat.ids import take_ids
 from ..base import sse
 from ..base.codec import Json, as_object, as_objects, as_text, dumps
-from ..base.http import with_json_body
-from ..engines import ENGINES, GENERIC
+from ..base.http import EVENT_STREAM, JSON, NDJSON, with_json_body
+from ..base.ndjson import line_of
+from ..engines import (
+    COMPLETIONS,
+    ENGINES,
+    GENERIC,
+    NDJSON_ROUTES,
+    OLLAMA,
+    OLLAMA_CHAT,
+    OLLAMA_GENERATE,
+    RAW_ROUTES,
+    path_of,
+)
 from ..harmony.grammar.header import opens_with_header
 from ..harmony.markers import CHANNEL, HEADER_IDS, MESSAGE
 from ..harmony.read.tokens import TURN_START
 from ..middleware import HarmonyMiddleware
 from ..repairs import Repair, Report
 from ..request.prompt import Library
-from ..request.upstream_request import COMPLETIONS
 from ..settings import Settings
 from ..telemetry.recording import DONE, MARK, VERSION
 from ..upstream.calls import QUESTION, REPEAT, fetch, local_scope
 from .display import Seen, assemble
+from .pasted import ollama
 from .pasted.found import Unreadable
 
 _MAX_REPAIRED_BYTES = 1 << 32
 _PROMPT = {"prompt_token_ids": TURN_START}  # none is recorded, and a resume needs one
+_PROMPT_AS_TEXT = {"prompt": "<|start|>user<|message|>?<|end|><|start|>assistant"}
 _FIELDS = ("role", "reasoning", "reasoning_content", "content", "tool_calls")
 
 
@@ -41,6 +53,14 @@ class Saved(NamedTuple):
     status: int
     body: bytes
     is_stream: bool
+
+    @classmethod
+    def of_lines(cls, route: str, lines: list[Json], status: int = 200) -> Saved:
+        return cls(route, status, b"".join(map(line_of, lines)), is_stream=status == 200)
+
+    def as_response(self) -> Response:
+        stream_type = NDJSON if self.route in NDJSON_ROUTES else EVENT_STREAM
+        return Response(self.body, self.status, media_type=(stream_type if self.is_stream else JSON).decode())
 
 
 class Answered(Struct):
@@ -67,10 +87,12 @@ class Answered(Struct):
 
     @property
     def has_done(self) -> bool:
-        return DONE in (self.events or ())
+        return DONE in (self.events or ()) or any(payload.get("done") for payload in self.payloads)
 
     def as_saved(self) -> Saved:
         payloads = self.payloads
+        if self.route in NDJSON_ROUTES:
+            return Saved.of_lines(self.route, payloads, self.status or 500)
         if payloads and "choices" in payloads[0]:
             payloads[0] = payloads[0] | _PROMPT
         if self.events is None:
@@ -102,6 +124,7 @@ class Recording(Struct):
     cause: str
     repairs: list[str]
     responses: list[Answered]
+    api: str = "chat"
 
     @property
     def turns(self) -> list[Answered]:
@@ -132,48 +155,66 @@ def recording_in(data: bytes) -> Recording | None:
     return recording
 
 
-def repaired(responses: list[Saved], request: Json, settings: Settings) -> tuple[Seen, list[str]]:
-    """What a client gets of these responses through the real middleware, and the repairs."""
+def repaired(
+    responses: list[Saved], request: Json, settings: Settings, *, is_native: bool = False
+) -> tuple[Seen, list[str]]:
+    """What a client gets of these responses through the real middleware, and the repairs.
+
+    `is_native`: the client has used Ollama's own API.
+    """
     reports: list[Report] = []
     played: list[Saved] = []
 
     async def upstream(scope: Scope, receive: Receive, send: Send) -> None:
-        await _answer_to(scope, responses, played)(scope, receive, send)
+        if scope.get(REPEAT) == QUESTION:
+            response = Response(dumps(_PROMPT_AS_TEXT if ENGINES.get(settings.engine, GENERIC).takes_text else _PROMPT))
+        else:
+            response = _answer_to(scope, responses, played)
+        await response(scope, receive, send)
 
     middleware = HarmonyMiddleware(upstream, replace(settings, metrics=False, on_repair=reports.append))
-    route = "responses" if responses[0].route == "responses" else "chat/completions"
+    route = OLLAMA_CHAT if is_native else responses[0].route
     body = dumps(_whole_request(request))
-    scope = local_scope("POST", f"/v1/{route}", with_json_body([], len(body)))
+    scope = local_scope(
+        "POST", path_of("chat/completions" if route in RAW_ROUTES else route), with_json_body([], len(body))
+    )
     _, answer = asyncio.run(fetch(middleware, scope, body, _MAX_REPAIRED_BYTES))
     return assemble(answer), [repair.value for report in reports for repair in report.repairs]
 
 
 def _answer_to(scope: Scope, responses: list[Saved], played: list[Saved]) -> Response:
-    if scope.get(REPEAT) == QUESTION:
-        return Response(dumps(_PROMPT))
     if scope.get(REPEAT) == "stand_in" and played:
         played.pop()  # it is refused in the same way
     saved = responses[len(played)] if len(played) < len(responses) else None
-    if saved is None or scope["path"] != f"/v1/{saved.route}":
+    if saved is None or scope["path"] != path_of(saved.route):
         return Response(status_code=503 if REPEAT in scope else 404)
     played.append(saved)
-    return Response(saved.body, saved.status, media_type="text/event-stream" if saved.is_stream else "application/json")
+    return saved.as_response()
 
 
 def replayed(recording: Recording, library: Library | None) -> tuple[Seen, list[str]]:
     """By today's rules, and with no settings but those that the recording shows."""
     turns = recording.turns
+    saved = [turn.as_saved() for turn in turns]
+    if recording.engine == OLLAMA.name and (lines := ollama.raw_lines_in(turns[0].payloads)):
+        saved[0] = Saved.of_lines(OLLAMA_GENERATE, lines)
     engine = ENGINES.get(recording.engine)
-    is_usable = engine is not None and (library is not None or not engine.completions)
+    is_usable = engine is not None and (library is not None or not engine.needs_vocabulary)
+    raw_source = "completions" if saved[0].route == COMPLETIONS else "auto"  # that one renders the prompt here
+    is_raw = saved[0].route in RAW_ROUTES
+    needs_a_retry_left = is_raw and engine is not None and engine.checks_every_call  # or chat would serve it
     settings = Settings(
         engine=recording.engine if is_usable else GENERIC.name,
-        source="completions" if turns[0].route == COMPLETIONS else "chat",
+        source=raw_source if is_raw else "chat",
         responses="repair",
-        retries=len(turns) - 1,
+        retries=max(len(turns) - 1, int(needs_a_retry_left)),
         on_bad_call="recover" if "bad_call" in recording.repairs else "auto",
     )
-    saved = [turn.as_saved() for turn in turns]
-    return repaired(saved, recording.request_fields() | {"stream": saved[0].is_stream}, settings)
+    request = recording.request_fields() | {"stream": saved[0].is_stream}
+    is_native = recording.api == "ollama" and saved[0].route in NDJSON_ROUTES
+    if is_native and "response_format" in request:
+        request["format"] = "json"
+    return repaired(saved, request, settings, is_native=is_native)
 
 
 def _whole_request(fields: Json) -> Json:
@@ -201,7 +242,7 @@ def case_of(recording: Recording, library: Library | None) -> Json:
 
 
 def _script(answered: Answered, library: Library | None) -> Json:
-    payloads = answered.payloads
+    payloads = list(map(ollama.as_chunk, answered.payloads))
     choices = [(payload, choice) for payload in payloads for choice in as_objects(payload.get("choices"))[:1]]
     text = _model_text(answered, choices, library)
     script: Json = {"deltas": [_delta(choice) for _, choice in choices]} if text is None else {"text": text}
@@ -218,7 +259,7 @@ def _script(answered: Answered, library: Library | None) -> Json:
 
 def _model_text(answered: Answered, choices: list[tuple[Json, Json]], library: Library | None) -> str | None:
     """The raw output, where the response shows it."""
-    if answered.route == COMPLETIONS:
+    if answered.route in RAW_ROUTES:
         text = "".join(as_text(choice.get("text")) for _, choice in choices)
         goes_on_in_the_answer = answered.step == "resume" and not opens_with_header(text)
         return f"{CHANNEL}final{MESSAGE}{text}" if goes_on_in_the_answer else text

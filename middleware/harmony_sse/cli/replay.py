@@ -18,7 +18,7 @@ from ..request.prompt import Library
 from ..settings import Settings
 from ..upstream.vocabulary import NoVocabulary, local_library
 from .display import Seen, assemble, comparison, printable
-from .pasted import read_pasted
+from .pasted import ollama, read_pasted
 from .pasted.found import Pasted, Unreadable
 from .recorded import Recording, Saved, case_of, recording_in, repaired, replayed
 
@@ -60,19 +60,29 @@ def _show_recording(recording: Recording, *, as_json: bool, as_case: bool) -> No
 
 def _show_pasted(turns: list[Pasted], tools: list[str] | None, as_json: bool) -> None:
     taps = list(map(_tap_of, turns))
-    may_use_ids = not {None, Tap.LOGPROBS}.issuperset(taps) and _library(has_ids=True) is not None
+    may_use_ids = any(taps) and _library(has_ids=True) is not None
     for number, (pasted, tap) in enumerate(zip(turns, taps, strict=True), 1):
         saved = _as_saved(pasted)
-        engine = engines.engine_with(tap if may_use_ids or tap is Tap.LOGPROBS else None)
-        request: Json = {"stream": saved.is_stream} | ({"logprobs": True} if tap is Tap.LOGPROBS else {})
-        if tools is not None:
-            request["tools"] = tools
+        before = assemble(saved.body)
+        if lines := _raw_lines(pasted):
+            saved = Saved.of_lines(engines.OLLAMA_GENERATE, lines)
+        is_ollamas = saved.route in engines.NDJSON_ROUTES
+        engine = engines.OLLAMA if is_ollamas else engines.engine_with(tap if may_use_ids else None)
+        request: Json = {"stream": saved.is_stream} | ({} if tools is None else {"tools": tools})
         after, repairs = repaired([saved], request, replace(_SETTINGS, engine=engine.name))
         if as_json:
-            _print_json(pasted.form, assemble(saved.body), after, repairs)
+            _print_json(pasted.form, before, after, repairs)
         else:
             which = f"Turn {number} of {len(turns)}, replayed" if len(turns) > 1 else "Replayed"
-            _print_table(f"{which} as {pasted.form}", assemble(saved.body), after, repairs)
+            _print_table(f"{which} as {pasted.form}", before, after, repairs)
+
+
+def _raw_lines(pasted: Pasted) -> list[Json]:
+    """Where it holds Ollama's raw output. Most engines' logprobs leave some tokens out."""
+    if pasted.form == "ndjson":
+        return pasted.payloads if ollama.is_raw(pasted.payloads) else []
+    is_ollamas = pasted.form == "sse" and "system_fingerprint" in pasted.payloads[0]
+    return ollama.raw_lines_in(pasted.payloads) if is_ollamas else []
 
 
 def _library(*, has_ids: bool) -> Library | None:
@@ -99,6 +109,8 @@ def _print_table(title: str, before: Seen, after: Seen, repairs: list[str]) -> N
 
 
 def _as_saved(pasted: Pasted) -> Saved:
+    if pasted.form == "ndjson":
+        return Saved.of_lines(engines.OLLAMA_CHAT, list(map(ollama.as_chat_line, pasted.payloads)))
     first = pasted.payloads[0] if pasted.payloads else {}
     is_responses = as_text(first.get("type")).startswith("response.") or "output" in first
     is_error_body = pasted.form == "json" and first.get("error")
@@ -120,11 +132,8 @@ def _body_of(pasted: Pasted) -> bytes:
 
 
 def _tap_of(pasted: Pasted) -> Tap | None:
-    """How its tokens were saved, if they were. Most engines' logprobs leave some out."""
+    """How its token ids were saved, if they were."""
     choices = [choice for payload in pasted.payloads for choice in as_objects(payload.get("choices"))]
-    fingerprint = pasted.payloads[0].get("system_fingerprint") if pasted.form == "sse" else None
-    if fingerprint == engines.LOGPROBS_FINGERPRINT and any(choice.get("logprobs") for choice in choices):
-        return Tap.LOGPROBS
     if any(as_object(payload.get("nvext")).get("completion_token_ids") for payload in pasted.payloads):
         return Tap.NVEXT
     return Tap.TOKEN_IDS if pasted.ids or any(choice.get("token_ids") for choice in choices) else None

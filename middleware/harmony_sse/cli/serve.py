@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import importlib
 import json
 import logging
@@ -13,25 +14,30 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvicorn
 
 from ..apis.chat.request import ChatRequest
-from ..engines import ENGINES, GENERIC, Engine
+from ..engines import ENGINES, GENERIC, RAW_ROUTES, Engine, Model, path_of
 from ..proxy.options import ProxyOptions, tls_trusting
 from ..proxy.protocol import Protocol
 from ..request.conversation import Options
 from ..request.routing import Routing
-from ..request.upstream_request import COMPLETIONS
 from ..settings import Settings
 from ..telemetry.reporter import FIELDS
 from ..upstream.discovery import models_in
 from ..upstream.vocabulary import Loader
+from .context import FOR_AGENTS, about_context, context_of
 from .probe import Connection
 
 _VOCABULARY_SECONDS = 10
+_CONTEXT_SECONDS = 5  # that the start waits to learn the context; its line comes later otherwise
+_LOAD_SECONDS = 300
+_LLAMACPP_PORT = 8080
 _IDLE_SECONDS = 620  # a balancer must be the one to close a connection, and Google's keeps one for 600
 _WORKER_SECONDS = 120  # that a worker may take to answer its supervisor, which it cannot while it imports
 _MOST_DESCRIPTORS = 65_536  # where the system names no limit
@@ -40,15 +46,15 @@ logger = logging.getLogger("harmony_sse")
 
 
 def run(options: ProxyOptions, settings: Settings) -> None:
+    _check_free(options.host, options.port, "--port")
     if options.grpc_port:
         importlib.import_module("..grpc.server", __package__)  # a missing extra should fail here, not in a worker
-        _check_free(options.host, options.grpc_port)
+        _check_free(options.host, options.grpc_port, "--grpc-port")
     logs = log_config(options.log_level, options.log_format)
     logging.config.dictConfig(logs)
     _allow_more_descriptors()
     logger.info("harmony-sse: %s:%s -> %s", options.host, options.port, options.upstream)
-    for line in _capabilities(options, settings):
-        logger.info("%s", line)
+    _say_what_can_work(options, settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
     with contextlib.ExitStack() as stack:
         if options.workers > 1 and "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
@@ -83,38 +89,57 @@ def _allow_more_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _check_free(host: str, port: int) -> None:
+def _check_free(host: str, port: int, flag: str) -> None:
     """gRPC shares a port among workers, and would as silently share it with another program."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         socket.create_server((host, port), family=family).close()
     except OSError as error:
-        sys.exit(f"harmony-sse: cannot listen on gRPC port {port}: {error.strerror}")
+        if error.errno != errno.EADDRINUSE:
+            sys.exit(f"harmony-sse: cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}")
+        suspect = "another program, such as llama.cpp" if port == _LLAMACPP_PORT else "another program"
+        sys.exit(
+            f"harmony-sse: port {port} is in use by {suspect}. Choose another, as with {flag} {port + 1}, "
+            "and give that one to your clients"
+        )
 
 
-def _capabilities(options: ProxyOptions, settings: Settings) -> list[str]:
+def _say_what_can_work(options: ProxyOptions, settings: Settings) -> None:
     if settings.mode == "observe":
-        return ["observe mode: nothing is changed, so tap and resume are off"]
-    if settings.engine in ENGINES:
-        engine: Engine | None = ENGINES[settings.engine]
-        about = f"engine: {settings.engine}"
-    else:
-        engine, about = asyncio.run(_detect(options, settings))
-    needs_vocabulary = (engine is not None and engine.completions) or settings.source == "completions"
+        logger.info("observe mode: nothing is changed, so tap and resume are off")
+        return
+    named = ENGINES.get(settings.engine)
+    found = _Found(named) if named and not named.context_route else asyncio.run(_detect(options, settings))
+    engine = named or found.engine
+    needs_vocabulary = (engine is not None and engine.needs_vocabulary) or settings.source == "completions"
     problem = _vocabulary_problem() if needs_vocabulary else None
     route = _route(engine, settings, has_library=not problem)
-    return [
-        f"{about}, served from /v1/{route}" if engine else about,
-        _capability("tap", engine, _tap_obstacle(engine, settings, route) or problem),
-        _capability("resume", engine, _resume_obstacle(engine, settings) or problem),
-    ]
+    if engine:
+        logger.info("engine: %s, served from %s", engine.name, path_of(route))
+    else:
+        logger.info("engine: not known yet, as /v1/models %s; it is asked again with the first request", found.why_not)
+    logger.info("%s", _capability("tap", engine, _tap_obstacle(engine, settings, route) or problem))
+    logger.info("%s", _capability("resume", engine, _resume_obstacle(engine, settings) or problem))
+    if engine and engine.context_route and found.models:
+        telling = threading.Thread(target=asyncio.run, args=[_say_context(options, engine, found.models)], daemon=True)
+        telling.start()
+        telling.join(_CONTEXT_SECONDS)
+
+
+async def _say_context(options: ProxyOptions, engine: Engine, models: Sequence[str]) -> None:
+    """Of several models, none is loaded, as it may be one that the machine cannot hold."""
+    async with _connection(options, _LOAD_SECONDS) as upstream:
+        contexts = [await context_of(upstream, engine, model, may_load=len(models) == 1) for model in models]
+    context = min(filter(None, contexts), default=None)
+    is_small = context is not None and context < FOR_AGENTS
+    logger.log(logging.WARNING if is_small else logging.INFO, "context: %s", about_context(context, engine))
 
 
 def _route(engine: Engine | None, settings: Settings, *, has_library: bool) -> str:
     """Of an ordinary request, before anything has been learnt."""
     ordinary = Options(fits_completions=True)
     routing = Routing(ordinary, settings, engine or GENERIC, frozenset(), has_library)
-    return COMPLETIONS if routing.begins_with_completions else ChatRequest.route
+    return routing.engine.raw_route if routing.begins_with_completions else ChatRequest.route
 
 
 def _capability(step: str, engine: Engine | None, obstacle: str | None) -> str:
@@ -133,7 +158,7 @@ def _vocabulary_problem() -> str | None:
 def _tap_obstacle(engine: Engine | None, settings: Settings, route: str) -> str | None:
     if not settings.tap:
         return "it is switched off"
-    if engine and not (engine.completions_tap if route == COMPLETIONS else engine.tap):
+    if engine and not (engine.completions_tap if route in RAW_ROUTES else engine.tap):
         return "that route gives no tokens"
     return None
 
@@ -146,17 +171,25 @@ def _resume_obstacle(engine: Engine | None, settings: Settings) -> str | None:
     return None
 
 
-async def _detect(options: ProxyOptions, settings: Settings) -> tuple[Engine | None, str]:
-    async with Connection(options.upstream, options.upstream_key, 2, tls_trusting(options.ca_file)) as upstream:
+class _Found(NamedTuple):
+    engine: Engine | None
+    models: Sequence[str] = ()  # the claimed ones that it runs itself
+    why_not: str = ""
+
+
+async def _detect(options: ProxyOptions, settings: Settings) -> _Found:
+    async with _connection(options, 2) as upstream:
         status, listing = await upstream.ask("models")
     models = models_in(listing) if status == 200 else {}
     if not models and status != 404:
-        why = f"answered {status}" if status < 500 else "cannot be reached"
-        return None, f"engine: not known yet, as /v1/models {why}; it is asked again with the first request"
-    claimed = [model for name, model in models.items() if settings.claims(name, *model.names)]
-    candidates = claimed or list(models.values())
-    engine = candidates[0].engine if candidates else GENERIC
-    return engine, f"engine: {engine.name}"
+        return _Found(None, why_not=f"answered {status}" if status < 500 else "cannot be reached")
+    claimed = {model.names[0]: model for name, model in models.items() if settings.claims(name, *model.names)}
+    engine = next(iter((claimed or models).values()), Model()).engine
+    return _Found(engine, [name for name, model in claimed.items() if model.by_name(name).engine is engine])
+
+
+def _connection(options: ProxyOptions, seconds: float) -> Connection:
+    return Connection(options.upstream, options.upstream_key, seconds, tls_trusting(options.ca_file))
 
 
 class JsonLines(logging.Formatter):

@@ -18,6 +18,7 @@ HEADER_MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE)
 TERMINATORS = (END, RETURN, CALL, END_OF_TEXT)
 MARKERS = HEADER_MARKERS + TERMINATORS
 MARKER = re.compile("|".join(map(re.escape, MARKERS)))
+AT_MARKERS = re.compile(f"({MARKER.pattern})")  # splits a text, and keeps them
 MARKER_START = "<|"
 MARKER_ROOM = 16  # characters; enough for any marker
 

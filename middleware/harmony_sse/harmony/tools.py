@@ -14,6 +14,7 @@ from .markers import CHANNELS, HEADER_WORDS, MARKER, OTHER_ROLES, PATIENCE
 
 NAMESPACE = re.compile(r"(?:functions[./])+")
 _NOT_RECIPIENTS = ("", "assistant", *OTHER_ROLES, *CHANNELS, "all", "functions")
+_BUILT_IN = ("browser.search", "browser.open", "browser.find", "python")  # no engine respells them
 _GLUED_WORDS = ("user", *HEADER_WORDS)
 _CLOSERS = re.compile(rf"[\s\]}}]*+(?:(?:{MARKER.pattern}).*)?", re.DOTALL)
 # Only the extent of a value matters here, so numbers are not converted.
@@ -48,6 +49,10 @@ class Tools(NamedTuple):
         """The name that a client should see, or None where `recipient` names no tool."""
         name = self._name_in(recipient)
         return self.respelled.get(name, name) if name else None
+
+    def as_shown(self, name: str) -> str:
+        """The name by which the model knows a tool."""
+        return _identifier(name) if self.respelled and name not in _BUILT_IN else name
 
     def means_final(self, recipient: str) -> bool:
         """Whether `recipient` is the channel `final`, and no tool."""

@@ -22,7 +22,6 @@ from ..settings import Settings
 from .call import Call, Fallback, new_call_id
 from .contract import Contract
 from .events import Answer, Event, MoreArguments, Reasoning, Text, ToolCall
-from .markers import PATIENCE
 from .tools import Tools, is_strict_object, mend_arguments, mend_escapes
 
 _ARGUMENTS_MARGIN = 4096  # bytes; more than the fast path gathers before it hands them over
@@ -77,9 +76,6 @@ class Fault(Enum):
     LOST = auto()  # a header began one, and nothing came of it
     HELD = auto()  # a call that breaks the contract waits as the fallback
     BAD = auto()  # a call was withheld, as the client's format cannot hold its arguments
-    NO_CALL_YET = auto()  # the tap could not read a call, and the engine's own reading of it has not come
-    NO_RESULT_YET = auto()  # it could not read other output, and no answer or call has come since
-    HOLE_IN_ANSWER = auto()  # it could not read the rest of an answer that only it had
 
 
 class Turn:
@@ -176,9 +172,9 @@ class Turn:
         return self.is_sealed and not promises_a_call
 
     @property
-    def has_run_on(self) -> bool:
-        """Whether so much has come after the end that the upstream should be stopped."""
-        return self._overrun > PATIENCE
+    def overrun(self) -> int:
+        """The characters that have come after the end."""
+        return self._overrun
 
     @property
     def has_events(self) -> bool:
@@ -302,8 +298,6 @@ class Turn:
 
     def _note_answer(self, text: str) -> None:
         self.answer_size += len(text)
-        if self.faults:
-            self._forgive(Fault.NO_RESULT_YET)
         self._sealed = False
         if self._fallback.items:
             self._fallback.clear()
@@ -414,15 +408,6 @@ class Turn:
         if in_call or self._open_calls:
             self._note(Fault.GAP)
 
-    def lose_output(self, *, in_answer: bool) -> None:
-        """The tap can read no further."""
-        if in_answer:
-            self._note(Fault.HOLE_IN_ANSWER)
-        elif self._open_calls:
-            self._note(Fault.NO_CALL_YET)
-        elif not self.is_whole:
-            self._note(Fault.NO_RESULT_YET)
-
     def _is_a_call(self, call: Call) -> bool:
         is_one_to_recover = call.parsed and self.contract.recovers_bad_calls and not self.names
         return self.tools.declares(call.name) or (self.tools.offered and call.is_json) or is_one_to_recover
@@ -502,7 +487,6 @@ class Turn:
             return
         self.say_fallback()
         self._fallback.clear()
-        self._forgive(Fault.NO_CALL_YET, Fault.NO_RESULT_YET)
         index = len(self.names)
         has_own_id = bool(call.id) and call.id not in self._call_ids
         id = call.id if has_own_id else new_call_id()
@@ -515,8 +499,8 @@ class Turn:
         if fault not in self.faults:
             self.faults += (fault,)
 
-    def _forgive(self, *faults: Fault) -> None:
-        self.faults = tuple(fault for fault in self.faults if fault not in faults)
+    def _forgive(self, forgiven: Fault) -> None:
+        self.faults = tuple(fault for fault in self.faults if fault is not forgiven)
 
     def add_tools(self, names: set[str]) -> None:
         """The upstream's prompt offers them. A call to one of them that waits as the fallback is a call after all."""

@@ -74,7 +74,7 @@ class Proxy:
         if path.endswith("/") and api_for(path[:-1]):  # the engine would redirect the client past the proxy
             scope = {**scope, "path": path[:-1], "raw_path": scope["raw_path"].removesuffix(b"/")}
         if failure := self._objection_to(scope):
-            await Client(send, (api_for(scope["path"]) or chat.API).error_body).refuse(failure)
+            await Client(send, api_for(scope["path"]) or chat.API).refuse(failure)
         else:
             await self._app(scope, receive, send)
 

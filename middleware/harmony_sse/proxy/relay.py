@@ -13,7 +13,8 @@ from ..apis import api_for, chat
 from ..apis.api import Api
 from ..asgi.client import Client
 from ..base.errors import Failure, OwnFailure
-from ..base.http import header, is_event_stream
+from ..base.http import EVENT_STREAM, NDJSON, has_type, header
+from ..engines import LLAMACPP, NDJSON_ROUTES
 from ..upstream.host import Forwarder
 from .connections import CUT, MAX_HEADER_BYTES, SLOW, Connections, Request, failure_to_connect
 from .forwarding import BaseUrl, request_headers, response_headers
@@ -23,7 +24,8 @@ _BAD_TARGET = Failure("the request's target must be a path", "invalid_request", 
 _LARGE_REQUEST_HEADERS = Failure(
     f"the request's headers are over {MAX_HEADER_BYTES >> 10} KiB", "headers_too_large", 431
 )
-_BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
+_WITHOUT_TRACE = ("/completions", *NDJSON_ROUTES, LLAMACPP.prompt_route)
+_ENDS_OF_EVENTS = {EVENT_STREAM: (b"\n\n", b"\r\n\r\n", b"\r\r"), NDJSON: (b"\n",)}
 
 
 class Relay(Forwarder):
@@ -51,13 +53,13 @@ class Relay(Forwarder):
             return
         api = api_for(scope["path"])
         if failure := self._objection_to(scope):
-            await Client(send, (api or chat.API).error_body).refuse(failure)
+            await Client(send, api or chat.API).refuse(failure)
             return
         call = _Call(receive, send, api or chat.API, self._transparent)
         sent = request_headers(scope, self._key)
         headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in sent]
         # Such a request leaves nothing behind in the upstream, so at worst a second one generates again.
-        may_be_repeated = scope["path"].endswith("/completions") and not self._transparent
+        may_be_repeated = scope["path"].endswith(_WITHOUT_TRACE) and not self._transparent
         request = Request(scope["method"], self._base_url.url_for(scope), headers, None, may_be_repeated)
         self._open.add(call)
         try:
@@ -92,7 +94,7 @@ class _Call:
         self._api = api
         self._transparent = transparent
         self._receive = receive
-        self._client = Client(send, api.error_body)
+        self._client = Client(send, api)
         self._uploaded = asyncio.Event()
         self._opening: asyncio.Task[None] | None = None
         self._response: aiohttp.ClientResponse | None = None
@@ -173,9 +175,10 @@ class _Call:
 
     def _can_append_event(self) -> bool:
         headers = self._client.headers
+        stream_type = self._api.stream_type
         if header(headers, b"content-length") or header(headers, b"content-encoding"):
             return False
-        return is_event_stream(headers) and self._tail.endswith(_BLANK_LINES)
+        return has_type(headers, stream_type) and self._tail.endswith(_ENDS_OF_EVENTS[stream_type])
 
     async def _body(self) -> bytes | AsyncIterator[bytes] | None:
         first = await self._next_part()

@@ -83,6 +83,15 @@ class Options(Struct, frozen=True):
     has_strict_tools: bool = False
 
 
+class RawGeneration(Struct, frozen=True):
+    """What is asked of a raw route, besides the client's own sampling."""
+
+    prompt: list[int] | str
+    budget: int | None  # tokens; None leaves it to the engine
+    spent: int = 0  # of the client's budget
+    schema: Json | None = None  # that the output is to meet
+
+
 class RequestFormat(ABC):
     route: str
 
@@ -90,7 +99,8 @@ class RequestFormat(ABC):
     def options(self, request: Json) -> Options:
         """What is malformed is left for the upstream to refuse, here and in `read`."""
 
-    def contract(self, request: Json, on_bad_call: str) -> Contract:
+    def contract(self, request: Json, on_bad_call: str, *, checks_all: bool = False) -> Contract:
+        """`checks_all`: every tool is taken to be strict."""
         return Contract()
 
     @abstractmethod
@@ -112,7 +122,7 @@ class RequestFormat(ABC):
         return None
 
     def as_question(self, request: Json, engine: Engine, route: str, *, omitting: int = 0) -> Json:
-        """A request for nothing but the prompt, less that many messages at its end. Only chat has one."""
+        """A request for nothing but the prompt, less that many messages at its end. Only formats of chat have one."""
         raise NotImplementedError
 
     def shown_in(self, answer: bytes) -> ShownPrompt:
@@ -120,11 +130,9 @@ class RequestFormat(ABC):
         raise NotImplementedError
 
     def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
-        """Whether /v1/completions would do all that the engine's own route does. A resume needs less than that."""
+        """Whether the raw route would do all that the engine's own route does. A resume needs less than that."""
         return False
 
-    def as_completion(
-        self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int, schema: Json | None
-    ) -> Json | None:
-        """The request for /v1/completions, where the format has one. The output is to meet `schema`."""
+    def as_completion(self, request: Json, engine: Engine, raw: RawGeneration) -> Json | None:
+        """The request for the raw route, where the format has one."""
         return None

@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..harmony.markers import ID_OF, START
 from ..harmony.read.tokens import TURN_START, Vocabulary
-from .conversation import Messages
+from .conversation import Message, Messages
 
 _INSTRUCTING_ROLES = (b"system", b"developer")
 # As gpt-oss's own template declares a tool, and as one does that writes them as JSON.
 _AS_A_TYPE = re.compile(rb"\ntype (\S+) = \(")
 _AS_JSON = re.compile(rb'"name": ?"([^"\\]+)"')
 _MAX_ADDED_TOOLS = 128
+_SAMPLE = 64  # characters, from each end of a text
 
 
 def after_last_user(messages: Messages) -> Messages:
@@ -55,6 +57,39 @@ def added_tools(prompt: Sequence[int], vocabulary: Vocabulary, declared: frozens
         as_the_client_would = b'\\"%b\\"'
     others = [name for name in names if name.decode(errors="replace") not in declared][:_MAX_ADDED_TOOLS]
     return {name.decode(errors="replace") for name in others if as_the_client_would % name not in body}
+
+
+class Kept(NamedTuple):
+    """What an engine that drops old messages has left in its prompt."""
+
+    lacks_some: bool
+    lacks_the_task: bool  # the last user message
+    has_only_the_last: bool  # that one stays even if it does not fit
+
+
+def kept_in(prompt: str, messages: Messages) -> Kept:
+    """It goes by what users have said and been answered, as every template shows that as it is."""
+    spoken = [message for message in messages if message.role not in ("system", "developer")]
+    starts = {role: prompt.find(f"{START}{role}") if START in prompt else 0 for role in ("user", "assistant")}
+    end = len(prompt)
+    has_the_task = False
+    for count, message in enumerate(reversed(spoken)):
+        if message.role in starts and not message.calls:
+            end = _start_of(message, prompt, starts[message.role], end)
+        if end < 0:
+            has_a_task = any(earlier.role == "user" for earlier in spoken)
+            return Kept(True, has_a_task and not has_the_task, count == 1)
+        has_the_task |= message.role == "user"
+    return Kept(False, False, len(spoken) == 1)
+
+
+def _start_of(message: Message, prompt: str, start: int, end: int) -> int:
+    """Of its last place between those two. -1 where it has none."""
+    texts = (text.strip() for text in reversed(message.parts or (message.text,)))
+    for text in filter(None, texts):
+        for sample in filter(None, (text[_SAMPLE:][-_SAMPLE:], text[:_SAMPLE])):
+            end = prompt.rfind(sample, start, end) if min(start, end) >= 0 else -1
+    return end
 
 
 def _end_of_instructions(prompt: Sequence[int], vocabulary: Vocabulary) -> int:

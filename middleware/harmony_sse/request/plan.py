@@ -16,18 +16,19 @@ from msgspec.structs import replace
 
 from ..base import schemas
 from ..base.codec import Json, dumps, loads
-from ..engines import Model, PromptField, Tap
+from ..engines import Model, PromptField
 from ..harmony.contract import Due
-from ..harmony.markers import ID_OF, MESSAGE
-from ..harmony.read.tokens import Vocabulary
+from ..harmony.markers import ID_OF, MARKER, MESSAGE
+from ..harmony.read.tokens import TURN_START, Vocabulary
+from ..harmony.tools import Tools
 from ..settings import Settings
 from . import history, recall
-from .conversation import Conversation, Messages, Options, RequestFormat
-from .engine_prompt import after_last_user, up_to_last_user
+from .conversation import Conversation, Messages, Options, RawGeneration, RequestFormat, Tool
+from .engine_prompt import Kept, after_last_user, kept_in, up_to_last_user
 from .prompt import Library, Unrenderable, as_the_engine_reads, render_after, render_prompt, render_turn
 from .refusals import NO_SUCH_ROUTE, REFUSED, Change, Changes, ErrorResponse
 from .routing import Routing
-from .upstream_request import COMPLETIONS, Prepared, Progress, RecoveryStep, ShownPrompt, UpstreamRequest
+from .upstream_request import Prepared, Progress, RecoveryStep, ShownPrompt, UpstreamRequest
 
 _TIMED_OUT = (408, 504)
 _ANY_OBJECT: Json = {"type": "object"}
@@ -44,6 +45,7 @@ _CHANGES_OF_SPELLING = (
     Change.AVOID_REASONING,
     Change.DESCRIBE_TOOLS,
     Change.EFFORT,
+    Change.BUDGET,
     Change.WITHHOLD_EXCLUSION,
     Change.WITHHOLD_STOP,
     Change.WITHHOLD_CAP,
@@ -58,6 +60,7 @@ class Plan(Struct, frozen=True):
     model: Model
     library: Library | None
     routing: Routing
+    vocabulary: Vocabulary | None  # of prompts and turns: the library's, or a numbering for an engine that takes text
     remembered: Mapping[int, str] = field(default_factory=dict)  # reasoning, by the place of its message
 
     def read(self, request: Json) -> Conversation:
@@ -67,32 +70,59 @@ class Plan(Struct, frozen=True):
     def is_slow(self, conversation: Conversation) -> bool:
         """Whether `first` would take too long for the event loop."""
         renders = self.routing.begins_with_completions and self.routing.renders_prompt
-        return renders or history.is_slow_to_clean(conversation)
+        return renders or self._must_check_every_call or history.is_slow_to_clean(conversation)
 
     def first(self, conversation: Conversation) -> Prepared:
         routing = self.routing
         request = UpstreamRequest(self.format.route, self.body, may_resume=routing.may_resume, allowed=routing.changes)
-        if routing.begins_with_completions and self.format.is_kept_by_completions(conversation.request, routing.engine):
+        begins_raw = self._begins_raw(conversation)
+        if begins_raw and routing.renders_prompt:
             with suppress(Unrenderable):
-                if routing.renders_prompt:
-                    return self._from_completions(conversation, request)
-                return self._first_question(conversation, request)
+                return self._from_completions(conversation, request)
+        if (begins_raw and not routing.renders_prompt) or routing.checks_prompt:
+            return self._first_question(conversation, request)
         return self._for_own_route(conversation, request)
+
+    def shown_in(self, answer: bytes) -> ShownPrompt:
+        """Reads the 200 that a question has got."""
+        shown = self.format.shown_in(answer)
+        if not shown.text or self.vocabulary is None:
+            return shown
+        ids = self.vocabulary.read(shown.text)
+        return shown._replace(prompt=ids) if tuple(ids[-len(TURN_START) :]) == TURN_START else shown
+
+    def kept_in(self, prompt: str, question: UpstreamRequest) -> Kept:
+        messages, _ = self._changed_history(self._conversation(), question.allowed)
+        return kept_in(prompt, messages)
+
+    def cured_question(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
+        """Where the client's history is at fault. It would keep every later turn off the raw route."""
+        conversation = self._conversation()
+        tried = (*refused.refused, refused.made)
+        for alternative in error.alternatives(refused.made, conversation.request) if error.may_be_a_refusal else ():
+            request = replace(refused, allowed=refused.allowed | alternative.changes, refused=tried)
+            prepared = self._first_question(conversation, request)
+            if prepared.request.made not in tried:
+                return prepared
+        return None
 
     def after_question(self, question: UpstreamRequest, shown: ShownPrompt) -> Prepared:
         """The first generation, now that the upstream has been asked for its prompt."""
         conversation = self._conversation()
-        request = replace(question, route=self.format.route, is_question=False, is_our_choice=False)
-        if not shown.prompt:
-            return self._for_own_route(conversation, replace(request, question_status=shown.status))
-        if not shown.has_ids:  # with them, the chat route loses nothing after all
+        request = replace(question, route=self.format.route, is_question=False, is_our_choice=False, refused=())
+        if not (shown.prompt or shown.text):
+            request = replace(request, question_status=shown.status, allowed=self.routing.changes)
+            return self._for_own_route(conversation, request)
+        request = replace(request, prompt_size=shown.size)
+        loses_nothing = shown.has_ids  # on the chat route, after all
+        if shown.prompt and not loses_nothing and not self.routing.renders_prompt and self._begins_raw(conversation):
             with suppress(Unrenderable):
                 return self._from_completions(conversation, request, shown.prompt)
         return self._for_own_route(conversation, request)
 
     def instead(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
         """What to send when the upstream has refused the first request, or an alternative to it."""
-        if refused.route != COMPLETIONS:
+        if not refused.is_raw:
             return self._alternative(refused, error) if error.may_be_a_refusal else None
         if smaller := self.with_smaller_budget(refused, error):
             return smaller
@@ -104,7 +134,7 @@ class Plan(Struct, frozen=True):
         return self._for_own_route(self._conversation(), replace(request, completions_status=error.status))
 
     def with_smaller_budget(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
-        """The same request to /v1/completions once more, where the refusal names a limit."""
+        """The same request to the raw route once more, where the refusal names a limit."""
         prompt = refused.prompt
         if prompt is None or refused.context:
             return None
@@ -133,6 +163,7 @@ class Plan(Struct, frozen=True):
     def recover(self, step: RecoveryStep, first: UpstreamRequest, progress: Progress) -> Prepared | None:
         """The request for a step, or a question that has to come before it. None where it proves impossible."""
         request = UpstreamRequest(self.format.route, self.body, step=step, allowed=first.allowed, context=first.context)
+        request = replace(request, prompt_size=first.prompt_size if step == "resume" else 0)
         if step == "retry":
             if first.is_our_choice and not progress.spent:
                 request = replace(request, completions_status=200)
@@ -147,6 +178,17 @@ class Plan(Struct, frozen=True):
     def _conversation(self) -> Conversation:
         return self.read(loads(self.body))
 
+    def _begins_raw(self, conversation: Conversation) -> bool:
+        if not self.routing.begins_with_completions or not all(message.is_plain for message in conversation.messages):
+            return False
+        if self._must_check_every_call and not all(map(_can_be_checked, conversation.tools)):
+            return False
+        return self.format.is_kept_by_completions(conversation.request, self.model.engine)
+
+    @property
+    def _must_check_every_call(self) -> bool:
+        return self.model.engine.checks_every_call and self.options.tools.offered
+
     def _has_prompt(self, progress: Progress) -> bool:
         return bool(progress.prompt) or self.routing.renders_prompt
 
@@ -157,26 +199,27 @@ class Plan(Struct, frozen=True):
         return self.routing.may_ask_for_prompt and Change.PROMPT in first.allowed and not is_in_vain
 
     def _first_question(self, conversation: Conversation, request: UpstreamRequest) -> Prepared:
-        if not all(message.is_plain for message in conversation.messages):
-            raise Unrenderable("messages")
         engine = self.model.engine
-        fields, _ = self._changed(conversation, request.allowed)
-        route = engine.tokenize_route or self.format.route
+        fields, made = self._changed(conversation, request.allowed)
+        route = engine.prompt_route or self.format.route
         # The chat route is shown every message, as a gateway may refuse or redact any of them.
-        omitted = after_last_user(conversation.messages) if engine.tokenize_route else ()
+        omitted = after_last_user(conversation.messages) if engine.prompt_route and engine.damages_history else ()
         question = self.format.as_question(fields, engine, route, omitting=len(omitted))
-        return Prepared(replace(request, route=route, is_question=True, is_our_choice=True), dumps(question))
+        request = replace(request, route=route, made=made, is_question=True, is_our_choice=True)
+        return Prepared(request, dumps(question))
 
     def _question_before_resume(self, first: UpstreamRequest) -> Prepared:
-        """It takes the chat route, so that a gateway sees it."""
+        """It takes the chat route if it can, so that a gateway sees it."""
+        engine = self.model.engine
+        route = engine.prompt_route if engine.prompt_field is PromptField.NONE else self.format.route
         fields, _ = self._changed(self._conversation(), first.allowed)
-        question = self.format.as_question(fields, self.model.engine, self.format.route)
-        return Prepared(UpstreamRequest(self.format.route, self.body, step="resume", is_question=True), dumps(question))
+        question = self.format.as_question(fields, engine, route)
+        return Prepared(UpstreamRequest(route, self.body, step="resume", is_question=True), dumps(question))
 
     def _alternative(self, refused: UpstreamRequest, error: ErrorResponse) -> Prepared | None:
         conversation = self._conversation()
         tried = (*refused.refused, refused.made)
-        for alternative in error.alternatives(refused.made, refused.tap, conversation.request):
+        for alternative in error.alternatives(refused.made, conversation.request):
             may_ask = refused.allowed & {Change.PROMPT} if alternative.changes else frozenset()  # for a resume, later
             request = replace(
                 refused, allowed=alternative.changes | may_ask, refused=tried, limitation=alternative.limitation
@@ -226,32 +269,36 @@ class Plan(Struct, frozen=True):
     ) -> Prepared:
         fields, made = self._changed(conversation, request.allowed)
         prompt = self._with_latest_turns(shown, fields) if shown else self._render(fields)
-        request = replace(request, made=made, prompt_size=len(prompt), is_our_choice=self.settings.source == "auto")
-        return self._for_completions(fields, request, prompt)
+        request = replace(request, made=made, is_our_choice=self.settings.source == "auto")
+        return self._for_completions(fields, self._with_size_of(prompt, request), prompt)
+
+    def _with_size_of(self, prompt: Sequence[int], request: UpstreamRequest) -> UpstreamRequest:
+        """A text that is numbered here has more tokens than ids."""
+        return request if self.model.engine.takes_text else replace(request, prompt_size=len(prompt))
 
     def _resume(self, request: UpstreamRequest, progress: Progress) -> Prepared:
         fields, made = self._changed(self._conversation(), request.allowed)
         prompt = progress.prompt or self._render(fields)
-        request = replace(request, made=made, prompt_size=len(prompt))
+        request = self._with_size_of(prompt, replace(request, made=made))
         if progress.ids is not None and progress.due is None:
             request = replace(request, continues_ids=True, turn_ids=array("I", progress.ids), spent=progress.spent)
             return self._for_completions(fields, request, prompt)
-        if progress.text is None or self.library is None:
+        vocabulary = self.vocabulary
+        if progress.text is None or vocabulary is None:
             raise Unrenderable("turn")
-        vocabulary = self.library.vocabulary
         turn = render_turn(progress.text, vocabulary, room=self.model.context - len(prompt))
         # Without ids, only the text tells how many tokens the failed generation had.
         failed_tokens = len(turn) if progress.ids is None else 0
         spent = max(progress.spent, progress.spent_earlier + failed_tokens)
         due = progress.due or (Due() if progress.must_answer_next else None)
-        header = _header_for(due, vocabulary) if due else []
+        header = _header_for(due, self.options.tools, vocabulary) if due else []
         request = replace(request, header=header, turn_ids=header, failed_tokens=failed_tokens, spent=spent)
         if progress.due:
             request = replace(request, is_for_contract=True, schema=self._schema_for(progress.due, fields))
         return self._for_completions(fields, request, [*prompt, *(progress.ids or ()), *turn])
 
     def _once_more(self, request: UpstreamRequest) -> Prepared | None:
-        """For /v1/completions, from the prompt that the request had before."""
+        """For the raw route, from the prompt that the request had before."""
         fields, _ = self._changed(self._conversation(), request.allowed)
         try:
             return self._for_completions(fields, request, request.prompt or ())
@@ -270,14 +317,24 @@ class Plan(Struct, frozen=True):
         return schemas.readable(schemas.as_bytes(parameters.get(name))) or _ANY_OBJECT
 
     def _for_completions(self, fields: Json, request: UpstreamRequest, prompt: Sequence[int]) -> Prepared:
+        engine = self.model.engine
         ids = [*prompt, *request.turn_ids]
-        budget = (request.context or self.model.context) - len(ids)
-        if self.options.budget:
-            budget = min(budget, self.options.budget - request.spent)
-        completion = self.format.as_completion(fields, self.model.engine, ids, budget, request.spent, request.schema)
-        if completion is None or budget < 1:
+        budget = self._budget_after(ids, request)
+        as_sent = self.vocabulary.as_prompt(ids) if engine.takes_text and self.vocabulary else ids
+        completion = self.format.as_completion(
+            fields, engine, RawGeneration(as_sent, budget, request.spent, request.schema)
+        )
+        if completion is None or (budget is not None and budget < 1):
             raise Unrenderable("context")
-        return self._prepared(completion, replace(request, route=COMPLETIONS, budget=budget, prompt=array("I", prompt)))
+        request = replace(request, route=engine.raw_route, budget=budget, prompt=array("I", prompt))
+        return self._prepared(completion, request)
+
+    def _budget_after(self, ids: Sequence[int], request: UpstreamRequest) -> int | None:
+        """Engines that take ids default to a few tokens. The others have the same default as on chat."""
+        budgets = [self.options.budget - request.spent] if self.options.budget else []
+        if not self.model.engine.takes_text:
+            budgets.append((request.context or self.model.context) - len(ids))
+        return min(budgets, default=None)
 
     def _prepared(self, fields: Json, request: UpstreamRequest, original: Json | None = None) -> Prepared:
         """Adds the tap, and what else is asked for our sake. A request that is still the `original` keeps its bytes."""
@@ -286,38 +343,47 @@ class Plan(Struct, frozen=True):
         if tap and (tapped := self.format.with_tap(fields, tap)):
             fields = tapped
             made |= {Change.TAP}
-        if tap is Tap.LOGPROBS:
-            request = replace(request, may_resume=False)  # no prompt can be made of those tokens
         for change in self.routing.additions_on(request.route, tap):
             is_allowed = change in request.allowed
             if is_allowed and (changed := self.format.with_change(fields, change, made, self.model.engine)):
                 fields = changed
                 made |= {change}
-        vocabulary = self.library.vocabulary if tap and self.library else None
-        request = replace(request, tap=tap, vocabulary=vocabulary, made=made)
+        request = replace(request, tap=tap, vocabulary=self.vocabulary if tap else None, made=made)
         return Prepared(request, self.body if fields is original else dumps(fields))
 
     def _render(self, fields: Json) -> list[int]:
         if self.library is None or not self.routing.renders_prompt:
             raise Unrenderable("library")
-        conversation = as_the_engine_reads(self.format.read(fields), self.options, self.model.engine)
-        return render_prompt(conversation, self.model.engine, self.library, self.model.context)
+        engine = self.model.engine
+        conversation = as_the_engine_reads(self.format.read(fields), self.options, engine)
+        ids = render_prompt(conversation, engine, self.library, self.model.context)
+        if not engine.takes_text or self.vocabulary is None:
+            return ids
+        if MARKER.search(self.library.vocabulary.decode(ids).decode(errors="replace")):
+            raise Unrenderable("a spelled marker")  # sent as text, it would become a real one
+        return self.vocabulary.read(self.library.vocabulary.as_prompt(ids))
 
     def _with_latest_turns(self, shown: Sequence[int], fields: Json) -> Sequence[int]:
         """Templates drop or damage what follows the last user message, so that is rendered here."""
         engine = self.model.engine
+        if not engine.damages_history:
+            return shown
         if self.library is None or shown[-1] == ID_OF[MESSAGE]:  # a raw turn is read as beginning in a header
             raise Unrenderable("template")
         messages = as_the_engine_reads(self.format.read(fields), self.options, engine).messages
         later = after_last_user(messages)
         if not later:
             return shown
-        head = shown if engine.tokenize_route else up_to_last_user(shown, messages, self.library.vocabulary)
+        head = shown if engine.prompt_route else up_to_last_user(shown, messages, self.library.vocabulary)
         return shown if head is None else render_after(head, later, engine, self.library, self.model.context)
 
 
-def _header_for(due: Due, vocabulary: Vocabulary) -> list[int]:
+def _can_be_checked(tool: Tool) -> bool:
+    return not tool.parameters or schemas.readable(schemas.as_bytes(tool.parameters)) is not None
+
+
+def _header_for(due: Due, tools: Tools, vocabulary: Vocabulary) -> list[int]:
     """It is read back as the model's own would be, so a name in it must come through that whole."""
     if any(len(name) > _MAX_NAME or "<|" in name for name in due.tools):
         raise Unrenderable("name")
-    return vocabulary.header_for(due)
+    return vocabulary.header_for(due, tools)

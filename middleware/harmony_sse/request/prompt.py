@@ -17,11 +17,12 @@ from msgspec.structs import replace
 
 from ..base.codec import dumps
 from ..engines import Engine
-from ..harmony.markers import CALL, CHANNEL, CONSTRAIN, END, ID_OF, MESSAGE, START
+from ..harmony.markers import AT_MARKERS, CALL, CHANNEL, CONSTRAIN, END, ID_OF, MESSAGE, START
 from ..harmony.read.tokens import NEXT_MESSAGE, TURN_START, Vocabulary
 from .conversation import Conversation, Message, Messages, Options, PastCall, Tool
 from .upstream_request import SentText
 
+MAX_COUNTED = 1 << 20  # tokens; a count is to show that a prompt is too long, so this is past any context
 _PIECE = 512  # characters, and on to the next cut
 _MAX_PIECE_BYTES = 4096  # as one run, about 10 ms
 _LONG_PIECE_BYTES = 2 * _PIECE
@@ -29,6 +30,7 @@ _MAX_LONG_PIECES_COST = 60 * _MAX_PIECE_BYTES**2
 _MAX_CHARS_A_TOKEN = 16  # on average; prose has four
 # Before a space, between a word and punctuation other than an apostrophe, and between a letter and a digit.
 _CUT = re.compile(r"(?<=\S)(?= )|(?<=[^\W_])(?=[\n!-&(-/:-@\[-`{-~、。，])|(?<=[a-zA-Z])(?=[0-9])")
+_LONG_RUN = re.compile(r"(\S{256})")
 _INSTRUCTING_ROLES = ("system", "developer")
 _MAX_TOOLS_BYTES = 256 << 10  # the library describes them in one step, which takes about 70 ms at this size
 
@@ -145,6 +147,21 @@ def render_turn(sent: SentText, vocabulary: Vocabulary, room: int) -> list[int]:
             turn.add_text(text)
             turn.add_ids(NEXT_MESSAGE)
     return turn.ids
+
+
+def size_of(prompt: str, vocabulary: Vocabulary) -> int | None:
+    """The tokens in an engine's own text. None where to count them would cost too much."""
+    counted = PromptText(vocabulary, MAX_COUNTED)
+    try:
+        for at, text in enumerate(AT_MARKERS.split(prompt)):
+            if at % 2:
+                counted.add_ids([ID_OF[text]])
+                continue
+            for piece in _LONG_RUN.split(text):  # each cut may add a token
+                counted.add_text(piece)
+    except Unrenderable:
+        return None
+    return len(counted.ids)
 
 
 def _instructions_apart(messages: Messages, engine: Engine) -> tuple[str, str, Messages]:

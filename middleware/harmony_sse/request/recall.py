@@ -35,9 +35,12 @@ def as_written(name: str, arguments: str) -> tuple[str, str]:
 class Notes:
     """What one reply leaves for later requests."""
 
-    def __init__(self, history: str | None = None, as_replayed: AsReplayed = as_written) -> None:
+    def __init__(
+        self, history: str | None = None, as_replayed: AsReplayed = as_written, *, uses_ids: bool = True
+    ) -> None:
         self.history = history  # the fingerprint of the request's; None where no reasoning is to be kept
         self.as_replayed = as_replayed
+        self.uses_ids = uses_ids
         self.entries: dict[Key, Json] = {}
         self.are_kept = False  # the store is known to have them all
 
@@ -72,6 +75,15 @@ def gaps_in(conversation: Conversation) -> Gaps:
         call = conversation.messages[at].calls[0]
         keys[at] = key_of_call(history, call.id, call.name, call.arguments)
     return Gaps(keys, so_far.hexdigest())
+
+
+def without_ids(conversation: Conversation) -> Conversation:
+    """For a format whose clients may leave out the ids of calls, or make up their own."""
+    messages = (
+        replace(message, call_id="", calls=tuple(replace(call, id="") for call in message.calls))
+        for message in conversation.messages
+    )
+    return replace(conversation, messages=tuple(messages))
 
 
 def key_of_call(history: str, id: str, name: str, arguments: str) -> Key:

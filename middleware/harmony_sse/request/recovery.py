@@ -31,6 +31,7 @@ class Recovery:
         self._is_paid_for = False  # the budget has allowed the next generation
         self._free_step: RecoveryStep | None = None  # it comes next
         self._was_free = False  # the latest step
+        self._was_for_contract = False  # the latest step
         self._taken: list[tuple[Step, Result]] = []
         self._turned_away: set[Step] = set()  # by the upstream, and so not tried again
         self._skipped: set[Step] = set()  # not possible after the latest generation
@@ -58,12 +59,15 @@ class Recovery:
         if self._free_step in steps:
             return self._free_step
         self._free_step = None
-        if not steps or not self._generations_left:
-            return None
-        if not self._pay():
+        owes_a_grammar = "resume" in steps and self._owes_a_grammar(progress)
+        self._was_for_contract = progress.due is not None
+        if steps and self._generations_left and self._pay():
+            return steps[0]
+        if owes_a_grammar:
+            self._free_step = "resume"
+        elif steps and self._generations_left:
             self._taken.append((steps[0], "over_budget"))
-            return None
-        return steps[0]
+        return self._free_step
 
     def request_for(self, step: RecoveryStep, progress: Progress) -> Prepared | None:
         """It changes nothing, so it can run in a thread."""
@@ -106,6 +110,12 @@ class Recovery:
         if recovered and taken and taken[-1][1] == "failed":
             taken[-1] = (taken[-1][0], "recovered")
         return taken
+
+    def _owes_a_grammar(self, progress: Progress) -> bool:
+        """Whether a call has missed a schema that the chat route would have held it to."""
+        has_bad_call = progress.due is not None and bool(progress.due.tools) and self.ending.is_fallback
+        is_raw = self._first.is_raw or bool(self._taken)
+        return has_bad_call and is_raw and self._plan.model.engine.checks_every_call and not self._was_for_contract
 
     def _possible(self, progress: Progress) -> list[RecoveryStep]:
         ruled_out = self._turned_away | self._skipped

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from .. import engines
 from ..base.codec import as_text, load_object
 from ..base.upstream_errors import error_text_in, failure_in
-from ..engines import Tap
 
 REFUSED = (400, 422)
 NO_SUCH_ROUTE = (404, 405, 501)
@@ -31,6 +30,7 @@ class Change(Enum):
     RESTORE = auto()
     RENAME = auto()
     EFFORT = auto()
+    BUDGET = auto()
     WITHHOLD_EXCLUSION = auto()
     WITHHOLD_STOP = auto()
     WITHHOLD_CAP = auto()
@@ -47,7 +47,7 @@ class Limitation(Enum):
 
     TAP = "refuses the field that asks for token ids, so the tap is off"
     NO_IDS = "sends no token ids, so chat is served from /v1/completions"
-    COMPLETIONS = "refuses requests to /v1/completions, so nothing is resumed or served from there"
+    COMPLETIONS = "refuses requests to its raw route, so nothing is resumed or served from there"
     PROMPT = "does not show its prompt when it is asked, so no generation can start from that"
     REASONING_CONTENT = "refuses `reasoning_content` in the history, so replayed reasoning is moved out of it"
     REASONING = "refuses `reasoning` in the history, so replayed reasoning is moved out of it"
@@ -56,7 +56,7 @@ class Limitation(Enum):
 Changes = frozenset[Change]
 _WITHHOLDING = frozenset((Change.WITHHOLD_EXCLUSION, Change.WITHHOLD_STOP, Change.WITHHOLD_CAP))
 ASKING_FOR_IDS = frozenset((Change.TAP, Change.PROMPT))
-_OUTSIDE_HISTORY = _WITHHOLDING | ASKING_FOR_IDS | {Change.STREAM, Change.RUNNING_USAGE, Change.EFFORT}
+_OUTSIDE_HISTORY = _WITHHOLDING | ASKING_FOR_IDS | {Change.STREAM, Change.RUNNING_USAGE, Change.EFFORT, Change.BUDGET}
 _USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RESTORE, Change.RENAME}
 _CURE_OF = {Limitation.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Limitation.REASONING: Change.AVOID_REASONING}
 
@@ -99,6 +99,10 @@ class ErrorResponse:
         """Whether another route might take the same conversation."""
         return self.status in (*REFUSED, 401, 403) and not engines.CONTEXT_TOO_LONG.search(self._text)
 
+    @property
+    def is_about_length(self) -> bool:
+        return self.status in REFUSED and bool(engines.PROMPT_TOO_LONG.search(self._text))
+
     def context_for(self, asked: int) -> int | None:
         """The most tokens that the upstream takes, where it says that `asked` were too many."""
         limit = engines.CONTEXT_LIMIT.search(self._text)
@@ -109,13 +113,12 @@ class ErrorResponse:
         context = int(limit[1]) - reserved
         return context if 0 < context < asked else None
 
-    def alternatives(self, made: Changes, tap: Tap | None, fields: Iterable[str]) -> Iterator[Alternative]:
+    def alternatives(self, made: Changes, fields: Iterable[str]) -> Iterator[Alternative]:
         """Other requests to try, best first. `made` was done to the refused one, which has these `fields`."""
         names = self._names(fields)
         # A field that is refused together with another is not refused for every client.
         is_alone = not names - {*_HISTORY_FIELDS, "nvext", "reasoning"}
-        tap_fields = engines.LOGPROBS_FIELD if tap is Tap.LOGPROBS else engines.ID_FIELDS
-        if made & ASKING_FOR_IDS and tap_fields.search(self._text):
+        if made & ASKING_FOR_IDS and engines.ID_FIELDS.search(self._text):
             yield Alternative(frozenset(), Limitation.TAP if is_alone else None)
         if engines.NO_DESCRIPTION.search(self._text):
             yield Alternative(made | {Change.DESCRIBE_TOOLS})

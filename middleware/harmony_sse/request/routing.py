@@ -7,23 +7,16 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..engines import Engine, Preference, PromptField, Tap
+from ..engines import RAW_ROUTES, Engine, Preference, PromptField, Tap
 from ..settings import Settings
 from .conversation import Options
 from .refusals import Change, Changes, Limitation, usual_changes
-from .upstream_request import COMPLETIONS
 
 
-def for_engine(options: Options, engine: Engine, settings: Settings) -> Options:
-    """Tokens show a call as the model wrote it, where the engine's deltas would have mended its name and text."""
-    if engine.tap is not Tap.LOGPROBS or not settings.tap:
-        return options
-    # Its own calls come whole, and one of them may have to take the place of a call that was read from tokens.
-    tools = options.tools._replace(streams=False)
-    as_shown = tools.as_identifiers() if engine.respells_tools else tools
-    if as_shown is None:
-        return replace(options, may_be_tapped=False)
-    return replace(options, tools=as_shown)
+def for_engine(options: Options, engine: Engine) -> Options:
+    """Raw output has a call as the model wrote it, where the engine's chat route would have mended its name."""
+    as_shown = options.tools.as_identifiers() if engine.respells_tools else options.tools
+    return replace(options, fits_completions=False) if as_shown is None else replace(options, tools=as_shown)
 
 
 class Mount(NamedTuple):
@@ -109,6 +102,17 @@ class Routing(Struct, frozen=True):
         return self.engine.prompt_field is not None and not is_in_vain and not self.mount.may_have_guardrail
 
     @property
+    def checks_prompt(self) -> bool:
+        """Whether the prompt is asked for in any case, to see that the engine has not cut it."""
+        may_ask = self.may_ask_for_prompt and (self.settings.tap or self.settings.resume)
+        return self.engine.cuts_prompt and may_ask and self.options.is_claimed_by_name
+
+    @property
+    def needs_prompt_size(self) -> bool:
+        """Whether a prompt that is shown as text has to be counted, as nothing would tell its size after a cancel."""
+        return self._may_end_early and (self.options.wants_usage or not self.options.stream)
+
+    @property
     def gets_prompt_last(self) -> bool:
         """Whether the chat route is asked to end its reply with its prompt."""
         can_show_it = self.engine.prompt_field in (PromptField.NVEXT, PromptField.SGLEXT)
@@ -126,7 +130,7 @@ class Routing(Struct, frozen=True):
         """Whether nothing in the request stands in the way."""
         options = self.options
         # Without a Harmony grammar, an engine may make a forced call out of output that is no call in Harmony.
-        may_invent_the_call = options.forces_call and not self.engine.strict_tools
+        may_invent_the_call = options.forces_call and not (self.engine.strict_tools or self.engine.takes_text)
         return options.may_be_tapped and options.choices == 1 and not may_invent_the_call
 
     @property
@@ -141,19 +145,21 @@ class Routing(Struct, frozen=True):
     def _may_get_a_grammar(self) -> bool:
         """Whether the chat route may hold a first generation to what the request asks."""
         options = self.options
-        return (
-            options.forces_call or options.tools.json_answer or (options.has_strict_tools and self.engine.strict_tools)
-        )
+        engine = self.engine
+        if options.tools.json_answer or (options.forces_call and not engine.ignores_tool_choice):
+            return True
+        if engine.checks_every_call and options.tools.offered:
+            return not (options.contract.checked and self.settings.retries)  # a check and a resume stand in for it
+        return options.has_strict_tools and engine.strict_tools
 
     def additions_on(self, route: str, tap: Tap | None) -> list[Change]:
         """What is asked of the upstream for our own sake, besides that tap. Each may depend on those before it."""
-        is_chat = route != COMPLETIONS
+        is_chat = route not in RAW_ROUTES
         # Nothing else would tell the size of the prompt after a cancel.
         needs_usage = self._may_end_early and self.engine.has_running_usage and not self._gets_prompt_first
         wanted = {
             Change.PROMPT: is_chat and self.gets_prompt_last,
-            # Of logprobs, only a stream has those of a turn that then fails.
-            Change.STREAM: tap is Tap.LOGPROBS or self._may_end_early,
+            Change.STREAM: tap is Tap.TEXT or self._may_end_early,
             Change.RUNNING_USAGE: is_chat and needs_usage,
         }
         return [change for change, is_wanted in wanted.items() if is_wanted]
@@ -161,10 +167,16 @@ class Routing(Struct, frozen=True):
     def tap_on(self, route: str) -> Tap | None:
         if not self._has_tap:
             return None
-        if route == COMPLETIONS and self.mount.may_have_guardrail:
+        if route in RAW_ROUTES and self.mount.may_have_guardrail:
             return None  # its text is the whole turn, less only what a guardrail has taken
-        tap = self.engine.completions_tap if route == COMPLETIONS else self.engine.tap
-        return tap if self.has_library or tap is Tap.LOGPROBS else None
+        tap = self.engine.completions_tap if route in RAW_ROUTES else self.engine.tap
+        return tap if self._has_vocabulary else None
+
+    @property
+    def _has_vocabulary(self) -> bool:
+        """Text needs none of its own, unless a prompt is to be rendered here."""
+        can_do_without = self.engine.takes_text and self.options.is_claimed_by_name and not self.renders_prompt
+        return self.has_library or can_do_without
 
     @property
     def _has_tap(self) -> bool:
@@ -192,12 +204,12 @@ class Routing(Struct, frozen=True):
     def _may_use_completions(self) -> bool:
         is_fit = self.engine.completions and self.mount.may_use_completions
         has_the_route = is_fit or self.settings.source == "completions"
-        is_open = has_the_route and self.has_library and Limitation.COMPLETIONS not in self.limitations
+        is_open = has_the_route and self._has_vocabulary and Limitation.COMPLETIONS not in self.limitations
         return is_open and self.is_fit_for_completions
 
     @property
     def _may_choose(self) -> bool:
-        """`resume=false` keeps every request off /v1/completions, and a gateway's chat route must not be skipped."""
+        """`resume=false` keeps every request off the raw route, and a gateway's chat route must not be skipped."""
         return self.settings.source == "auto" and self.settings.resume and not self.mount.may_have_guardrail
 
     @property

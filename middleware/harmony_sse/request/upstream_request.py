@@ -9,13 +9,12 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from ..base.codec import Json
-from ..engines import Tap
+from ..engines import NDJSON_ROUTES, RAW_ROUTES, Tap
 from ..harmony.contract import Due
 from ..harmony.read.tokens import Vocabulary
 from ..repairs import Repair
 from .refusals import Change, Changes, Limitation
 
-COMPLETIONS = "completions"
 RecoveryStep = Literal["resume", "retry"]
 
 _REPAIR_OF = {
@@ -42,11 +41,11 @@ class UpstreamRequest(Struct, frozen=True):
     made: Changes = frozenset()  # those of them that changed anything
     refused: tuple[Changes, ...] = ()  # what was made of the requests that this one stands in for
     limitation: Limitation | None = None  # it holds if this request succeeds
-    completions_status: int | None = None  # with which /v1/completions failed, where this stands in for that
+    completions_status: int | None = None  # with which the raw route failed, where this stands in for that
     is_question: bool = False  # it only asks for the upstream's prompt
     question_status: int | None = None  # with which no prompt came, where this stands in for what needed one
 
-    # For /v1/completions.
+    # For a raw route.
     is_our_choice: bool = False  # no setting asked for this route, so it must not cost the client anything
     context: int | None = None  # tokens, where a refusal has named fewer than /v1/models did
     prompt: array[int] | None = None  # all that comes before the ids of the turn
@@ -58,6 +57,14 @@ class UpstreamRequest(Struct, frozen=True):
     schema: Json | None = None  # that the engine is to hold that message to
     is_for_contract: bool = False  # a resume that writes only what the contract has due
     failed_tokens: int = 0  # that the failed generation's text is known to take
+
+    @property
+    def is_raw(self) -> bool:
+        return self.route in RAW_ROUTES
+
+    @property
+    def gets_ndjson(self) -> bool:
+        return self.route in NDJSON_ROUTES
 
     @property
     def hides_ids(self) -> bool:
@@ -112,6 +119,8 @@ class ShownPrompt(NamedTuple):
     status: int  # 0 where it gave none
     prompt: Sequence[int] = ()
     has_ids: bool = False  # of its output too
+    text: str = ""  # where it came as text. There is then a `prompt` only if it ends where a turn begins
+    size: int = 0  # of that text in tokens, where they had to be counted
 
 
 class SentText(NamedTuple):

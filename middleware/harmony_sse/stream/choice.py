@@ -52,6 +52,11 @@ class Choice:
         return bool(self.turn.names) or self.turn.answer_size > (self._answer.size if self._answer else 0)
 
     @property
+    def has_run_on(self) -> bool:
+        """Whether so much has come after the end that the upstream should be stopped."""
+        return self.turn.overrun > self._setup.model.engine.run_on_chars
+
+    @property
     def has_demands(self) -> bool:
         return bool(self._setup.demands)
 

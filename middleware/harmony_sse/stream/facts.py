@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from ..base.codec import Json
 from ..base.errors import Failure
 from ..base.sse import data_of
 from ..harmony.events import Delta
@@ -48,6 +49,10 @@ class Output(Origin, gc=False):
     @property
     def refusal(self) -> str:
         return ""
+
+    @property
+    def logprobs(self) -> list[Json]:
+        return []
 
     @property
     def tokens(self) -> int:
@@ -92,6 +97,12 @@ class Done(SideEvent, gc=False):
     """`[DONE]`."""
 
 
+class Durations(SideEvent, gc=False):
+    """What a generation has taken, where the upstream says so apart from its usage."""
+
+    nanoseconds: dict[str, int]
+
+
 class Finish(Struct, frozen=True):
     choice: int
     reason: str
@@ -115,12 +126,6 @@ class OtherOutput(Struct, frozen=True):
 
 class Withheld(Struct, frozen=True):
     """The upstream has kept some of the model's output back on purpose."""
-
-    choice: int
-
-
-class Hole(Struct, frozen=True):
-    """The tap cannot read what follows. The upstream's own deltas may have it."""
 
     choice: int
 
@@ -156,4 +161,4 @@ class Split(Struct, frozen=True):
     as_parts: bytes
 
 
-Fact = Output | SideEvent | Finish | OtherOutput | Withheld | Hole | Gap | PromptIds | ResponseEnd | Leftovers | Split
+Fact = Output | SideEvent | Finish | OtherOutput | Withheld | Gap | PromptIds | ResponseEnd | Leftovers | Split

@@ -13,6 +13,8 @@ from ..request.upstream_request import UpstreamRequest
 from .facts import Done, Fact, Gap, ResponseEnd, Unread
 from .protocols import Sink, Source
 
+_BROKEN_LINE = Failure("the upstream sent a line that is no JSON object", "upstream_error")
+
 
 class Generation:
     """It alone knows whether the upstream has said all that is wanted of it."""
@@ -27,6 +29,8 @@ class Generation:
         self.is_whole = False  # it came unstreamed
 
     def facts_in(self, raw: bytes) -> Sequence[Fact]:
+        if self.request.gets_ndjson:
+            return self._facts_in_line(raw)
         data = data_of(raw)
         if data is not None and is_done(data):
             return [Done(raw), ResponseEnd()] if self.source.ends_at_done else [Done(raw)]
@@ -60,6 +64,16 @@ class Generation:
         self.is_complete = False
         self.is_unwanted = True
         self.failure = self.failure or failure
+
+    def _facts_in_line(self, line: bytes) -> Sequence[Fact]:
+        """NDJSON has no comments, so a line that cannot be read was part of the turn."""
+        if self.is_over:
+            return ()
+        payload = load_object(line)
+        if payload is None:
+            return [ResponseEnd(_BROKEN_LINE)]
+        failure = failure_in(payload)
+        return [ResponseEnd(failure)] if failure else self.source.feed(line, payload)
 
     def _facts_in_unread(self, raw: bytes) -> Sequence[Fact]:
         if failure := _marked_failure(raw):

@@ -13,7 +13,7 @@ from ..harmony.events import Answer, Event
 from ..harmony.read.ending import Ending, OnEmpty, StopSigns, of_all_choices
 from ..repairs import Repair
 from ..request.engine_prompt import added_tools
-from ..request.upstream_request import COMPLETIONS, Progress, UpstreamRequest
+from ..request.upstream_request import Progress, UpstreamRequest
 from . import facts
 from .choice import Choice, filters_for
 from .facts import Fact, Output
@@ -115,7 +115,7 @@ class Reply:
         elif streamed is not None and not (self.parts.is_bridged or request.is_streamed_for_us):
             self.streaming = streamed
         setup.usage.note_prompt(request.prompt_size)
-        setup.usage.note_route(is_raw=request.route == COMPLETIONS)
+        setup.usage.note_route(is_raw=request.is_raw)
         setup.repairs.update(request.repairs)
         setup.demands.clear()
         self.generation = Generation(request, source)
@@ -233,7 +233,7 @@ class Reply:
         out += (self._made_sink or self.sink).feed(events, output, choice.reader.is_undecided)
         if self.setup.demands:
             self._stop_if_demanded(choice)
-        elif choice.turn.has_run_on:
+        elif choice.has_run_on:
             self._cancel_if_only_invented_text_is_left()
         elif self._fast_path and output.may_repeat and not choice.finish:
             self.splice = self._fast_path.enter(output, events, choice)
@@ -270,8 +270,6 @@ class Reply:
                 self._choice(fact.choice).turn.note_other_output(is_answer=fact.is_answer)
             case facts.Withheld():
                 self._choice(fact.choice).reader.distrust_ids()
-            case facts.Hole():
-                self._choice(fact.choice).reader.lose_ids()
             case facts.Gap():
                 self._note_gap(fact)
         return b""
@@ -309,7 +307,7 @@ class Reply:
         if options.wants_run_on or self.generation.is_whole or self.has_finish_reasons:
             return
         choices = self._choices.values()
-        if len(choices) >= options.choices and all(choice.finish or choice.turn.has_run_on for choice in choices):
+        if len(choices) >= options.choices and all(choice.finish or choice.has_run_on for choice in choices):
             self.generation.cancel()
 
     def _judge(self, choice: Choice) -> Ending:

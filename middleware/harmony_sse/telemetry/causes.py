@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import get_args
 
 from ..base.codec import as_object
-from ..base.errors import Failure
+from ..base.errors import TOO_LONG, Failure
 from ..harmony.read.ending import Ending
 from ..repairs import Cause, Repair
 
@@ -23,6 +23,7 @@ _OF_CODE: dict[str, Cause] = {
     "lost_tool_call": "lost_call",
     "bad_tool_call": "bad_call",
     "upstream_unavailable": "upstream_unreachable",
+    TOO_LONG: "prompt_too_long",
     "harmony_error": "parse_error",
 }
 # The first that applies says most.

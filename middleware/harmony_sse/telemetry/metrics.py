@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from prometheus_client import Counter
 
 Unprotected = Literal[
-    "not_claimed", "not_json", "too_large", "own_route", "no_vocabulary", "no_tap", "no_token_ids", "withheld"
-]
+    "not_claimed", "not_json", "too_large", "own_route", "no_vocabulary", "no_tap", "no_token_ids", "withheld",
+    "dropped_messages",
+]  # fmt: skip
 
-_APIS = ("chat", "responses", "messages")
+_APIS = ("chat", "responses", "messages", "ollama")
 _NO_CAUSE = "none"
 _OTHER_MODELS = "other"
 _MAX_MODELS = 32

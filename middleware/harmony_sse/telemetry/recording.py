@@ -19,8 +19,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..base.codec import Json, as_object, dumps, load_object
 from ..base.errors import Failure, OwnFailure
 from ..base.http import READABLE, Inflater, header
+from ..base.ndjson import lines_in
 from ..base.sse import data_of, events_in, is_done
 from ..base.upstream_errors import failure_in, failure_of, parse_failure_in, refusal_in
+from ..engines import NDJSON_ROUTES
 from ..repairs import Report
 from ..request.conversation import Options
 from ..request.upstream_request import UpstreamRequest
@@ -46,6 +48,9 @@ _EVENT: Kept = {
     "nvext": {"completion_token_ids": None},
     "response": _RESPONSE,
 }
+_LINE: Kept = dict.fromkeys(
+    ("model", "created_at", "message", "response", "logprobs", "done", "done_reason", "prompt_eval_count", "eval_count")
+)
 _MAX_WAITING = 16  # turns; past that the disk is too slow, and more are not recorded
 _OURS = "turn-????????T*.json"
 
@@ -114,7 +119,7 @@ def recording_of(report: Report, options: Options, copies: list[ResponseCopy], t
 def _response(copy: ResponseCopy) -> Json:
     response: Json = {"route": copy.route, "step": copy.step, "status": copy.status, "shortened": copy.is_shortened}
     try:
-        response |= _content(copy.status, _body(copy))
+        response |= _content(copy.status, _body(copy), is_ndjson=copy.route in NDJSON_ROUTES)
     except OwnFailure:
         response["shortened"] = True
     return response | {"raised": _error(copy.raised) if copy.raised else None}
@@ -125,20 +130,22 @@ def _body(copy: ResponseCopy) -> bytes:
     return Inflater().feed(bytes(copy.body), MAX_BYTES, "a recording") if is_compressed else bytes(copy.body)
 
 
-def _content(status: int, body: bytes) -> Json:
+def _content(status: int, body: bytes, *, is_ndjson: bool) -> Json:
     """An event that is no JSON object is null."""
     if status != 200:
         return {"body": {"error": _error(parse_failure_in(status, body) or refusal_in(status, body))}} if status else {}
+    if is_ndjson:
+        return {"events": [_payload(load_object(line), _LINE) for line in lines_in(body)]}
     if whole := load_object(body):
         return {"body": _payload(whole)}
     datas = map(data_of, events_in(body))
     return {"events": [DONE if is_done(data) else _payload(load_object(data)) for data in datas if data is not None]}
 
 
-def _payload(payload: Json | None) -> Json | None:
+def _payload(payload: Json | None, fields: Kept = _EVENT) -> Json | None:
     if payload is None:
         return None
-    kept: Json = _only(payload, _EVENT)
+    kept: Json = _only(payload, fields)
     if failure := failure_in(payload):
         kept["error"] = _error(failure)
     if failure := failure_in(as_object(payload.get("response"))):

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from ..apis.api import Api
 from ..base.errors import LimitExceeded
-from ..base.http import READABLE, Headers, header, with_json_body, without
+from ..base.http import ABOUT_BODY, READABLE, Headers, header, with_json_body, without
 
 REPEAT = "harmony_sse.repeat"  # in the scope of each request but the first that one client request causes
 QUESTION = "prompt"  # its value in one that only asks for the upstream's prompt
@@ -28,17 +28,19 @@ def _request_headers(headers: Headers, size: int) -> Headers:
 
 def sibling(scope: Scope, api: Api, route: str) -> Scope:
     """A copy of the scope for another route of the upstream. Routing changes a scope, so each call needs one."""
-    own_end = api.route
-    end = api.path_end_for(route)
-    path = scope["path"].removesuffix(own_end) + end
-    raw: bytes = scope.get("raw_path") or b""
-    known = raw.endswith(own_end.encode())
+    path = api.path_for(scope["path"], route)
+    raw: str = (scope.get("raw_path") or b"").decode("latin-1")
     return {
         **scope,
         "path": path,
-        "raw_path": raw[: -len(own_end)] + end.encode() if known else quote(path).encode(),
+        "raw_path": api.path_for(raw, route).encode("latin-1") if raw.endswith(api.route) else quote(path).encode(),
         "headers": api.bridge.headers_for_chat(scope["headers"]) if api.bridge else scope["headers"],
     }
+
+
+def as_get(scope: Scope) -> Scope:
+    headers = without(scope["headers"], b"content-type", b"accept", b"accept-encoding", *ABOUT_BODY)
+    return {**scope, "method": "GET", "headers": headers, "state": dict(scope.get("state", {}))}
 
 
 class Scopes:
@@ -68,8 +70,7 @@ class Scopes:
         return scope
 
     def for_request(self, route: str, size: int) -> Scope:
-        is_own = self._api.path_end_for(route) == self._api.route
-        scope = self.original() if is_own else self.beside(route)
+        scope = self.original() if self._api.is_own(route) else self.beside(route)
         scope["headers"] = _request_headers(scope["headers"], size)
         return scope
 

@@ -13,12 +13,11 @@ from starlette.types import ASGIApp, Scope
 from ..apis.api import Api
 from ..background import Background
 from ..base.codec import Json, as_count, as_object, as_objects, as_text, load_object
-from ..base.http import ABOUT_BODY, without
 from ..engines import DEFAULT_CONTEXT, ENGINES, GENERIC, Engine, Model, engine_of_listing, engine_signed
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
 from ..telemetry.reporter import Reporter
-from .calls import fetch, sibling
+from .calls import as_get, fetch, sibling
 
 MAX_WAIT = 2.0  # seconds, for the look-up and the vocabulary together
 _QUICK = 0.25  # a look-up that fails more slowly than this is not waited for again
@@ -44,7 +43,7 @@ class Discovery:
         listing = self._listing(api.prefix_of(scope["path"]))
         if listing.is_stale:
             await listing.refresh(self._app, _models_scope(scope, api), deadline)
-        return listing.model(name)
+        return listing.model(name).by_name(name)
 
     def _listing(self, prefix: str) -> _Listing:
         if prefix not in self._listings:
@@ -156,9 +155,24 @@ async def status_of_listing(app: ASGIApp, scope: Scope, api: Api) -> int:
 
 
 def _models_scope(scope: Scope, api: Api) -> Scope:
-    other = sibling(scope, api, "models")
-    headers = without(other["headers"], b"content-type", b"accept", b"accept-encoding", *ABOUT_BODY)
-    return {**other, "method": "GET", "headers": headers, "state": dict(scope.get("state", {}))}
+    return as_get(sibling(scope, api, "models"))
+
+
+async def real_context(app: ASGIApp, scope: Scope, name: str) -> int | None:
+    """`scope` is for the engine's `context_route`. None where it does not tell."""
+    with anyio.move_on_after(MAX_WAIT), suppress(Exception):
+        _, body = await fetch(app, as_get(scope), b"", _MAX_LIST_BYTES)
+        return context_in(load_object(body) or {}, name)
+    return None
+
+
+def context_in(answer: Json, name: str) -> int | None:
+    """llama.cpp tells that of one slot, and Ollama that of each model that it has loaded."""
+    names = (name.lower(), name.lower() + _DEFAULT_TAG)
+    for loaded in as_objects(answer.get("models")):
+        if as_text(loaded.get("name")).lower() in names:
+            return as_count(loaded.get("context_length")) or None
+    return as_count(as_object(answer.get("default_generation_settings")).get("n_ctx")) or None
 
 
 def models_in(listing: Json, named: Engine | None = None) -> dict[str, Model]:

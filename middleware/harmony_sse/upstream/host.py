@@ -15,7 +15,6 @@ from starlette.types import ASGIApp, Scope
 from ..base.http import header
 from ..engines import Engine
 from ..request.routing import Mount
-from ..request.upstream_request import COMPLETIONS
 from .calls import Scopes
 
 _FRAMEWORKS = frozenset(("starlette", "fastapi", "harmony_sse"))
@@ -46,15 +45,19 @@ class Host:
         self._app = app
         self._ways: dict[tuple[str, str, bytes], _Way] = {}
 
+    @property
+    def is_mounted(self) -> bool:
+        return not isinstance(self._app, Forwarder)
+
     def served(self, scope: Scope) -> Served:
-        return Served.BY_NAME if isinstance(self._app, Forwarder) else self._way(scope).served
+        return self._way(scope).served if self.is_mounted else Served.BY_NAME
 
     def mount(self, scopes: Scopes, route: str, engine: Engine, *, is_named: bool) -> Mount:
         """For a request to that route. `is_named`: the operator has named the engine, and so ruled out a guardrail."""
-        if isinstance(self._app, Forwarder):
+        if not self.is_mounted:
             return Mount()
         way = self._way(scopes.beside(route))
-        completions = self._way(scopes.beside(COMPLETIONS)).served
+        completions = self._way(scopes.beside(engine.raw_route)).served
         is_all_the_engines = way.endpoint in engine.packages and way.packages <= _FRAMEWORKS.union(engine.packages)
         may_have_guardrail = not (is_named or is_all_the_engines)
         # A wildcard passes on what the host has not thought of, and so has not guarded.

@@ -7,10 +7,11 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from ..engines import GENERIC, Model
+from ..base.errors import NO_MARKERS
+from ..engines import GENERIC, OLLAMA_CLOUD, Model, Tap, path_of
 from ..request.refusals import NO_SUCH_ROUTE, Limitation
 from ..request.routing import Routing
-from ..request.upstream_request import COMPLETIONS, ShownPrompt, UpstreamRequest
+from ..request.upstream_request import ShownPrompt, UpstreamRequest
 from ..stream.reply import Reply
 from ..telemetry.reporter import Reporter
 
@@ -34,7 +35,7 @@ _IN_A_GATEWAY = (
     "a gateway, move harmony-sse next to the engine: run `harmony-sse serve` between the two, or mount it in the engine"
 )
 _FELL_BACK = (
-    "{engine} answered {answer} on /v1/completions, so a request went to its chat route, whose parser can lose text; "
+    "{engine} answered {answer} on {route}, so a request went to its chat route, whose parser can lose text; "
     "`harmony-sse doctor` shows the engine's reason"
 )
 _WITHHELD = (
@@ -46,6 +47,12 @@ _NO_PROMPT = (
     "{engine} did not show its prompt (it answered {status}), so a request had only its chat route, and no resume; "
     "if the upstream is a gateway, move harmony-sse next to the engine"
 )
+_NO_TURN_START = (
+    "{engine} showed a prompt that does not end where a turn begins, so a request had only its chat route, and no "
+    "resume. That is as it should be for an answer to go on with; otherwise, look at the model's template"
+)
+_NO_MARKERS = "the raw output of {engine} has no markers, so its chat route is used, whose parser can lose text"
+_IN_THE_CLOUD = "a cloud model of ollama has only its chat route, whose parser can lose text, and no resume"
 
 
 class Target(NamedTuple):
@@ -94,13 +101,13 @@ class KnownLimits:
 
     def note_status(self, target: Target, routing: Routing, request: UpstreamRequest, status: int) -> None:
         """Call for every response to a request for a turn."""
-        if request.context and request.route == COMPLETIONS and status == 200:
+        if request.context and request.is_raw and status == 200:
             self._learn_context(target, request.context)
         is_resume_without_ids = request.step == "resume" and not (request.continues_ids or request.is_for_contract)
         if is_resume_without_ids and status in NO_SUCH_ROUTE:
             self._reporter.warn_once(_IN_A_GATEWAY)
         # A failure of our own choice counts only once the chat route has shown that the engine is up.
-        if request.route == COMPLETIONS and not request.is_our_choice:
+        if request.is_raw and not request.is_our_choice:
             self._note_route(target, Limitation.COMPLETIONS, status, has_worked=status == 200)
         elif request.completions_status is not None and status == 200:
             self._note_fallback(target, routing, request.completions_status)
@@ -110,7 +117,9 @@ class KnownLimits:
     def note_shown_prompt(self, target: Target, question: UpstreamRequest, shown: ShownPrompt) -> None:
         if shown.has_ids:
             self._forget(target, Limitation.NO_IDS)
-        if shown.prompt:
+        if shown.text and not shown.prompt:
+            self._reporter.warn_once(_NO_TURN_START.format(engine=target.engine))
+        if shown.prompt or shown.text:
             self._note_route(target, Limitation.PROMPT, shown.status, has_worked=True)
         elif not question.is_our_choice:
             self._note_no_prompt(target, shown.status)
@@ -118,9 +127,15 @@ class KnownLimits:
     def note_first_turn(self, target: Target, routing: Routing, request: UpstreamRequest, reply: Reply) -> None:
         if request.limitation:
             self._learn(target, request.limitation)
+        if reply.generation.failure and reply.generation.failure.code == NO_MARKERS:
+            self._rest(target, Limitation.COMPLETIONS, _SECONDS)
+            self._reporter.warn_once(_NO_MARKERS.format(engine=target.engine))
+        if routing.engine is OLLAMA_CLOUD:
+            self._reporter.count_unprotected("no_tap")
+            self._reporter.warn_once(_IN_THE_CLOUD)
         if request.is_our_choice and reply.generated:
             self._note_route(target, Limitation.COMPLETIONS, 200, has_worked=True)
-        if request.hides_ids and request.route != COMPLETIONS and reply.lacks_ids:
+        if request.hides_ids and not request.is_raw and reply.lacks_ids:
             self._note_no_ids(target, routing)
         if reply.has_withheld:
             self._reporter.count_unprotected("withheld")
@@ -139,12 +154,12 @@ class KnownLimits:
             self._reporter.note_protection(engine.name, "tap", is_on=request.tap is not None and not lacks_ids)
         if routing.is_fit_for_completions:
             self._reporter.note_protection(engine.name, "resume", is_on=request.may_resume)
-        if request.route == COMPLETIONS:
+        if request.is_raw:
             return
         if lacks_ids:
             self._reporter.count_unprotected("no_token_ids")
-        elif request.tap is None and routing.settings.tap and engine.tap:
-            lacks_library = routing.is_fit_for_tap and engine.completions and not routing.has_library
+        elif request.tap is None and routing.settings.tap and (engine.tap or engine.completions_tap is Tap.TEXT):
+            lacks_library = routing.is_fit_for_tap and engine.needs_vocabulary and not routing.has_library
             self._reporter.count_unprotected("no_vocabulary" if lacks_library else "no_tap")
 
     def _note_no_ids(self, target: Target, routing: Routing) -> None:
@@ -157,8 +172,12 @@ class KnownLimits:
             self._reporter.warn_once(_NO_TOKENS.format(engine=target.engine) + cure)
 
     def _note_fallback(self, target: Target, routing: Routing, status: int) -> None:
+        if Limitation.COMPLETIONS in self.of(target):
+            return  # the cause has been told
         answer = "with no output" if status == 200 else status
-        self._reporter.warn_once(_FELL_BACK.format(engine=target.engine, answer=answer))
+        self._reporter.warn_once(
+            _FELL_BACK.format(engine=target.engine, answer=answer, route=path_of(routing.engine.raw_route))
+        )
         if routing.settings.source == "auto":
             self._note_route(target, Limitation.COMPLETIONS, status, has_worked=False)
 
@@ -179,8 +198,12 @@ class KnownLimits:
                 self._learn(target, route)
         elif (status in (0, 200) or status >= 500) and self._fails_again(target, route):
             is_lasting = status == 200 and route is Limitation.PROMPT
+            self._rest(target, route, _SECONDS if is_lasting else _REST_SECONDS)
+
+    def _rest(self, target: Target, route: Limitation, seconds: float) -> None:
+        if _can_be_kept(target):
             _make_room(self._rests, (target, route))
-            self._rests[target, route] = monotonic() + (_SECONDS if is_lasting else _REST_SECONDS)
+            self._rests[target, route] = monotonic() + seconds
 
     def _fails_again(self, target: Target, route: Limitation) -> bool:
         """Counts the failure. Returns whether that was one too many."""

@@ -93,13 +93,16 @@ class Libraries:
         """Loading the vocabulary holds the GIL for a moment, which is best spent before any stream is open."""
         named = ENGINES.get(self._settings.engine)
         # An engine that is not named shows that it can use the library by having imported it.
-        if self._is_wanted(named.completions if named else "openai_harmony" in sys.modules) and is_local():
+        if self._is_wanted(named.needs_vocabulary if named else "openai_harmony" in sys.modules) and is_local():
             self._loader.start()
 
     async def library(self, engine: Engine, deadline: float) -> Library | None:
-        return await self.any_library(deadline) if self._is_wanted(engine.completions) else None
+        if not self._is_wanted(engine.needs_vocabulary):
+            return None
+        return await self.any_library(deadline, "tap and resume are off")
 
-    async def any_library(self, deadline: float) -> Library | None:
+    async def any_library(self, deadline: float, loss: str) -> Library | None:
+        """`loss` tells the operator what follows if there is none."""
         self._try_again_when_due()
         loader = self._loader
         loader.start()
@@ -107,7 +110,7 @@ class Libraries:
         while not loader.finished.is_set() and monotonic() < self._deadline:
             await anyio.sleep(0.01)
         if loader.problem:
-            self._reporter.warn_once(f"tap and resume are off, because {loader.problem}")
+            self._reporter.warn_once(f"{loss}, because {loader.problem}")
         return loader.library
 
     def _try_again_when_due(self) -> None:

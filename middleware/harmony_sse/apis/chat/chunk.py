@@ -38,6 +38,10 @@ class Chunk(Output, gc=False):
         return as_text(self.message.get("refusal"))
 
     @property
+    def logprobs(self) -> list[Json]:
+        return as_objects(as_object(self.fields.get("logprobs")).get("content"))
+
+    @property
     def has_parts(self) -> bool:
         return not isinstance(self.message.get("content") or "", str)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from ...base.codec import Json, as_object, as_objects, as_requested_count, as_text
 from ...engines import Engine
+from ...request.conversation import RawGeneration
 from ..openai_fields import BUDGET_FIELDS, TEMPLATE_FIELDS
 
 # Rendered into the prompt, or of no meaning there. Every other field is passed on.
@@ -23,6 +23,7 @@ _PROMPT_CHANGES = ("chat_template", "documents", "functions", "truncate_prompt_t
 _READ_BY_THE_TEMPLATE = frozenset(("model_identity", "builtin_tools"))  # gpt-oss's own, besides the effort
 _IDLE_IN_THE_TEMPLATE = frozenset(("enable_thinking", "thinking"))  # clients send these to every model
 _LEFT_OUT_AT_A_COST = ("kv_transfer_params",)
+_UNLIMITED = -1
 
 
 def can_honour(request: Json) -> bool:
@@ -35,13 +36,14 @@ def can_honour(request: Json) -> bool:
 
 def loses_nothing(request: Json, engine: Engine) -> bool:
     """Whether the chat route would do no more for a request that can be honoured, and would not refuse its budget."""
-    is_for_another_template = _template_options(request) - _IDLE_IN_THE_TEMPLATE
+    shows_all = engine.takes_text and engine.prompt_field is not None
+    is_for_another_template = not shows_all and _template_options(request) - _IDLE_IN_THE_TEMPLATE
     if is_for_another_template or any(map(request.get, (*_LEFT_OUT_AT_A_COST, *engine.chat_only_fields))):
         return False
     if engine.max_top_logprobs and _top_logprobs(request) > engine.max_top_logprobs:
         return False
     budgets = (request[key] for key in BUDGET_FIELDS if request.get(key) is not None)
-    return all(map(as_requested_count, budgets))
+    return all(as_requested_count(budget) or (shows_all and budget == _UNLIMITED) for budget in budgets)
 
 
 def _top_logprobs(request: Json) -> int:
@@ -53,9 +55,11 @@ def _template_options(request: Json) -> set[str]:
     return {option for key in TEMPLATE_FIELDS for option in as_object(request.get(key))} - {"reasoning_effort"}
 
 
-def completion_request(request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int) -> Json:
+def completion_request(request: Json, engine: Engine, raw: RawGeneration) -> Json:
     fields = {key: value for key, value in request.items() if key not in _CHAT_ONLY and value is not None}
-    completion = {**fields, **engine.raw_fields, "prompt": list(prompt), "max_tokens": budget}
+    completion = {**fields, **engine.raw_fields, "prompt": raw.prompt}
+    if budget := raw.budget or request.get("max_tokens"):
+        completion["max_tokens"] = budget
     own_stop_tokens = fields.get("stop_token_ids")
     if "stop_token_ids" in engine.raw_fields and isinstance(own_stop_tokens, list):
         completion["stop_token_ids"] = [*own_stop_tokens, *engine.raw_fields["stop_token_ids"]]
@@ -63,13 +67,13 @@ def completion_request(request: Json, engine: Engine, prompt: Sequence[int], bud
         wanted = _top_logprobs(request)
         completion["logprobs"] = min(wanted, engine.max_top_logprobs or wanted)
     if least := as_requested_count(request.get("min_tokens")):
-        completion["min_tokens"] = min(max(least - spent, 0), budget)
+        completion["min_tokens"] = min(max(least - raw.spent, 0), raw.budget or least)
     if engine.streams_usage and request.get("stream"):
         completion["stream_options"] = {"include_usage": True, **as_object(request.get("stream_options"))}
-    return completion
+    return completion | _constraint(raw.schema, engine)
 
 
-def constraint(schema: Json | None, engine: Engine) -> Json:
+def _constraint(schema: Json | None, engine: Engine) -> Json:
     """The fields that hold the whole output to a schema."""
     if schema is None:
         return {}

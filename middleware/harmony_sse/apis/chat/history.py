@@ -27,7 +27,7 @@ def _read_message(entry: Any) -> Message:
     parts = parts or ()
     message = Message(role, "".join(parts), is_plain=is_plain, origin=entry, parts=parts if len(parts) > 1 else ())
     if role == "assistant":
-        calls = tuple(map(_read_call, as_objects(entry.get("tool_calls"))))
+        calls = tuple(map(read_call, as_objects(entry.get("tool_calls"))))
         return replace(message, reasoning=_reasoning_of(entry), calls=calls)
     if role == "tool":
         return replace(message, call_id=as_text(entry.get("tool_call_id")), name=as_text(entry.get("name")))
@@ -110,7 +110,7 @@ def _write_reasoning(entry: Json, before: str, after: str, engine: Engine) -> No
             del entry[key]
 
 
-def _read_call(entry: Json) -> PastCall:
+def read_call(entry: Json) -> PastCall:
     function = as_object(entry.get("function"))
     arguments = function.get("arguments") or ""
     text = arguments if isinstance(arguments, str) else dumps(arguments).decode()
@@ -120,7 +120,7 @@ def _read_call(entry: Json) -> PastCall:
 def _write_call(call: PastCall) -> Json:
     if call.origin is None:
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-    before = _read_call(call.origin)
+    before = read_call(call.origin)
     if call == before or "function" not in call.origin:
         return call.origin
     function = dict(as_object(call.origin["function"]))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from array import array
 
-from ...base.codec import Json, as_object, as_objects, loads, omit
+from ...base.codec import Json, as_object, as_objects, as_text, loads, omit
 from ...base.sse import events_in, payloads_in
-from ...engines import Engine, PromptField, Tap
+from ...engines import RENDER_ONLY, Engine, PromptField, Tap
 from ...request.upstream_request import ShownPrompt
 from ..openai_fields import BUDGET_FIELDS
 
@@ -21,8 +21,8 @@ _STREAM_FIELDS = ("stream", "stream_options")
 
 def asking_for_ids(request: Json, tap: Tap) -> Json | None:
     """None where the request asks for them already."""
-    if tap is Tap.LOGPROBS:
-        return None if request.get("logprobs") else {**request, "logprobs": True}
+    if tap is Tap.TEXT:
+        return None
     in_nvext = with_nvext(request, "extra_fields", _NVEXT_IDS)
     if request.get("return_token_ids") or in_nvext is None:
         return None
@@ -77,6 +77,8 @@ def as_shortest_chat(request: Json, engine: Engine) -> Json:
     """Streamed, as an unstreamed turn that fails gives no prompt, and older Dynamo shows it only in a stream."""
     left_out = (*_STREAM_FIELDS, *BUDGET_FIELDS, "min_tokens")
     question = omit(request, *left_out) | {"stream": True, "max_tokens": 1}
+    if engine.prompt_field is PromptField.RENDER_ONLY:
+        return question | {"stream": False, RENDER_ONLY: True}  # the budget is for a server that ignores the field
     if engine.prompt_field is PromptField.NVEXT:
         question = with_nvext(question, "annotations", _ANNOTATION) or question
     question = asking_for_prompt(question, engine) or question
@@ -98,12 +100,19 @@ def take_prompt(chunk: Json, *, hide: bool) -> array[int] | None:
 
 def shown_in(answer: bytes) -> ShownPrompt:
     chunks = payloads_in(answer)
+    if text := next(filter(None, map(_text_of_prompt, chunks)), ""):
+        return ShownPrompt(200, text=text)
     prompts = [
         *map(_in_annotation, events_in(answer)),
         *(take_prompt(chunk, hide=False) or compact(chunk.get("tokens")) for chunk in chunks),
     ]
     has_ids = any(take_ids(chunk, c, hide=False) for chunk in chunks for c in as_objects(chunk.get("choices")))
     return ShownPrompt(200, next(filter(None, prompts), ()), has_ids)
+
+
+def _text_of_prompt(answer: Json) -> str:
+    """llama.cpp's, or Ollama's."""
+    return as_text(answer.get("prompt") or as_object(answer.get("_debug_info")).get("rendered_template"))
 
 
 def _in_annotation(event: bytes) -> array[int] | None:

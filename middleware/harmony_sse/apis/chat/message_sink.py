@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...base.codec import Json, as_object, as_objects, dumps, omit
+from ...base.codec import Json, as_object, dumps, omit
 from ...base.errors import LimitExceeded
 from ...engines import Engine
 from ...harmony.events import Event
@@ -63,7 +63,7 @@ class _Choice:
         self._refusal += chunk.refusal
         if not chunk.is_whole:
             self._gather(chunk.unrouted)
-        self._logprobs += as_objects(as_object(chunk.fields.get("logprobs")).get("content"))
+        self._logprobs += chunk.logprobs
         if isinstance(ids := chunk.fields.get("token_ids"), list):
             self._token_ids += ids
 

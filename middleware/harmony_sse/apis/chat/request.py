@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ...base.codec import Json, as_object, as_objects, as_requested_count, omit
-from ...engines import Engine, Tap
+from ...engines import OLLAMA_GENERATE, Engine, Tap
 from ...harmony.contract import Contract
 from ...harmony.markers import CALL, END_OF_TEXT, ID_OF, MARKER, RETURN, TERMINATOR_IDS
-from ...request.conversation import Conversation, Message, Options
+from ...request.conversation import Conversation, Message, Options, RawGeneration
 from ...request.refusals import Change, Changes
 from ...request.upstream_request import ShownPrompt
 from .. import openai_fields
-from . import completions, history, ids
+from . import completions, generate, history, ids
 
 _STREAM_WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 # Past these the engine gets them, as to look for them here would be slow.
@@ -50,8 +50,8 @@ class ChatRequest(openai_fields.OpenAIRequest):
             has_strict_tools=any(function.get("strict") for function in functions),
         )
 
-    def contract(self, request: Json, on_bad_call: str) -> Contract:
-        contract = super().contract(request, on_bad_call)
+    def contract(self, request: Json, on_bad_call: str, *, checks_all: bool = False) -> Contract:
+        contract = super().contract(request, on_bad_call, checks_all=checks_all)
         if contract.format is None:
             return contract
         messages = as_objects(request.get("messages"))
@@ -79,6 +79,8 @@ class ChatRequest(openai_fields.OpenAIRequest):
                 return ids.asking_for_prompt(request, engine)
             case Change.RUNNING_USAGE:
                 return _with_running_usage(request)
+            case Change.BUDGET:
+                return _with_budget_in(engine.only_budget_field, request)
             case Change.WITHHOLD_STOP:
                 return omit(request, "stop", *_KEEP_THE_MATCH)
             case Change.WITHHOLD_CAP:
@@ -110,12 +112,15 @@ class ChatRequest(openai_fields.OpenAIRequest):
     def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
         return completions.loses_nothing(request, engine)
 
-    def as_completion(
-        self, request: Json, engine: Engine, prompt: Sequence[int], budget: int, spent: int, schema: Json | None
-    ) -> Json:
-        return completions.completion_request(request, engine, prompt, budget, spent) | completions.constraint(
-            schema, engine
-        )
+    def as_completion(self, request: Json, engine: Engine, raw: RawGeneration) -> Json:
+        if engine.raw_route == OLLAMA_GENERATE:
+            return generate.generate_request(generate.as_ollama_reads(request), raw)
+        return completions.completion_request(request, engine, raw)
+
+
+def _with_budget_in(field: str, request: Json) -> Json | None:
+    budget = openai_fields.budget_of(request)
+    return {**request, field: budget} if field and budget and request.get(field) is None else None
 
 
 def _with_running_usage(request: Json) -> Json | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ... import engines
 from ...base.codec import Json, as_count, as_object, as_objects, as_text, dumps, load_object
+from ...base.errors import Failure, ParseError
 from ...base.sse import data_of, event_of
 from ...harmony.events import Delta
 from ...harmony.markers import TERMINATOR_IDS
@@ -24,6 +25,12 @@ from .completions import respell_as_chat
 from .history import REASONING_KEYS
 
 _WORTH_A_CHUNK = ("choices", "usage", "sglext", "nvext")
+_HIDDEN = "Ollama ended the turn with an error that its /v1 stream leaves out"
+_HIDDEN_ERROR = Failure(
+    f"{_HIDDEN}; most often, the arguments of the model's tool call are not JSON",
+    "harmony_error",
+    parse_error=ParseError(_HIDDEN),
+)
 
 TEXT_SLOTS = dict.fromkeys(("content", *REASONING_KEYS, "text", "arguments"), Kind.TEXT)
 _ALWAYS = TEXT_SLOTS | {"usage": Kind.OBJECT, "obfuscation": Kind.OTHER}
@@ -49,6 +56,8 @@ class ChatSource(FastSource):
         self._must_respell = Change.PROMPT in request.made  # the one that has held the prompt
 
     def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:
+        if payload.get("model") == "" and _hides_an_error(payload):
+            return [facts.ResponseEnd(_HIDDEN_ERROR)]
         found = self._read_envelope(payload, whole=False)
         if found and self._must_respell:
             if not any(map(payload.get, _WORTH_A_CHUNK)):
@@ -184,6 +193,12 @@ def _finish_of(chunk: Chunk, reason: str) -> facts.Finish:
         stop_token=next(filter(None, map(as_count, named)), None),
         names_its_stop=bool(named),
     )
+
+
+def _hides_an_error(chunk: Json) -> bool:
+    """Ollama reads its own error as a reply with nothing in it, not even the model's name."""
+    is_ollamas = chunk.get("system_fingerprint") == engines.OLLAMA_FINGERPRINT
+    return is_ollamas and not any(choice.get("finish_reason") for choice in as_objects(chunk.get("choices")))
 
 
 def _was_cut_off(message: Chunk) -> bool:

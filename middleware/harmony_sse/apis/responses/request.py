@@ -29,9 +29,9 @@ class ResponsesRequest(openai_fields.OpenAIRequest):
             may_be_retried=not request.get("background"),  # that is answered at once, and its turn is never seen here
         )
 
-    def contract(self, request: Json, on_bad_call: str) -> Contract:
+    def contract(self, request: Json, on_bad_call: str, *, checks_all: bool = False) -> Contract:
         """The items of other tools go out as they come, so to hold text or a call would change their order."""
-        contract = super().contract(request, on_bad_call)
+        contract = super().contract(request, on_bad_call, checks_all=checks_all)
         kinds = {tool.kind for tool in openai_fields.tools_of(request)}
         if kinds <= {"function"} and not request.get("prompt"):
             return contract

@@ -33,7 +33,7 @@ class Block(NamedTuple):
 class Pasted:
     """One turn."""
 
-    form: Literal["sse", "json", "text", "ids"]
+    form: Literal["sse", "ndjson", "json", "text", "ids"]
     line: int
     payloads: list[Json] = field(default_factory=list)
     text: str = ""

@@ -12,6 +12,7 @@ from ...engines import LATE_TEXT_ID
 from ...harmony.markers import MARKER
 from . import to_chat
 from .found import Block, Pasted, Unreadable
+from .ollama import is_line
 from .raw import has_whole_header
 from .values import Value, depth_of, parse
 
@@ -219,6 +220,8 @@ def _has_role(payload: Json) -> bool:
 
 
 def read_objects(objects: list[Value]) -> list[Pasted]:
+    if is_line(objects[0].value):
+        return _read_lines(objects)
     if len(objects) == 1:
         return [_read_alone(*objects[0])]
     turns: list[Pasted] = []
@@ -235,6 +238,20 @@ def read_objects(objects: list[Value]) -> list[Pasted]:
         streams = Turns()
         is_streaming = False
     return turns + streams.finish()
+
+
+def _read_lines(objects: list[Value]) -> list[Pasted]:
+    """Of Ollama's own API."""
+    turns: list[Pasted] = []
+    has_ended = True
+    for payload, line in objects:
+        if not (is_line(payload) or failure_in(payload)):
+            raise Unreadable(f"line {line}: this is no line of Ollama's, as those before it are")
+        if has_ended:
+            turns.append(Pasted("ndjson", line))
+        turns[-1].payloads.append(payload)
+        has_ended = payload.get("done") is not False
+    return turns
 
 
 def _read_alone(payload: Json, line: int) -> Pasted:
@@ -308,8 +325,6 @@ def _what_it_is(payload: Json) -> str:
         return "it is a request"
     if payload.get("role") in ("system", "developer", "user", "tool"):
         return "it is a message to the model; keep only the assistant's"
-    if "done" in payload:
-        return "it is from Ollama's own API; save what its /v1 routes send"
     if "log" in payload or "msg" in payload or isinstance(payload.get("message"), str):
         return "it is a log record; keep only the output that it quotes"
     return "it has no choices, output or error, and is no chat message"

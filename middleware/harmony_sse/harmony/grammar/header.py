@@ -279,7 +279,8 @@ def _has_damaged_recipient(words: list[_Word], tools: Tools) -> bool:
     """Whether more than its namespace had to be taken off a name, or it is the channel `final`."""
     if any(map(tools.means_final, _values(words, "to"))):
         return True
-    return any(name != NAMESPACE.sub("", written, count=1) for written, name in _named_tools(words, tools))
+    named = _named_tools(words, tools)
+    return any(NAMESPACE.sub("", written, count=1) not in (name, tools.as_shown(name)) for written, name in named)
 
 
 def _named_tools(words: list[_Word], tools: Tools) -> Iterator[tuple[str, str]]:

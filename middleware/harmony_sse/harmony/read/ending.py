@@ -18,12 +18,10 @@ from .reader import TurnReader
 
 _NATURAL = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")
 _FAILED = ("error", "abort", "cancelled")
-_HOLES = frozenset((Fault.NO_CALL_YET, Fault.NO_RESULT_YET, Fault.HOLE_IN_ANSWER))
 
 UNFINISHED = Failure("the upstream's stream ended before the turn did", "unfinished_stream")
 CUT_CALL = Failure("the model's tool call was cut off, and was withheld", "cut_tool_call")
 LOST_CALL = Failure("the model began a tool call, and no call came of it", "lost_tool_call")
-LOST_TEXT = Failure("the engine dropped the model's output, and a character in it could not be read", "lost_text")
 EMPTY = Failure("the model ended its turn with no answer and no tool call", "empty_turn")
 
 
@@ -206,8 +204,6 @@ def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
     if Fault.CUT in turn.faults:
         is_budget = stop.out_of_tokens or stop.reason == "length"
         return Ending("length") if is_budget else Ending(failure=CUT_CALL)
-    if not _HOLES.isdisjoint(turn.faults):
-        return Ending(failure=LOST_TEXT, recoverable=True)
     if Fault.BAD in turn.faults:
         return Ending(failure=_bad_call(turn), recoverable=not turn.names)
     if turn.names:

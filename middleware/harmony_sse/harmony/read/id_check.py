@@ -22,13 +22,24 @@ from typing import NamedTuple
 from ...base.codec import loads
 from ...base.errors import LimitExceeded
 from ..events import CallDelta, Delta
-from ..markers import CALL, CHANNEL, END, FIRST_SPECIAL_ID, ID_OF, MARKER, MARKER_OF, MESSAGE, PATIENCE, START
+from ..markers import (
+    AT_MARKERS,
+    CALL,
+    CHANNEL,
+    END,
+    FIRST_SPECIAL_ID,
+    ID_OF,
+    MARKER,
+    MARKER_OF,
+    MESSAGE,
+    PATIENCE,
+    START,
+)
 from ..tools import is_complete
 from .tokens import Vocabulary
 
 _UP_TO_LAST_BODY = re.compile(rf"\A.*{re.escape(MESSAGE)}", re.DOTALL)
 _MAX_CHARS = 4 << 20  # more than a whole context; past it the text is forgotten
-_AT_MARKERS = re.compile(f"({MARKER.pattern})")
 _PLAIN_FINAL = (END, START, "assistant", CHANNEL, "final", MESSAGE)
 
 
@@ -400,7 +411,7 @@ class UnmatchedText:
 def _cut_at_markers(stretch: _Stretch) -> list[_Stretch]:
     if stretch.kind is not _Kind.TEXT:
         return [stretch]
-    pieces = filter(None, _AT_MARKERS.split(stretch.text))
+    pieces = filter(None, AT_MARKERS.split(stretch.text))
     return [_Stretch(piece, _Kind.MARKER if piece in ID_OF else _Kind.TEXT) for piece in pieces]
 
 

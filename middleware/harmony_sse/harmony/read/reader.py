@@ -120,12 +120,6 @@ class TurnReader:
         if self._guardrail:
             self._read_past_guardrail(self._guardrail.shut())
 
-    def lose_ids(self) -> None:
-        """The next ids cannot be read, so only the engine's own deltas are left."""
-        if self._tap and not self.turn.ended:
-            self.turn.lose_output(in_answer=self._tap.is_sole_source_of_answer)
-        self.distrust_ids()
-
     def close_reasoning(self, repeats: int) -> None:
         """The generation is cancelled there. A resume goes on after it, less its last `repeats` bytes."""
         if self.tokens:

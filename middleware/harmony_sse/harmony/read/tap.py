@@ -35,12 +35,6 @@ class TapReader:
         self._calls: list[Call] = []
         self._latest_call: CallDelta | None = None
 
-    @property
-    def is_sole_source_of_answer(self) -> bool:
-        """Whether an answer is going out that the engine's own deltas do not have."""
-        is_in_answer = self.tokens is not None and self.tokens.router.destination is Answer
-        return is_in_answer and not self._check.is_in_step
-
     def destination_of(self, delta: Delta) -> Destination | None:
         """Where more deltas like this plain one would go at once, if they had their own ids."""
         if not self.tokens or self.tokens.is_mid_character or self._check.deltas:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from codecs import utf_8_decode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from ...base.errors import LimitExceeded
 from ..contract import Due
@@ -14,22 +16,26 @@ from ..grammar.header import Header
 from ..grammar.router import Router
 from ..markers import (
     ASSISTANT_ID,
+    AT_MARKERS,
     CHANNEL,
     CONSTRAIN,
     END,
     FIRST_SPECIAL_ID,
     ID_OF,
+    MARKER,
     MARKER_OF,
     MESSAGE,
     START,
     TERMINATOR_IDS,
 )
+from ..tools import Tools
 
 TURN_START = (ID_OF[START], ASSISTANT_ID)
 NEXT_MESSAGE = (ID_OF[END], *TURN_START)
 NO_TEXT = b"\xff"  # a byte that no text holds
 _CONTINUATION_BYTES = frozenset(bytes([byte]) for byte in range(0x80, 0xC0))  # of UTF-8
 _MAX_NUMBERED_BYTES = 16 << 20
+_ZERO_WIDTH_SPACE = "\u200b"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +50,21 @@ class Vocabulary:
         """With the markers as text."""
         return b"".join([MARKER_OF[id].encode() if id in MARKER_OF else self.bytes_of[id] for id in ids])
 
+    def read(self, text: str) -> list[int]:
+        """Every marker in the text is a real one."""
+        ids: list[int] = []
+        for piece in filter(None, AT_MARKERS.split(text)):
+            ids += [ID_OF[piece]] if piece in ID_OF else self.encode(piece)
+        return ids
+
+    def as_prompt(self, ids: Sequence[int]) -> str:
+        """For an engine that takes text, and would make a real marker of one that is only spelled."""
+        pieces = []
+        for is_marker, run in groupby(ids, MARKER_OF.__contains__):
+            text = self.spell(list(run)).decode(errors="replace")
+            pieces.append(text if is_marker else MARKER.sub(_parted, text))
+        return "".join(pieces)
+
     def header(self, channel: str) -> list[int]:
         return [ID_OF[CHANNEL], *self.encode(channel), ID_OF[MESSAGE]]
 
@@ -51,32 +72,36 @@ class Vocabulary:
         words = [*self.encode(f"commentary to=functions.{name} "), ID_OF[CONSTRAIN], *self.encode("json")]
         return [ID_OF[CHANNEL], *words, ID_OF[MESSAGE]]
 
-    def header_for(self, due: Due) -> list[int]:
+    def header_for(self, due: Due, tools: Tools) -> list[int]:
         """With several tools to choose from, the model is left to write the name."""
         if len(due.tools) > 1:
             return [ID_OF[CHANNEL], *self.encode("commentary to=functions.")]
-        return self.call_header(*due.tools) if due.tools else self.header("final")
+        return self.call_header(tools.as_shown(*due.tools)) if due.tools else self.header("final")
+
+
+def _parted(marker: re.Match[str]) -> str:
+    return f"<{_ZERO_WIDTH_SPACE}{marker[0][1:]}"
 
 
 class Numbering:
-    """Gives ids to tokens that come as text, for one generation."""
+    """A vocabulary for an engine that deals in text. Each text that it meets in one request is a token."""
 
     def __init__(self) -> None:
-        self._id_of = dict(ID_OF)
-        self._bytes_of = dict.fromkeys(MARKER_OF, NO_TEXT)
+        self._id_of = {b"assistant": ASSISTANT_ID}
+        self._bytes_of = {ASSISTANT_ID: b"assistant", **dict.fromkeys(MARKER_OF, NO_TEXT)}
         self._size = 0
-        self.vocabulary = Vocabulary(self._bytes_of, lambda text: self.ids_of([text]))
+        self.vocabulary = Vocabulary(self._bytes_of, self._encode)
 
-    def ids_of(self, tokens: Sequence[str]) -> list[int]:
-        return [self._id_of.get(token) or self._add(token) for token in tokens]
+    def _encode(self, text: str) -> list[int]:
+        data = text.encode(errors="replace")
+        return [self._id_of.get(data) or self._add(data)]
 
-    def _add(self, token: str) -> int:
-        data = token.encode(errors="replace")
+    def _add(self, data: bytes) -> int:
         id = len(self._id_of)
         self._size += len(data)
-        if id >= FIRST_SPECIAL_ID or self._size > _MAX_NUMBERED_BYTES:
-            raise LimitExceeded("the text of the different tokens", "more than a whole context holds")
-        self._id_of[token] = id
+        if id >= ASSISTANT_ID or self._size > _MAX_NUMBERED_BYTES:
+            raise LimitExceeded("the text of a prompt and its turn", "more than a whole context holds")
+        self._id_of[data] = id
         self._bytes_of[id] = data
         return id
 
@@ -192,7 +217,7 @@ class TokenReader:
         turn = self.router.turn
         broken = self.router.broken_header or Header()
         if broken.recipient and turn.tools.declares(broken.recipient):
-            return self.vocabulary.call_header(broken.recipient)
+            return self.vocabulary.call_header(turn.tools.as_shown(broken.recipient))
         if broken.begins_answer or turn.must_answer_next(self.router.held):
             return self.vocabulary.header("final")
         return []

@@ -40,6 +40,6 @@ class RememberReasoning(FastFilter):
         call = self._call
         if call and self._reasoning and not ending.failure:
             name, arguments = self._notes.as_replayed(call.name, "".join(self._arguments))
-            key = key_of_call(self._history, call.id, name, arguments)
+            key = key_of_call(self._history, call.id if self._notes.uses_ids else "", name, arguments)
             self._notes.add(key, {"text": self._reasoning.decode()})
         return [], ending
