@@ -8,18 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.clients.recipes.tasks import LOOP
 from tests.conformance import check
 from tests.support.environments import OFFLINE, installed, javascript
-from tests.support.harness import FINAL, THINK
 from tests.support.rigs import LIVE, RIGS, Rig, expected, live
 from tests.support.servers import ROOT, free_port, proxy
 
 HERE = Path(__file__).parent
-DOUBLED = "<|start|>assistant<|channel|>commentary to=functions.tide_times to=functions.tide_times <|constrain|>json"
-LOOP = [
-    {"when": "06:10", "say": f"{THINK}{FINAL}At 06:10.<|return|>"},
-    {"when": "[loop]", "say": THINK + DOUBLED + '<|message|>{"port":"Brest"}<|call|>'},
-]
 CLIENTS = ["openai", "javascript", "agents", "agents_responses", "langchain", "pydantic_ai", "litellm"]
 
 

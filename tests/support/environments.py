@@ -10,13 +10,20 @@ from tests.support.servers import ROOT
 
 HOME = Path(os.environ.get("CLIENTS_DIR", ROOT / ".clients"))
 PACKAGES = {
-    "loops": ["langchain-openai==1.8.11", "openai-agents==0.28.0", "pydantic-ai-slim[openai]==2.82.0"],
+    "loops": [
+        "langchain-ollama==1.2.0",
+        "langchain-openai==1.8.11",
+        "openai-agents==0.28.0",
+        "pydantic-ai-slim[openai]==2.82.0",
+    ],
+    "aider": ["aider-chat==0.86.2"],
     "litellm": ["litellm[proxy]==1.108.22"],
     "ray": ["ray[serve]==2.61.*", "sse-starlette", "msgspec", "jsonschema-rs"],
     "matrix": ["--no-deps", "fair-matrix==0.2.6", "grpcio", "protobuf", "typing-extensions"],
 }
 NODE_PACKAGES = {
     "codex": ["@openai/codex@0.177.3"],
+    "claude-code": ["@anthropic-ai/claude-code@2.1.358"],
     "opencode": ["opencode-ai@1.19.5"],
     "ai-sdk": ["ai@6.0.347", "@ai-sdk/openai@3.0.141", "@ai-sdk/openai-compatible@2.0.92", "zod@4.6.7"],
 }

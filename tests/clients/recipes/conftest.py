@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from tests.clients.recipes.stage import ENGINES, PLAIN, Stage
-from tests.clients.recipes.tasks import RULES
+from tests.clients.recipes.tasks import LOOP, RULES
 from tests.support.relay import Relay
 from tests.support.rigs import Rig
 from tests.support.servers import serving
@@ -15,7 +15,7 @@ def engine(request, tmp_path_factory):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.fail("these clients may contact outside addresses: run them under loopback.sh, as the Makefile does")
     with (
-        Rig(tmp_path_factory.mktemp("rig"), request.param, rules=RULES) as rig,
+        Rig(tmp_path_factory.mktemp("rig"), request.param, rules=[*RULES, *LOOP]) as rig,
         serving(relay := Relay(rig.url)) as url,
     ):
         yield rig, relay, url if rig.engine.startswith("dynamo") else rig.url

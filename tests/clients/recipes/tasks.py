@@ -4,6 +4,7 @@ import json
 from typing import NamedTuple
 
 START, THINK = "<|start|>assistant", "<|channel|>analysis<|message|>"
+FINAL = "<|channel|>final<|message|>"
 
 
 class Turn(NamedTuple):
@@ -12,6 +13,7 @@ class Turn(NamedTuple):
     rest: str
     repair: str
     resumed: str = ""
+    header: str = ""  # that the resume's prompt ends with
 
 
 def call(tool, arguments):
@@ -73,9 +75,18 @@ TIDES = [
     lost("Roscoff: 06:10", "Morlaix last.", "tide_times", {"port": "Morlaix"}),
     answer("Morlaix: 06:10", "They agree."),
 ]
+PIER = "pier.txt\n```\nPier: 06:10\n```<|return|>"
+AIDER = [Turn("Fill in the pier timetable.", "Write it whole.", "<|return|>", "resumed", PIER, FINAL)]
 
 # The first rule that matches is played, so resumes come first, and then later turns before earlier ones.
-TURNS = [*CODEX, *PLAIN_CODEX, *OPENCODE, *TIDES][::-1]
-RESUMES = {f"{turn.thought}<|end|>{START}": turn.resumed for turn in TURNS if turn.resumed}
+TURNS = [*CODEX, *PLAIN_CODEX, *OPENCODE, *TIDES, *AIDER][::-1]
+RESUMES = {f"{turn.thought}<|end|>{START}{turn.header}": turn.resumed for turn in TURNS if turn.resumed}
 RULES = [{"ends_with": ending, "say": say} for ending, say in RESUMES.items()]
 RULES += [{"when": turn.cue, "say": THINK + turn.thought + turn.rest} for turn in TURNS]
+
+# For loops.py.
+DOUBLED = f"{START}<|channel|>commentary to=functions.tide_times to=functions.tide_times <|constrain|>json<|message|>"
+LOOP = [
+    {"when": "06:10", "say": f"{THINK}Think.<|end|>{START}{FINAL}At 06:10.<|return|>"},
+    {"when": "[loop]", "say": f'{THINK}Think.<|end|>{DOUBLED}{{"port":"Brest"}}<|call|>'},
+]

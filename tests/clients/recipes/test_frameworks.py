@@ -26,7 +26,7 @@ def test_the_ai_sdk(stage, command, generate):
 
 @pytest.mark.parametrize("command", [WITH_MEMORY], ids=["memory"])
 def test_langchain(stage):
-    (model,) = stage.recipe("LangChain")
+    model, _ = stage.recipe("LangChain")
     stage.write("project/recipe.py", model)
 
     printed = stage.run(installed("loops"), HERE / "langchain_loop.py", "recipe.py", TIDES[0].cue)
@@ -36,4 +36,4 @@ def test_langchain(stage):
 
 def test_no_recipe_is_left_out():
     with_snippets = {title for title, snippets in RECIPES.items() if snippets}
-    assert with_snippets == {"The proxy", "Codex", "Claude Code", "opencode", "The AI SDK", "LangChain"}
+    assert with_snippets == {"The proxy", "Codex", "Claude Code", "opencode", "The AI SDK", "LangChain", "Aider"}
