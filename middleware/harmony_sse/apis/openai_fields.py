@@ -34,6 +34,7 @@ class OpenAIRequest(RequestFormat):
             _format_of(request),
             needs_json=on_bad_call != "pass",
             recovers_bad_calls=recovers,
+            stands_for_a_grammar=checks_all,
         )
 
     def with_change(self, request: Json, change: Change, allowed: Changes, engine: Engine) -> Json | None:

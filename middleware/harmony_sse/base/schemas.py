@@ -6,6 +6,7 @@ a schema that could take long to compile is not used, and a check that could tak
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import re
@@ -16,7 +17,7 @@ from urllib.parse import unquote
 
 import jsonschema_rs
 
-from .codec import Json, as_object, as_text, dumps, omit
+from .codec import Json, as_object, as_objects, as_text, dumps, omit
 
 MAX_SCHEMA_BYTES = 128 << 10
 _MAX_OBJECTS = 2000  # in a schema; the library compiles by recursion, on the thread's own stack
@@ -37,6 +38,9 @@ _ONLY_AT_THE_TOP = ("$id", "$schema")  # further in, they change what a referenc
 _UNBOUNDED = ("$dynamicRef", "$recursiveRef", "patternProperties", "unevaluatedItems", "unevaluatedProperties")
 _FOR_THE_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _FOR_ITS_MEMBERS = ("items", "prefixItems", "additionalItems", "contains", "additionalProperties", "propertyNames")
+_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_TIME = "[0-9:]{8}[.0-9]*(Z|[-+][0-9:]+)"
+_PATTERN_OF_FORMAT = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": "[-0-9a-fA-F]{36}"}
 _COMPARED = (
     "const",
     "enum",
@@ -49,9 +53,9 @@ _COMPARED = (
 )
 
 
-def meets(text: str, schema: bytes) -> bool | None:
+def meets(text: str, schema: bytes, *, as_a_grammar: bool = False) -> bool | None:
     """Whether the JSON in `text` meets the schema. None where that cannot be told, or not in bounded time."""
-    compiled = _compiled(schema) if len(text) <= _MAX_TEXT_CHARS else None
+    compiled = _compiled(_as_a_grammar(schema) if as_a_grammar else schema) if len(text) <= _MAX_TEXT_CHARS else None
     if compiled is None:
         return None
     fields, validator = compiled
@@ -88,6 +92,32 @@ def _compiled(schema: bytes) -> tuple[Json, jsonschema_rs.Validator] | None:
     except (ValueError, LookupError, RecursionError, jsonschema_rs.ReferencingError):
         return None
     return fields, validator
+
+
+@lru_cache(maxsize=_KEPT)
+def _as_a_grammar(schema: bytes) -> bytes:
+    """llama.cpp's allows no member that is not named, and knows some formats."""
+    fields = copy.deepcopy(readable(schema))
+    if fields is None:
+        return schema
+    may_close = b'"allOf"' not in schema  # its parts name one object's members together
+    for each in _schemas_in(fields):
+        if may_close and "properties" in each:
+            each.setdefault("additionalProperties", False)
+        if pattern := _PATTERN_OF_FORMAT.get(as_text(each.get("format"))):
+            each.setdefault("pattern", f"^{pattern}$")
+    return dumps(fields) if readable(dumps(fields)) else schema
+
+
+def _schemas_in(schema: Json) -> Iterator[Json]:
+    pending = [schema]
+    while pending:
+        yield (fields := pending.pop())
+        for key in ("properties", "$defs", "definitions"):
+            pending += as_objects(list(as_object(fields.get(key)).values()))
+        for key in ("anyOf", "oneOf", "prefixItems"):
+            pending += as_objects(fields.get(key))
+        pending += as_objects([fields.get("items"), fields.get("additionalProperties")])
 
 
 def _fetch_nothing(uri: str) -> NoReturn:

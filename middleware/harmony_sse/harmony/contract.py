@@ -76,6 +76,7 @@ class Contract(NamedTuple):
     format: Format | None = None
     needs_json: bool = False  # for the arguments of any declared tool
     recovers_bad_calls: bool = False  # an undeclared tool is a breach too, and an answer may be a call
+    stands_for_a_grammar: bool = False  # that the engine's chat route would have held the calls to
 
     @property
     def looks_at_answer(self) -> bool:
@@ -100,8 +101,10 @@ class Contract(NamedTuple):
             return None
         if not is_json(arguments):
             return Repair.BAD_CALL
-        is_met = not is_checked or schemas.meets(arguments, self.parameters[name]) is not False
-        return None if is_met else Repair.MISSED_SCHEMA
+        if not is_checked:
+            return None
+        is_met = schemas.meets(arguments, self.parameters[name], as_a_grammar=self.stands_for_a_grammar)
+        return Repair.MISSED_SCHEMA if is_met is False else None
 
     def is_worth_a_retry(self, name: str, tools: Tools) -> bool:
         """For a call with bad arguments. Most clients can tell the model of invalid JSON, which costs no more."""
