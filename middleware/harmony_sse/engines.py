@@ -47,6 +47,7 @@ ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"  # only /invocations rea
 
 LATE_TEXT_ID = "stream-end"  # of a chunk in which Dynamo sends what it held back, after the finish reason
 OLLAMA_FINGERPRINT = "fp_ollama"
+GPT_OSS_FAMILIES = ("gptoss", "gpt-oss")  # as Ollama names a model's architecture
 RENDER_ONLY = "_debug_render_only"  # with this field, Ollama answers a chat request with its prompt
 _CLOUD_TAG = re.compile(r"[:-]cloud$", re.IGNORECASE)
 _MLX_CARD = {"id", "object", "created"}  # nothing in it names a server or an owner

@@ -79,3 +79,42 @@ def test_a_runner_that_refuses_the_prompt_is_not_asked_on_chat_where_it_would_cu
 
 def test_text_that_a_gateway_has_redacted_is_no_sign_of_a_cut():
     assert ollama_that_keeps([{"role": "user", "content": "XXX"}]).ask().brief[1] == "Hi."
+
+
+def test_nor_is_half_a_character():
+    task = {"role": "user", "content": "the " * 300 + "cut \ud83d"}
+    server = ollama_that_keeps([TASK, OLD[1], {"role": "user", "content": "the " * 300 + "cut \ufffd"}])
+    assert server.ask({"messages": [TASK, OLD[1], task], "max_tokens": 99}, "/v1/messages").status == 200
+
+
+def test_a_model_that_was_loaded_under_another_tag():
+    check_refused(ollama_that_keeps([RESULT]).ask({"model": "gpt-oss:20b", "messages": [TASK, CALLED, RESULT]}))
+
+
+def test_a_lost_task_is_refused_also_where_the_context_is_not_told():
+    server = ollama_that_keeps([RESULT])
+    server.upstream.context = None
+    assert server.ask({"messages": [TASK, CALLED, RESULT]}).status == 400
+
+
+def test_a_last_message_that_does_not_fit_after_a_result():
+    check_refused(ollama_that_keeps(OLD[:1]).ask({"messages": [TASK, CALLED, RESULT, OLD[0]]}))
+
+
+def test_reasoning_that_only_we_would_bring_into_the_prompt_gives_way():
+    short = {**RESULT, "content": "06:10"}
+
+    def shown(request):
+        kept = [short] if "reasoning" in request["messages"][1] else request["messages"]
+        return Body({"_debug_info": {"rendered_template": encoding().decode(prompt_for({"messages": kept}))}})
+
+    server = ollama_that_keeps([])
+    server.upstream.shows_prompt = shown
+    assert server.ask({"messages": [TASK, {**CALLED, "reasoning_content": LONG}, short]}).brief[1] == "Hi."
+    assert "Go." in server.upstream.requests[0]["prompt"]
+
+
+def test_a_web_page_can_read_the_refusal():
+    server = ollama_that_keeps(OLD[:1])
+    server.upstream.shows_prompt.headers = [(b"Access-Control-Allow-Origin", b"*")]
+    assert server.ask({"messages": OLD[:1]}).headers[b"Access-Control-Allow-Origin"] == b"*"

@@ -285,3 +285,8 @@ def test_a_raw_call_that_was_open_at_a_parse_error_is_not_sent_twice():
     first = [*stream(THINK, CALL, "{}", finish=None), error_event(HEADER_ERROR), DONE]
     result = run(first, stream(CALL, '{"a":1}'), request={"tools": tools("tides")})
     assert result.brief[2:] == ([("tides", '{"a":1}')], "tool_calls")
+
+
+def test_an_answer_that_the_client_has_begun_may_need_no_more():
+    result = run(stream(), request={"continue_final_message": True})
+    assert result.brief == ("", "", [], "stop")

@@ -107,7 +107,9 @@ class TestOllama:
         assert usual == {"temperature": 1, "top_p": 1}
         assert chosen == {"temperature": 0, "top_p": 1, "seed": 3, "num_predict": 50}
 
-    @pytest.mark.parametrize(("name", "shown"), [("tide-times", "tide_times"), ("2.tides", "_2_tides"), ("2x", "_2x")])
+    @pytest.mark.parametrize(
+        ("name", "shown"), [("tide-times", "tide_times"), ("2.tides", "_2_tides"), ("2x", "_2x"), ("a²:潮", "a潮")]
+    )
     def test_a_name_that_it_has_respelled_for_the_model_is_the_clients_again(self, name, shown):
         result = server_of("ollama", THINK + CALL.replace("tides", shown) + "{}").ask({"tools": tools(name)})
         assert result.brief[2:] == ([(name, "{}")], "tool_calls")
@@ -135,6 +137,25 @@ class TestOllama:
         lines = [*generated(f"{THINK}{FINAL}x x", None), *end]
         assert server_of("ollama", Body(lines, kind=NDJSON), retries=0).ask().brief[1:] == ("x x", [], "error")
 
+    @BOTH_FORMS
+    def test_an_answer_that_it_has_cut_goes_on_where_it_stopped(self, streamed):
+        server = server_of("ollama", generates(f"{THINK}{FINAL}Row: 0 0 0", None), " 0 1.")
+        assert server.ask({"stream": streamed}).brief == ("Think.", "Row: 0 0 0 0 1.", [], "stop")
+        assert server.upstream.requests[1]["prompt"].endswith("Row: 0 0 0")
+
+    def test_withheld_stop_strings_still_replace_the_modelfiles(self):
+        server = server_of("ollama", TURN, TURN)
+        server.ask({"stop": ["x"]})
+        server.ask({"options": {"stop": ["x"]}}, "/api/chat")
+        assert [request["options"]["stop"] for request in server.upstream.requests] == [[], []]
+
+    def test_an_answer_to_go_on_with_may_have_been_whole(self):
+        server = server_of("ollama", stream())
+        server.upstream.shows_prompt = Body(
+            {"_debug_info": {"rendered_template": f"{PROMPT}<|channel|>final<|message|>Hi"}}
+        )
+        assert server.ask().brief == ("", "", [], "stop")
+
     def test_a_line_has_a_limit(self):
         lines = [*generated(f"{THINK}{FINAL}a", None), line(response="x" * 2000)]
         assert "max_event_bytes=1000" in server_of("ollama", Body(lines, kind=NDJSON), max_event_bytes=1000).ask().error
@@ -152,6 +173,21 @@ class TestLlamaCpp:
         first, second = server.upstream.requests
         assert ("json_schema" in first, second["json_schema"]) == (False, PORT)
         assert "<|call|>" in first["preserved_tokens"]
+
+    @pytest.mark.parametrize(
+        ("parameters", "bad", "good"),
+        [
+            (PORT, '{"port":"a","zzz":1}', BREST),
+            ({"properties": {}}, '{"":""}', "{}"),
+            ({"properties": {"a": {"items": PORT}}}, '{"a":[{"port":"a","b":1}]}', '{"a":[]}'),
+            ({"properties": {"day": {"format": "date"}}}, '{"day":"tomorrow"}', '{"day":"2026-01-02"}'),
+        ],
+    )
+    def test_its_grammar_closes_objects_and_knows_dates(self, parameters, bad, good):
+        offered = [{"type": "function", "function": {"name": "tides", "parameters": parameters}}]
+        result = server_of("llamacpp", f"{THINK}{CALL}{bad}<|call|>", good).ask({"tools": offered})
+        assert result.brief[2] == [("tides", good)]
+        assert [report.outcome for report in result.reports] == ["repaired"]
 
     def test_also_once_the_retries_are_spent(self):
         scripts = f"{THINK}<|return|>", CALL.removeprefix("<|start|>assistant") + '{"port":42}<|call|>', BREST

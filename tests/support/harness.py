@@ -168,7 +168,8 @@ class Upstream:
 
     async def __call__(self, scope, receive, send):
         if scope["path"] == "/api/ps":
-            return await self.play(Body({"models": [{"name": "gpt-oss:latest", "context_length": self.context}]}), send)
+            loaded = {"name": "gpt-oss:latest", "details": {"family": "gptoss"}, "context_length": self.context}
+            return await self.play(Body({"models": [loaded]}), send)
         if scope["method"] == "GET":
             if isinstance(self.owner, Body):
                 return await self.play(self.owner, send)
@@ -182,7 +183,7 @@ class Upstream:
         if is_question(scope["path"], body):
             self.questions.append(json.loads(body))
             shown = shown_prompt(scope["path"], self.questions[-1]) if self.shows_prompt is True else self.shows_prompt
-            return await self.play(shown, send)
+            return await self.play(shown(self.questions[-1]) if callable(shown) else shown, send)
         self.bodies.append(body)
         self.scopes.append(scope)
         try:

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..background import Background, in_thread
 from ..base.errors import Failure
-from ..base.http import NDJSON
+from ..base.http import NDJSON, for_browsers
 from ..base.upstream_errors import refusal_in
 from ..harmony.read.ending import Ending
 from ..request.recovery import Recovery
@@ -17,9 +17,9 @@ from ..request.refusals import ErrorResponse
 from ..request.upstream_request import Prepared, ShownPrompt, UpstreamRequest
 from ..telemetry.summary import Summary, Verdict
 from ..upstream.calls import REPEAT
+from . import prompt_size
 from .attempt import Attempt
 from .client import Client
-from .prompt_size import checked_and_counted, too_long
 from .request import ClientRequest
 from .response import Response
 from .sniffer import PassThrough
@@ -152,8 +152,11 @@ class Exchange:
     async def _after_first_question(self, response: Response, shown: ShownPrompt) -> Prepared:
         question = response.request
         plan = self._request.plan
+        self._client.use_headers(for_browsers(response.headers))  # for a refusal of our own
         if shown.text:
-            shown = await checked_and_counted(self._request, question, shown)
+            if shorter := await self._shorter_question(question, shown.text):
+                return shorter
+            shown = await prompt_size.with_size(self._request, shown)
         elif shown.status >= 400:
             error = ErrorResponse(shown.status, response.body)
             if cured := await in_thread(plan.cured_question, question, error):
@@ -162,6 +165,17 @@ class Exchange:
         if prepared.request.prompt:
             self._request.reply.note_prompt(shown.prompt, question.client_body)
         return prepared
+
+    async def _shorter_question(self, question: UpstreamRequest, prompt: str) -> Prepared | None:
+        """Where the prompt does not fit, and we have made it longer. Raises OwnFailure if it stays too long."""
+        request = self._request
+        loss = await prompt_size.loss_in(request, question, prompt)
+        if loss is None:
+            return None
+        shorter = await in_thread(request.plan.shorter_question, question, request.reply.parts.is_bridged)
+        if shorter is None:
+            prompt_size.accept(request, loss)
+        return shorter
 
     async def _without_schema(self, response: Response) -> Prepared | None:
         """It is one client's schema, so the refusal teaches nothing about the route."""
@@ -178,7 +192,7 @@ class Exchange:
         if response.request.step:
             return await in_thread(request.plan.with_smaller_budget, response.request, error)
         if response.request.is_raw and request.model.engine.cuts_prompt and error.is_about_length:
-            raise await too_long(request)  # its chat route would take it, and cut it
+            raise await prompt_size.too_long(request)  # its chat route would take it, and cut it
         if alternative := await in_thread(request.plan.instead, response.request, error):
             return alternative
         was_bridged = request.reply.parts.is_bridged

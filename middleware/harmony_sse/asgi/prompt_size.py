@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from time import monotonic
+from typing import NamedTuple
 
 from ..background import in_thread
 from ..base.errors import TOO_LONG, Failure, OwnFailure
@@ -15,10 +16,41 @@ _DROPPED = "{engine.name} dropped old messages from a chat to fit its context; r
 _SURE_TO_FIT = 512  # bytes
 
 
-async def checked_and_counted(request: ClientRequest, question: UpstreamRequest, shown: ShownPrompt) -> ShownPrompt:
-    """For a prompt that was shown as text. Raises OwnFailure where the client has to be told that it is too long."""
-    if request.model.engine.cuts_prompt:
-        await _check(request, question, shown.text)
+class Loss(NamedTuple):
+    """What the engine would leave out of a prompt."""
+
+    is_allowed: bool  # only old messages of a chat, as it drops them alone
+    context: int | None
+
+
+async def loss_in(request: ClientRequest, question: UpstreamRequest, prompt: str) -> Loss | None:
+    if not request.model.engine.cuts_prompt:
+        return None
+    kept = await in_thread(request.plan.kept_in, prompt, question)
+    most = len(prompt.encode(errors="replace"))  # tokens
+    may_be_cut = kept.may_be_cut and most > _SURE_TO_FIT
+    if not (kept.lacks_some or may_be_cut):
+        return None
+    context = await _context(request)
+    # Text can also be missing because a gateway has redacted it.
+    has_dropped = kept.lacks_some and most + len(request.plan.body) > (context or _SURE_TO_FIT)
+    if has_dropped and (kept.lacks_the_task or request.reply.parts.is_bridged):
+        return Loss(False, context)
+    if context and may_be_cut and most > context and await _is_over(request, prompt, context):
+        return Loss(False, context)
+    return Loss(True, context) if has_dropped else None
+
+
+def accept(request: ClientRequest, loss: Loss) -> None:
+    """Raises OwnFailure where the client has to be told that its prompt is too long."""
+    if not loss.is_allowed:
+        raise _too_long(request, loss.context)
+    reporter = request.shared.reporter
+    reporter.count_unprotected("dropped_messages")
+    reporter.warn_once(_DROPPED.format(engine=request.model.engine))
+
+
+async def with_size(request: ClientRequest, shown: ShownPrompt) -> ShownPrompt:
     if not request.plan.routing.needs_prompt_size:
         return shown
     return shown._replace(size=await _count(request, shown.text) or 0)
@@ -26,25 +58,6 @@ async def checked_and_counted(request: ClientRequest, question: UpstreamRequest,
 
 async def too_long(request: ClientRequest) -> OwnFailure:
     return _too_long(request, await _context(request))
-
-
-async def _check(request: ClientRequest, question: UpstreamRequest, prompt: str) -> None:
-    kept = await in_thread(request.plan.kept_in, prompt, question)
-    most = len(prompt.encode(errors="replace"))  # tokens
-    may_be_cut = kept.has_only_the_last and most > _SURE_TO_FIT
-    context = await _context(request) if kept.lacks_some or may_be_cut else None
-    if context is None:
-        return
-    # Text can also be missing because a gateway has redacted it.
-    has_dropped = kept.lacks_some and most + len(request.plan.body) > context
-    if has_dropped and (kept.lacks_the_task or request.reply.parts.is_bridged):
-        raise _too_long(request, context)
-    if may_be_cut and most > context and await _is_over(request, prompt, context):
-        raise _too_long(request, context)
-    if has_dropped:
-        reporter = request.shared.reporter
-        reporter.count_unprotected("dropped_messages")
-        reporter.warn_once(_DROPPED.format(engine=request.model.engine))
 
 
 async def _is_over(request: ClientRequest, prompt: str, context: int) -> bool:

@@ -44,6 +44,11 @@ def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
     return [(key, value) for key, value in headers if key.lower() not in names]
 
 
+def for_browsers(headers: Headers) -> Headers:
+    """Those without which a web page may not read a response."""
+    return [(key, value) for key, value in headers if key.lower().startswith((b"access-control-", b"vary"))]
+
+
 def with_json_body(headers: Iterable[tuple[bytes, bytes]], size: int) -> Headers:
     kept = without(headers, b"content-type", *ABOUT_BODY)
     return [*kept, (b"content-type", JSON), (b"content-length", b"%d" % size)]

@@ -91,7 +91,7 @@ class Tools(NamedTuple):
 
 
 def _identifier(name: str) -> str:
-    word = re.sub(r"[^\w$]", "", re.sub(r"[ .-]", "_", name))
+    word = "".join(char for char in re.sub(r"[ .-]", "_", name) if char.isalpha() or char.isdecimal() or char in "_$")
     return f"_{word}" if word[:1].isdigit() else word or "unnamed"
 
 

@@ -17,6 +17,8 @@ _AS_A_TYPE = re.compile(rb"\ntype (\S+) = \(")
 _AS_JSON = re.compile(rb'"name": ?"([^"\\]+)"')
 _MAX_ADDED_TOOLS = 128
 _SAMPLE = 64  # characters, from each end of a text
+_MAX_MISSES = 8  # each costs a search of the whole prompt
+_SURROGATE = re.compile("[\ud800-\udfff]")  # half a character, which Go replaces
 
 
 def after_last_user(messages: Messages) -> Messages:
@@ -64,23 +66,31 @@ class Kept(NamedTuple):
 
     lacks_some: bool
     lacks_the_task: bool  # the last user message
-    has_only_the_last: bool  # that one stays even if it does not fit
+    may_be_cut: bool  # nothing more could be dropped, and the last message stays even if it does not fit
 
 
 def kept_in(prompt: str, messages: Messages) -> Kept:
-    """It goes by what users have said and been answered, as every template shows that as it is."""
+    """It goes by what users have said and been answered, as every template shows that as it is.
+
+    The oldest go first. So while the first is there, one that is missing was changed, say by a gateway.
+    """
     spoken = [message for message in messages if message.role not in ("system", "developer")]
     starts = {role: prompt.find(f"{START}{role}") if START in prompt else 0 for role in ("user", "assistant")}
     end = len(prompt)
-    has_the_task = False
-    for count, message in enumerate(reversed(spoken)):
-        if message.role in starts and not message.calls:
-            end = _start_of(message, prompt, starts[message.role], end)
-        if end < 0:
-            has_a_task = any(earlier.role == "user" for earlier in spoken)
-            return Kept(True, has_a_task and not has_the_task, count == 1)
-        has_the_task |= message.role == "user"
-    return Kept(False, False, len(spoken) == 1)
+    misses = 0  # running
+    has_a_user = f"{START}user" in prompt
+    for message in reversed(spoken):
+        if message.role not in starts or message.calls:
+            continue
+        at = _start_of(message, prompt, starts[message.role], end)
+        misses = misses + 1 if at < 0 else 0
+        end = end if at < 0 else at
+        has_a_user |= message.role == "user" and at >= 0
+        if misses > _MAX_MISSES:
+            break
+    lacks_some = misses > 0 and len(spoken) > 1
+    has_a_task = any(message.role == "user" for message in spoken)
+    return Kept(lacks_some, lacks_some and has_a_task and not has_a_user, lacks_some or len(spoken) == 1)
 
 
 def _start_of(message: Message, prompt: str, start: int, end: int) -> int:
@@ -88,7 +98,7 @@ def _start_of(message: Message, prompt: str, start: int, end: int) -> int:
     texts = (text.strip() for text in reversed(message.parts or (message.text,)))
     for text in filter(None, texts):
         for sample in filter(None, (text[_SAMPLE:][-_SAMPLE:], text[:_SAMPLE])):
-            end = prompt.rfind(sample, start, end) if min(start, end) >= 0 else -1
+            end = prompt.rfind(_SURROGATE.sub("\ufffd", sample), start, end) if min(start, end) >= 0 else -1
     return end
 
 

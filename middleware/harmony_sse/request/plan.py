@@ -106,6 +106,13 @@ class Plan(Struct, frozen=True):
                 return prepared
         return None
 
+    def shorter_question(self, question: UpstreamRequest, is_bridged: bool) -> Prepared | None:
+        """Without the reasoning that the engine alone would not have read. None where it has none."""
+        added = question.made & ({Change.RESTORE} if is_bridged else {Change.RESTORE, Change.RENAME})
+        if not added:
+            return None
+        return self._first_question(self._conversation(), replace(question, allowed=question.allowed - added))
+
     def after_question(self, question: UpstreamRequest, shown: ShownPrompt) -> Prepared:
         """The first generation, now that the upstream has been asked for its prompt."""
         conversation = self._conversation()
@@ -113,7 +120,7 @@ class Plan(Struct, frozen=True):
         if not (shown.prompt or shown.text):
             request = replace(request, question_status=shown.status, allowed=self.routing.changes)
             return self._for_own_route(conversation, request)
-        request = replace(request, prompt_size=shown.size)
+        request = replace(request, prompt_size=shown.size, continues_answer=shown.is_in_an_answer)
         loses_nothing = shown.has_ids  # on the chat route, after all
         if shown.prompt and not loses_nothing and not self.routing.renders_prompt and self._begins_raw(conversation):
             with suppress(Unrenderable):
@@ -262,7 +269,9 @@ class Plan(Struct, frozen=True):
         if budget and spent:
             budget -= spent
             fields = self.format.with_budget(fields, budget)
-        return self._prepared(fields, replace(request, made=made, budget=budget), conversation.request)
+        continues_answer = request.continues_answer or conversation.continues_last_message
+        request = replace(request, made=made, budget=budget, continues_answer=continues_answer)
+        return self._prepared(fields, request, conversation.request)
 
     def _from_completions(
         self, conversation: Conversation, request: UpstreamRequest, shown: Sequence[int] = ()

@@ -11,6 +11,7 @@ from msgspec import Struct
 from ..base.codec import Json
 from ..engines import NDJSON_ROUTES, RAW_ROUTES, Tap
 from ..harmony.contract import Due
+from ..harmony.markers import MESSAGE, START
 from ..harmony.read.tokens import Vocabulary
 from ..repairs import Repair
 from .refusals import Change, Changes, Limitation
@@ -44,6 +45,7 @@ class UpstreamRequest(Struct, frozen=True):
     completions_status: int | None = None  # with which the raw route failed, where this stands in for that
     is_question: bool = False  # it only asks for the upstream's prompt
     question_status: int | None = None  # with which no prompt came, where this stands in for what needed one
+    continues_answer: bool = False  # of the client's, to which the model may have nothing to add
 
     # For a raw route.
     is_our_choice: bool = False  # no setting asked for this route, so it must not cost the client anything
@@ -121,6 +123,11 @@ class ShownPrompt(NamedTuple):
     has_ids: bool = False  # of its output too
     text: str = ""  # where it came as text. There is then a `prompt` only if it ends where a turn begins
     size: int = 0  # of that text in tokens, where they had to be counted
+
+    @property
+    def is_in_an_answer(self) -> bool:
+        header, _, body = self.text.rpartition(MESSAGE)
+        return header.endswith("final") and bool(body) and START not in body
 
 
 class SentText(NamedTuple):

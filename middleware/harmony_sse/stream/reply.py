@@ -325,6 +325,7 @@ class Reply:
             is_own_stop=choice.finish.is_own_stop(options.stop_tokens) if choice.finish else None,
             is_recovery=generation.request.step is not None,
             has_other_choices=options.choices > 1,
+            may_be_empty=generation.request.continues_answer,
             cut_may_be_parse_error=generation.source.may_cut_a_failed_turn,
         )
         ending = choice.conclude(signs, self.parts.on_empty)

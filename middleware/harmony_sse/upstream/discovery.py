@@ -13,7 +13,16 @@ from starlette.types import ASGIApp, Scope
 from ..apis.api import Api
 from ..background import Background
 from ..base.codec import Json, as_count, as_object, as_objects, as_text, load_object
-from ..engines import DEFAULT_CONTEXT, ENGINES, GENERIC, Engine, Model, engine_of_listing, engine_signed
+from ..engines import (
+    DEFAULT_CONTEXT,
+    ENGINES,
+    GENERIC,
+    GPT_OSS_FAMILIES,
+    Engine,
+    Model,
+    engine_of_listing,
+    engine_signed,
+)
 from ..request.refusals import NO_SUCH_ROUTE
 from ..settings import Settings
 from ..telemetry.reporter import Reporter
@@ -168,10 +177,14 @@ async def real_context(app: ASGIApp, scope: Scope, name: str) -> int | None:
 
 def context_in(answer: Json, name: str) -> int | None:
     """llama.cpp tells that of one slot, and Ollama that of each model that it has loaded."""
+    loaded = as_objects(answer.get("models"))
     names = (name.lower(), name.lower() + _DEFAULT_TAG)
-    for loaded in as_objects(answer.get("models")):
-        if as_text(loaded.get("name")).lower() in names:
-            return as_count(loaded.get("context_length")) or None
+    named = [model for model in loaded if as_text(model.get("name")).lower() in names]
+    # Tags of the same weights share a runner, which is listed under the one that has loaded it.
+    of_its_kind = [model for model in loaded if as_object(model.get("details")).get("family") in GPT_OSS_FAMILIES]
+    found = named or of_its_kind
+    if len(found) == 1:
+        return as_count(found[0].get("context_length")) or None
     return as_count(as_object(answer.get("default_generation_settings")).get("n_ctx")) or None
 
 

@@ -10,6 +10,7 @@ from ...request.conversation import RawGeneration
 from ...stream.facts import Durations, Fact, ResponseEnd
 from .token_text import TokenTextSource
 
+NO_STOPS: Json = {"stop": []}  # a client's stop strings replace the Modelfile's, also where they are withheld
 _KEPT = ("model", "stream", "keep_alive", "shift", "logprobs", "top_logprobs")
 # Without `think`, it would take tags out of the text that it has guessed from the model's template.
 _AS_IT_IS = {"raw": True, "truncate": False, "think": False}

@@ -82,7 +82,7 @@ class ChatRequest(openai_fields.OpenAIRequest):
             case Change.BUDGET:
                 return _with_budget_in(engine.only_budget_field, request)
             case Change.WITHHOLD_STOP:
-                return omit(request, "stop", *_KEEP_THE_MATCH)
+                return omit(request, "stop", *_KEEP_THE_MATCH) | (generate.NO_STOPS if engine.has_ollama_api else {})
             case Change.WITHHOLD_CAP:
                 return without_reasoning_cap(request)
             case Change.DESCRIBE_TOOLS:

@@ -15,6 +15,7 @@ from ...request.refusals import Change, Changes
 from ...request.upstream_request import ShownPrompt
 from .. import openai_fields
 from ..chat import generate, ids
+from ..chat.generate import NO_STOPS
 from ..chat.history import read_call
 from ..chat.request import ChatRequest
 from .to_chat import chat_fields
@@ -46,7 +47,7 @@ class OllamaRequest(RequestFormat):
             case Change.STREAM if request.get("stream") is False:
                 return {**request, "stream": True}
             case Change.WITHHOLD_STOP:
-                return {**request, "options": omit(as_object(request.get("options")), "stop")}
+                return {**request, "options": as_object(request.get("options")) | NO_STOPS}
             case Change.EFFORT if nearest := openai_fields.nearest_effort(request.get("think")):
                 return {**request, "think": nearest}
         return None

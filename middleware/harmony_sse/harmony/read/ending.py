@@ -46,6 +46,7 @@ class StopSigns(Struct, frozen=True):
     is_own_stop: bool | None = None  # it stopped on one of them; None where it does not say
     is_recovery: bool = False
     has_other_choices: bool = False
+    may_be_empty: bool = False  # it goes on with an answer that may have been whole
     cut_may_be_parse_error: bool = False  # the upstream may have no other way to report one
 
     @property
@@ -158,7 +159,10 @@ def _salvaged_or_recoverable(reader: TurnReader, stop: StopSigns) -> Ending | No
         return _salvage(reader, stop, stop.error.parse_error) or Ending(failure=stop.error, recoverable=True)
     if stop.error and stop.error.code == STALLED:
         return _salvage(reader, stop, ParseError("")) or Ending(failure=stop.error, recoverable=True)
-    if _broke_off(reader, stop) and not turn.answered and not turn.has_call:
+    can_go_on = stop.cut_may_be_parse_error and reader.tokens is not None and not turn.is_whole  # in mid-message
+    if stop.error and stop.error.code == CUT_CONNECTION and can_go_on:
+        return Ending(failure=stop.error, recoverable=True)
+    if _broke_off(reader, stop) and (can_go_on or not (turn.answered or turn.has_call)):
         turn.repairs.add(Repair.UNFINISHED_STREAM)
         return Ending(failure=UNFINISHED, recoverable=True)
     return None
@@ -197,7 +201,7 @@ def _judge(reader: TurnReader, stop: StopSigns) -> Ending:
         return Ending(stop.reason)
     ending = _natural_ending(turn, stop)
     is_only_empty = ending.is_empty and not turn.has_fallback
-    return Ending("stop") if is_only_empty and reader.may_be_empty else ending
+    return Ending("stop") if is_only_empty and (reader.may_be_empty or stop.may_be_empty) else ending
 
 
 def _natural_ending(turn: Turn, stop: StopSigns) -> Ending:
