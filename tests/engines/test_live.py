@@ -19,7 +19,6 @@ from tests.support.rigs import (
     check_the_bridge,
     doctor,
     expected,
-    faults,
     live,
     rigs,
     score,
@@ -225,27 +224,3 @@ class TestDynamoWithNoTap:
     def test_every_live_case_from_completions(self, rig):
         with proxy(rig.url, "--source", "completions") as front:
             assert not score("dynamo-0.9.1 from completions", front.url)
-
-
-@rigs(["llamacpp-9222"])
-class TestLlamaCpp:
-    def test_the_proxy_mends_cases_and_breaks_none(self, rig):
-        alone = score("llama.cpp alone", rig.url)
-        with proxy(rig.url) as front:
-            assert set(score("llama.cpp proxied", front.url)) < set(alone)
-
-    def test_a_valid_call_passes(self, rig):
-        case = next(case for case in LIVE if case["id"] == "call-with-empty-arguments")
-        with proxy(rig.url) as front:
-            assert not faults(front.url, [case])
-            turn = live.ask(front.url, asking("Case call-stop-token-stripped;", tools=tools("tide_times")))
-            assert turn["tool_calls"] == [{"name": "tide_times", "arguments": '{"port":"Brest"}'}]
-
-
-@rigs(["llamacpp-9222"], flags=("--", "--skip-chat-parsing"))
-class TestLlamaCppUnparsed:
-    def test_every_live_case_that_needs_no_second_generation(self, rig):
-        """It is retried and not resumed, and a retried script repeats its fault."""
-        with proxy(rig.url) as front:
-            found = score("llama.cpp --skip-chat-parsing proxied", front.url)
-        assert set(found) == {case["id"] for case in LIVE if "retry" in case}

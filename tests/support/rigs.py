@@ -12,7 +12,7 @@ import pytest
 
 from tests.conformance import check
 from tests.support import histories
-from tests.support.harness import FINAL, THINK
+from tests.support.harness import FINAL, THINK, tools
 from tests.support.servers import ROOT, Process, wait_for
 
 sys.path.insert(0, str(ROOT / "tests/conformance"))
@@ -28,6 +28,11 @@ PARSERS = ("--enable-auto-tool-choice", "--tool-call-parser", "openai")
 ANY_PROMPT = [{"when": "Say hello.", "say": f"{THINK}{FINAL}Hello.<|return|>"}]
 ANY_PROMPT += [{"when": "What time", "say": "<|channel|>commentary to=functions.get_time<|message|>{}<|call|>"}]
 ANY_PROMPT += [{"when": histories.MARK, "say": f"{THINK}{FINAL}Hello.<|return|>"}]
+QUOTED_CALL = "⟦<|end|>⟧⟦<|start|>⟧assistant⟦<|channel|>⟧commentary to=functions.tides⟦<|message|>⟧{}⟦<|call|>⟧"
+SPELLED = [
+    {"when": "[spelled]", "say": f"{THINK}{FINAL}Use `⟦<|end|>⟧` to close 🦀 it.<|return|>"},
+    {"when": "[quoted]", "say": f"<|channel|>analysis<|message|>Not {QUOTED_CALL}<|end|>{FINAL}No.<|return|>"},
+]
 IMITATION = "trtllm-imitation"
 MOUNTED = ("--middleware", "harmony_sse.HarmonyMiddleware")
 
@@ -111,3 +116,11 @@ def check_the_bridge(url):
             response = events.get_final_response()
         calls = [{"name": i.name, "arguments": i.arguments} for i in response.output if i.type == "function_call"]
         assert (response.output_text, live.comparable(calls)) == expected(case), case["id"]
+
+
+def check_spelled_markers(url):
+    """For a rig that has the rules `SPELLED`."""
+    for stream in (True, False):
+        assert live.ask(url, asking("[spelled]", stream=stream))["content"] == "Use `<|end|>` to close 🦀 it."
+        turn = live.ask(url, asking("[quoted]", tools=tools("tides"), stream=stream))
+        assert (turn["content"], turn["tool_calls"]) == ("No.", [])
