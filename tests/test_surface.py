@@ -28,11 +28,12 @@ tool_call_shape cut_call finish_reason response_shape unfinished_stream history 
 not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call restored_reasoning
 stop_string forced_call loop reasoning_cap
 string_escapes missed_schema fenced_json bad_answer"""
-EXPORTS = "Answer End HarmonyMiddleware HarmonyParser Reasoning Repair Report Settings ToolCall"
+EXPORTS = """Answer AsyncHarmonyTransport End HarmonyMiddleware HarmonyParser HarmonyTransport Reasoning Repair Report
+Settings ToolCall"""
 # Each imports only from itself and from those before it, so no folders make a circle.
 LAYERS = """engines repairs settings base harmony harmony/grammar harmony/read parser request stream stream/filters
 apis/api apis/openai_fields apis/translating apis/chat apis/responses apis/messages apis/ollama apis
-background telemetry memory upstream asgi middleware grpc proxy cli/pasted cli __init__ __main__"""
+background telemetry memory upstream asgi middleware transport grpc proxy cli/pasted cli __init__ __main__"""
 DOES_IO = {"anyio", "asyncio", "trio", "starlette", "socket", "subprocess", "threading", "aiohttp", "http", "pathlib"}
 
 
@@ -83,6 +84,5 @@ def test_imports_point_one_way_and_the_core_does_no_io(file):
 def test_importing_the_package_loads_no_extra():
     code = "import sys, harmony_sse; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"openai_harmony", "sse_starlette", "uvicorn", "aiohttp", "prometheus_client", "grpc", "redis"} & set(
-        loaded
-    )
+    extras = "openai_harmony sse_starlette uvicorn aiohttp prometheus_client grpc redis httpx httpx2"
+    assert not set(extras.split()) & set(loaded)

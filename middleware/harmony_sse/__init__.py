@@ -5,12 +5,15 @@ from .middleware import HarmonyMiddleware
 from .parser import HarmonyParser
 from .repairs import Repair, Report
 from .settings import Settings
+from .transport import AsyncHarmonyTransport, HarmonyTransport
 
 __all__ = [
     "Answer",
+    "AsyncHarmonyTransport",
     "End",
     "HarmonyMiddleware",
     "HarmonyParser",
+    "HarmonyTransport",
     "Reasoning",
     "Repair",
     "Report",

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 _THREADS = 32
 _running: set[asyncio.Task[object]] = set()  # asyncio itself keeps only weak references
+# Set where a caller's own thread is to do the slow work, as it waits anyway.
+SLOW_WORK = contextvars.ContextVar[Callable[[Callable[[], Any]], Awaitable[Any]] | None]("slow work", default=None)
 _limiter = anyio.lowlevel.RunVar[anyio.CapacityLimiter]("harmony_sse threads")
 
 
@@ -34,8 +37,7 @@ class Background:
         self._task: asyncio.Task[object] | None = None
         if _on_asyncio():
             self._task = asyncio.create_task(work(), context=context)
-            _running.add(self._task)
-            self._task.add_done_callback(_running.discard)
+            keep_running(self._task)
         else:
             import trio
 
@@ -55,7 +57,6 @@ class Background:
             self._task.cancel()
 
     async def wait(self) -> None:
-        """Call after `cancel`."""
         task = self._task
         if task is None:
             await self._done.wait()
@@ -65,8 +66,33 @@ class Background:
                 await asyncio.wait([task])
 
 
+def keep_running(task: asyncio.Task[Any]) -> None:
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+
+
+def from_any_thread(callback: Callable[[], object]) -> Callable[[], None]:
+    """A function that has the present event loop call it, if that still runs."""
+    schedule: Callable[[Callable[[], object]], object]
+    if _on_asyncio():
+        schedule = asyncio.get_running_loop().call_soon_threadsafe
+    else:
+        import trio
+
+        schedule = trio.lowlevel.current_trio_token().run_sync_soon
+
+    def call_soon() -> None:
+        with suppress(RuntimeError):
+            schedule(callback)
+
+    return call_soon
+
+
 async def in_thread(work: Callable[..., T], *arguments: Any, may_abandon: bool = False) -> T:
     """For work that would hold up the event loop. It does not queue behind the host's own threads."""
+    if (hand_over := SLOW_WORK.get()) and not may_abandon:
+        result: T = await hand_over(partial(work, *arguments))
+        return result
     try:
         limiter = _limiter.get()
     except LookupError:

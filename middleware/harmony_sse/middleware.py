@@ -37,7 +37,7 @@ class HarmonyMiddleware:
         self.app = app
         self._problem: ValueError | None = None
         try:
-            self.settings = replace(settings, **options) if settings else Settings.load(**options)
+            self.settings = Settings.of(settings, **options)
         except ValueError as problem:
             # `add_middleware` builds us inside the lifespan call, where servers take an exception for "no lifespan
             # support" and start all the same. There, a wrong setting has to be reported through the protocol.

@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -107,6 +107,11 @@ class Settings:
         if unknown := sorted(set(options) - set(names)):
             raise ValueError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(names)}")
         return cls(**_from_environment() | options)
+
+    @classmethod
+    def of(cls, settings: Settings | None, **options: Any) -> Settings:
+        """Whole `settings` ignore the environment."""
+        return replace(settings, **options) if settings else cls.load(**options)
 
     def claims(self, *names: str) -> bool:
         """Whether any of a model's names is one of `models`."""

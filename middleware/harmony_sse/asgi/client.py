@@ -65,6 +65,12 @@ class Client:
             await self.open_stream()
             await self.forward({"type": "http.response.body", "body": data, "more_body": not last})
 
+    async def break_off(self, data: bytes) -> None:
+        """The response gets no end."""
+        if self.started:
+            await self.write(data)
+        self._has_all = True
+
     async def respond(self, status: int, headers: Headers, body: bytes) -> None:
         await self.forward({"type": "http.response.start", "status": status, "headers": headers})
         await self.forward({"type": "http.response.body", "body": body})

@@ -240,6 +240,10 @@ class Exchange:
         client = self._client
         ending = self._recovery.ending
         body, final = reply.end_choices(ending)
+        if final.failure and final.failure.breaks_off:
+            self._report(Verdict.of(ending, final))
+            await client.break_off(body)
+            return
         if request.memory:  # before the ending goes out, as the client's next request may follow at once
             await request.memory.keep(reply.setup.notes)
         body += reply.end_response(final)

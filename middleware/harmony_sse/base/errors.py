@@ -33,6 +33,7 @@ class Failure:
     original: dict[str, Any] | None = None  # the upstream's own error object
     param: str | None = None
     cause: str | None = None  # where the code alone does not say it
+    breaks_off: bool = False  # the response just stops, as the client learns of it in another way
 
     def body(self) -> dict[str, Any]:
         """The failure in OpenAI's error shape."""
@@ -47,6 +48,11 @@ class Failure:
         message = self.parse_error.wording if self.parse_error else self.message
         original = self.original and {key: self.original[key] for key in _SAFE_KEYS if key in self.original}
         return replace(self, message=message, original=original)
+
+
+SLOW = Failure("the upstream timed out", TIMED_OUT, 504)
+CUT = Failure("the upstream closed the connection before its response was complete", CUT_CONNECTION)
+UNREACHABLE = Failure("the upstream cannot be reached", "upstream_unavailable")
 
 
 class OwnFailure(Exception):

@@ -40,6 +40,10 @@ def has_type(headers: Headers, content_type: bytes) -> bool:
     return header(headers, b"content-type").lower().startswith(content_type)
 
 
+def is_stream(headers: Headers) -> bool:
+    return has_type(headers, EVENT_STREAM) or has_type(headers, NDJSON)
+
+
 def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
     return [(key, value) for key, value in headers if key.lower() not in names]
 

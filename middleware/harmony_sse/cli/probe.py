@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..apis.chat import ids
 from ..base.codec import Json, as_objects, as_text, dumps, load_object
-from ..base.errors import Failure, OwnFailure
+from ..base.errors import SLOW, OwnFailure
 from ..base.http import with_json_body
 from ..base.sse import payloads_in
 from ..engines import path_of
@@ -60,7 +60,7 @@ class Connection:
             async with asyncio.timeout(self._timeout):
                 return await fetch(app, scope, body, MAX_ANSWER)
         except TimeoutError:
-            failure = Failure("the upstream timed out", "upstream_timeout", 504)
+            failure = SLOW
         except OwnFailure as own:
             failure = own.failure
         return failure.status, dumps(failure.body())

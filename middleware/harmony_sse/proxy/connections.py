@@ -17,12 +17,10 @@ from typing import NamedTuple
 import aiohttp
 from yarl import URL
 
-from ..base.errors import CUT_CONNECTION, TIMED_OUT, Failure
+from ..base.errors import CUT_CONNECTION, UNREACHABLE, Failure
 
 MAX_HEADER_BYTES = 128 << 10  # all those of a request, and each of a response
 
-SLOW = Failure("the upstream timed out", TIMED_OUT, 504)
-CUT = Failure("the upstream closed the connection before its response was complete", CUT_CONNECTION)
 _IDLE_SECONDS = 2.0  # uvicorn closes a connection after 5
 _STALE_SECONDS = 1.0  # one that dies later than this was alive, and the upstream may have acted on the request
 
@@ -42,7 +40,7 @@ def failure_to_connect(error: Exception) -> Failure:
         return Failure("the upstream's headers are too large", "upstream_unavailable", cause="headers_too_large")
     if isinstance(error, aiohttp.ServerDisconnectedError) or number in (errno.ECONNRESET, errno.EPIPE):
         return _down("it closed the connection without an answer", CUT_CONNECTION)
-    return Failure("the upstream cannot be reached", "upstream_unavailable")
+    return UNREACHABLE
 
 
 def _down(why: str, cause: str) -> Failure:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from starlette.types import Scope
 from yarl import URL
 
-from ..base.http import CREDENTIALS, EVENT_STREAM, NDJSON, Headers, has_type, header, without
+from ..base.http import CREDENTIALS, Headers, header, is_stream, without
 from .access import is_preflight
 
 _HOP_BY_HOP = (
@@ -50,7 +50,7 @@ def request_headers(scope: Scope, key: str) -> Headers:
 
 def response_headers(received: Iterable[tuple[bytes, bytes]]) -> Headers:
     headers = _end_to_end(received)
-    if not (has_type(headers, EVENT_STREAM) or has_type(headers, NDJSON)):
+    if not is_stream(headers):
         return headers
     return [*without(headers, b"x-accel-buffering"), (b"x-accel-buffering", b"no")]  # or an nginx in front holds it
 

@@ -12,11 +12,11 @@ from starlette.types import Receive, Scope, Send
 from ..apis import api_for, chat
 from ..apis.api import Api
 from ..asgi.client import Client
-from ..base.errors import Failure, OwnFailure
+from ..base.errors import CUT, SLOW, Failure, OwnFailure
 from ..base.http import EVENT_STREAM, NDJSON, has_type, header
 from ..engines import LLAMACPP, NDJSON_ROUTES
 from ..upstream.host import Forwarder
-from .connections import CUT, MAX_HEADER_BYTES, SLOW, Connections, Request, failure_to_connect
+from .connections import MAX_HEADER_BYTES, Connections, Request, failure_to_connect
 from .forwarding import BaseUrl, request_headers, response_headers
 
 _SHUTTING_DOWN = Failure("the proxy is shutting down", "shutting_down", 503)

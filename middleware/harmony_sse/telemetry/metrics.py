@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Unprotected = Literal[
     "not_claimed", "not_json", "too_large", "own_route", "no_vocabulary", "no_tap", "no_token_ids", "withheld",
-    "dropped_messages",
+    "dropped_messages", "signed",
 ]  # fmt: skip
 
 _APIS = ("chat", "responses", "messages", "ollama")

@@ -30,7 +30,7 @@ from .calls import as_get, fetch, sibling
 
 MAX_WAIT = 2.0  # seconds, for the look-up and the vocabulary together
 _QUICK = 0.25  # a look-up that fails more slowly than this is not waited for again
-_LOOK_UP_SECONDS = 10.0
+LOOK_UP_SECONDS = 10.0
 _REFRESH_SECONDS = 300.0
 _MAX_LIST_BYTES = 16 << 20
 _MAX_MODELS = 1 << 16  # under one prefix
@@ -115,7 +115,7 @@ class _Listing:
         began = monotonic()
         status = 500
         try:
-            with anyio.move_on_after(_LOOK_UP_SECONDS):
+            with anyio.move_on_after(LOOK_UP_SECONDS):
                 status, body = await fetch(app, scope, b"", _MAX_LIST_BYTES)
                 self._learn(status, body)
         except Exception:  # a failed look-up never fails a request

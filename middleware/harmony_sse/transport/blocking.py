@@ -1,0 +1,265 @@
+"""The transport of a sync client.
+
+The middleware runs on an event loop in one thread, which all callers share. All that blocks is handed back to the
+caller's own thread, which does it while it waits: so Ctrl-C interrupts it, and nothing is read ahead of the client.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Self
+
+from starlette.types import Message
+
+from ..background import SLOW_WORK, in_thread
+from ..settings import Settings
+from .call import Call
+from .libraries import AnyTransport, DefaultClients
+from .loop_thread import LoopThread
+from .origins import Origins
+
+_CLOSING_SECONDS = 5  # that a caller waits for the middleware to finish, such as for a slow callback
+
+
+class _Process(NamedTuple):
+    """What a forked process must not share with its parent."""
+
+    id: int
+    loop: LoopThread
+    origins: Origins
+    defaults: DefaultClients
+
+
+def _new_process(settings: Settings) -> _Process:
+    return _Process(os.getpid(), LoopThread(), Origins(settings), DefaultClients("Client"))
+
+
+class HarmonyTransport(AnyTransport):  # type: ignore[misc]
+    """Repairs the gpt-oss turns that a `Client` of httpx or httpx2 gets. All other traffic passes untouched.
+
+    `transport` sends the requests, and is the place for TLS and proxy options. The rest is as for HarmonyMiddleware.
+    """
+
+    def __init__(self, transport: Any = None, settings: Settings | None = None, **options: Any) -> None:
+        self.settings = Settings.of(settings, **options)
+        self._inner = transport
+        self._latest = _new_process(self.settings)
+
+    def handle_request(self, request: Any) -> Any:
+        process = self._process
+        if not process.origins.may_claim(request):
+            return self._send(request)
+        request.read()
+        call = _BlockingCall(request, self._send, process.loop, is_timed=bool(self.settings.stall_timeout))
+        process.loop.start(partial(call.run, process.origins))
+        return call.response_for(call.next_message(), _Stream, call.library.SyncByteStream)
+
+    def close(self) -> None:
+        self._process.loop.stop(_CLOSING_SECONDS)
+        for sender in filter(None, (self._inner, *self._process.defaults.take_all())):
+            sender.close()
+
+    def __enter__(self) -> Self:
+        if self._inner:
+            self._inner.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._inner:
+            self._process.loop.stop(_CLOSING_SECONDS)
+            self._inner.__exit__(*exception)
+        else:
+            self.close()
+
+    @property
+    def _process(self) -> _Process:
+        if self._latest.id != os.getpid():
+            self._latest = _new_process(self.settings)
+        return self._latest
+
+    def _send(self, request: Any) -> Any:
+        if self._inner:
+            return self._inner.handle_request(request)
+        return self._process.defaults.client_for(request).send(request, stream=True)
+
+
+class _Job(NamedTuple):
+    work: Callable[[], Any]
+    result: asyncio.Future[Any]
+    undo: Callable[[Any], object] | None  # for a result that nobody waits for any more
+
+
+class _BlockingCall(Call):
+    def __init__(self, request: Any, send: Callable[[Any], Any], loop: LoopThread, *, is_timed: bool) -> None:
+        """`is_timed`: the engine's silence is measured, so the time that the client takes must not count."""
+        super().__init__(request)
+        self._send_upstream = send
+        self._loop = loop
+        self._is_timed = is_timed
+        self._inbox: SimpleQueue[Message | _Job | Exception] = SimpleQueue()
+        self._computing: set[_Job] = set()  # the jobs that are no I/O
+        self._is_done = threading.Event()
+
+    # On the caller's thread
+
+    def next_message(self) -> Message:
+        try:
+            while isinstance(item := self._inbox.get(), _Job):
+                self._do(item)
+        except BaseException:
+            self.close()
+            raise
+        if isinstance(item, Exception):
+            self._inbox.put(item)  # for any later read
+            raise item
+        return item
+
+    def drop(self) -> None:
+        self._loop.call_soon(self.leave)
+
+    def close(self) -> None:
+        self.drop()
+        if self._loop.can_be_waited_for:
+            self._is_done.wait(_CLOSING_SECONDS)
+
+    def _do(self, job: _Job) -> None:
+        if not job.result.done():
+            self._loop.call_soon(_settle, job, *_outcome_of(job.work))
+
+    # On the event loop
+
+    async def run(self, origins: Origins) -> None:
+        SLOW_WORK.set(self._compute)
+        ending = self.closed_error()
+        try:
+            ending = await self.serve(origins.middleware_for(self.request))
+        finally:
+            self._inbox.put(ending)
+            self._is_done.set()
+
+    def leave(self) -> None:
+        super().leave()
+        for job in self._computing:
+            _settle(job, *_outcome_of(job.work))
+
+    async def _open(self, request: Any) -> Any:
+        return await self._wait_for(request, partial(self._send_upstream, request), lambda response: response.close())
+
+    def _pieces_of(self, request: Any, response: Any) -> _Pieces:
+        return _Pieces(response, partial(self._wait_for, request))
+
+    async def _deliver(self, message: Message) -> None:
+        self._inbox.put(message)
+        if self._is_timed and message.get("more_body"):
+            await self._compute(lambda: None)
+
+    async def _wait_for(
+        self, request: Any, work: Callable[[], Any], undo: Callable[[Any], object] | None = None
+    ) -> Any:
+        if request.method == "GET":  # a look-up may go on beside the request, and after it
+            return await in_thread(work, may_abandon=True)
+        return await self._hand_over(work, undo).result
+
+    async def _compute(self, work: Callable[[], Any]) -> Any:
+        if self._has_left:
+            return work()
+        job = self._hand_over(work)
+        self._computing.add(job)
+        try:
+            return await job.result
+        finally:
+            self._computing.discard(job)
+
+    def _hand_over(self, work: Callable[[], Any], undo: Callable[[Any], object] | None = None) -> _Job:
+        job = _Job(work, asyncio.get_running_loop().create_future(), undo)
+        self._inbox.put(job)
+        return job
+
+
+def _outcome_of(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    try:
+        return work(), None
+    except Exception as error:
+        return None, error
+
+
+def _settle(job: _Job, value: Any, error: Exception | None) -> None:
+    if job.result.done():
+        if job.undo and error is None:
+            job.undo(value)
+    elif error:
+        job.result.set_exception(error)
+    else:
+        job.result.set_result(value)
+
+
+class _Pieces:
+    """They are read on one thread, and may be closed from another meanwhile."""
+
+    def __init__(self, response: Any, wait_for: Callable[[Callable[[], Any]], Any]) -> None:
+        self._response = response
+        self._wait_for = wait_for
+        self._pieces: Iterator[bytes] = iter(response.stream)
+        self._lock = threading.Lock()
+        self._is_reading = False
+        self._is_closed = False
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while (piece := await self._wait_for(self._read)) is not None:
+            yield piece
+
+    async def aclose(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if self._is_reading:
+                self._interrupt()
+                return
+        self._response.close()
+
+    def _read(self) -> bytes | None:
+        with self._lock:
+            if self._is_closed:
+                return None
+            self._is_reading = True
+        try:
+            return next(self._pieces, None)
+        finally:
+            with self._lock:
+                self._is_reading = False
+                was_closed = self._is_closed
+            if was_closed:
+                self._response.close()
+
+    def _interrupt(self) -> None:
+        """To close a socket does not wake its reader. Under HTTP/2 it has other requests too, so it is left alone."""
+        extensions = self._response.extensions
+        if "network_stream" in extensions and extensions.get("http_version") != b"HTTP/2":
+            with suppress(OSError, TypeError):
+                socket.socket.shutdown(extensions["network_stream"].get_extra_info("socket"), socket.SHUT_RDWR)
+
+
+class _Stream:
+    """The body that the client gets. Nothing of ours refers to it, so it is collected when the client drops it."""
+
+    def __init__(self, call: _BlockingCall) -> None:
+        self._call = call
+        self._finalizer = weakref.finalize(self, call.drop)
+
+    def __iter__(self) -> Iterator[bytes]:
+        has_more = True
+        while has_more:
+            message = self._call.next_message()
+            has_more = message.get("more_body", False)
+            yield message.get("body", b"")
+
+    def close(self) -> None:
+        if self._finalizer.detach():
+            self._call.close()
