@@ -87,6 +87,8 @@ NO_ROUTE = re.compile(r"route|^(?:file |page )?not (?:found|implemented|allowed)
 NO_DESCRIPTION = re.compile(r"tooldescription\W+description")  # vLLM 0.12
 BAD_ROLE = re.compile(r"(?:unknown|invalid|unexpected)(?: message)? role")
 BAD_ARGUMENTS = re.compile(r"\barguments\b|expecting value")
+BAD_CONTENT = re.compile(r"\bcontent\b(?!.(?:filter|polic|manage|moderat))")
+BAD_TOOL_CHOICE = re.compile(r"tool.?choice")
 REASONING_BESIDE_CONTENT = re.compile(r"both content and thinking")  # gpt-oss's own chat template
 
 

@@ -43,6 +43,8 @@ class OpenAIRequest(RequestFormat):
                 return _with_nearest_effort(request)
             case Change.WITHHOLD_EXCLUSION:
                 return _without_exclusion(request)
+            case Change.UNFORCE:
+                return _with_choice_left_open(request)
         return None
 
     def with_budget(self, request: Json, tokens: int) -> Json:
@@ -123,6 +125,13 @@ def _excludes_reasoning(request: Json) -> bool:
     if request.get("include_reasoning") in (False, "false"):
         return True
     return as_object(request.get("reasoning")).get("exclude") is True
+
+
+def _with_choice_left_open(request: Json) -> Json | None:
+    """The contract still holds the turn to it."""
+    forced = _forced_tools(request)
+    allowed = [entry for entry in as_objects(request.get("tools")) if _tool(entry).name in forced]
+    return request | {"tools": allowed, "tool_choice": "auto"} if forced else None
 
 
 def _forced_tools(request: Json) -> frozenset[str]:

@@ -49,6 +49,9 @@ _CHANGES_OF_SPELLING = (
     Change.WITHHOLD_EXCLUSION,
     Change.WITHHOLD_STOP,
     Change.WITHHOLD_CAP,
+    Change.CONTENT_AS_TEXT,
+    Change.EFFORT_AS_FIELD,
+    Change.UNFORCE,
 )
 
 

@@ -40,6 +40,9 @@ class Change(Enum):
     AVOID_REASONING = auto()
     DROP_REASONING_BESIDE_CONTENT = auto()
     DESCRIBE_TOOLS = auto()
+    CONTENT_AS_TEXT = auto()
+    EFFORT_AS_FIELD = auto()
+    UNFORCE = auto()
 
 
 class Limitation(Enum):
@@ -51,14 +54,21 @@ class Limitation(Enum):
     PROMPT = "does not show its prompt when it is asked, so no generation can start from that"
     REASONING_CONTENT = "refuses `reasoning_content` in the history, so replayed reasoning is moved out of it"
     REASONING = "refuses `reasoning` in the history, so replayed reasoning is moved out of it"
+    REASONING_OBJECT = "refuses a request's `reasoning` object, so its effort is sent as `reasoning_effort`"
 
 
 Changes = frozenset[Change]
 _WITHHOLDING = frozenset((Change.WITHHOLD_EXCLUSION, Change.WITHHOLD_STOP, Change.WITHHOLD_CAP))
 ASKING_FOR_IDS = frozenset((Change.TAP, Change.PROMPT))
-_OUTSIDE_HISTORY = _WITHHOLDING | ASKING_FOR_IDS | {Change.STREAM, Change.RUNNING_USAGE, Change.EFFORT, Change.BUDGET}
-_USUAL = _OUTSIDE_HISTORY | {Change.HISTORY, Change.RESTORE, Change.RENAME}
-_CURE_OF = {Limitation.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT, Limitation.REASONING: Change.AVOID_REASONING}
+_ADAPTING = _WITHHOLDING | ASKING_FOR_IDS | {Change.STREAM, Change.RUNNING_USAGE, Change.EFFORT, Change.BUDGET}
+_OUTSIDE_HISTORY = _ADAPTING | {Change.EFFORT_AS_FIELD, Change.UNFORCE}
+_USUAL = _ADAPTING | {Change.HISTORY, Change.RESTORE, Change.RENAME}
+_CURE_OF = {
+    Limitation.REASONING_CONTENT: Change.AVOID_REASONING_CONTENT,
+    Limitation.REASONING: Change.AVOID_REASONING,
+    Limitation.REASONING_OBJECT: Change.EFFORT_AS_FIELD,
+}
+_CURE_OF_WORDING = {engines.BAD_CONTENT: Change.CONTENT_AS_TEXT, engines.BAD_TOOL_CHOICE: Change.UNFORCE}
 
 
 class Alternative(NamedTuple):
@@ -120,10 +130,17 @@ class ErrorResponse:
         is_alone = not names - {*_HISTORY_FIELDS, "nvext", "reasoning"}
         if made & ASKING_FOR_IDS and engines.ID_FIELDS.search(self._text):
             yield Alternative(frozenset(), Limitation.TAP if is_alone else None)
+        for wording, cure in _CURE_OF_WORDING.items():
+            if self.status in REFUSED and wording.search(self._text):
+                yield Alternative(made | {cure})
         if engines.NO_DESCRIPTION.search(self._text):
             yield Alternative(made | {Change.DESCRIBE_TOOLS})
-        if field := self._reasoning_field():
-            limitation = field if is_alone and engines.UNKNOWN_FIELD.search(self._text) else None
+        is_unknown = is_alone and engines.UNKNOWN_FIELD.search(self._text) is not None
+        field = self._reasoning_field()
+        if field is Limitation.REASONING and "reasoning" in names and names.isdisjoint(_HISTORY_FIELDS):
+            yield Alternative(made | {Change.EFFORT_AS_FIELD}, Limitation.REASONING_OBJECT if is_unknown else None)
+        if field:
+            limitation = field if is_unknown else None
             if made - _OUTSIDE_HISTORY:
                 yield Alternative(frozenset(), limitation)
             yield Alternative(made | {_CURE_OF[field]}, limitation)

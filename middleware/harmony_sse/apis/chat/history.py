@@ -74,6 +74,18 @@ def with_reasoning_moved(request: Json, old: str, new: str | None) -> Json | Non
     return None if messages == entries else {**request, "messages": messages}
 
 
+def with_content_as_text(request: Json) -> Json | None:
+    """For an upstream that takes no null and no list there."""
+
+    def as_plain(entry: Any) -> Any:
+        parts = _text_parts(entry.get("content")) if isinstance(entry, dict) else None
+        return entry if parts is None else {**entry, "content": "\n".join(parts)}
+
+    entries = _entries(request)
+    messages = list(map(as_plain, entries))
+    return None if messages == entries else {**request, "messages": messages}
+
+
 def _entries(request: Json) -> list[Any]:
     entries = request.get("messages")
     return entries if isinstance(entries, list) else []

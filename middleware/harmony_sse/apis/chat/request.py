@@ -87,6 +87,10 @@ class ChatRequest(openai_fields.OpenAIRequest):
                 return without_reasoning_cap(request)
             case Change.DESCRIBE_TOOLS:
                 return {**request, "tools": list(map(_described, as_objects(request.get("tools"))))}
+            case Change.CONTENT_AS_TEXT:
+                return history.with_content_as_text(request)
+            case Change.EFFORT_AS_FIELD:
+                return _with_effort_as_field(request)
             case Change.RENAME:
                 return history.with_reasoning_where_it_is_read(request, engine)
             case Change.AVOID_REASONING_CONTENT:
@@ -121,6 +125,13 @@ class ChatRequest(openai_fields.OpenAIRequest):
 def _with_budget_in(field: str, request: Json) -> Json | None:
     budget = openai_fields.budget_of(request)
     return {**request, field: budget} if field and budget and request.get(field) is None else None
+
+
+def _with_effort_as_field(request: Json) -> Json | None:
+    if not isinstance(request.get("reasoning"), dict):
+        return None
+    effort = request.get("reasoning_effort") or request["reasoning"].get("effort")
+    return omit(request, "reasoning") | ({"reasoning_effort": effort} if effort else {})
 
 
 def _with_running_usage(request: Json) -> Json | None:
