@@ -17,7 +17,7 @@ from tests.support.tapped import TURN, tapped, with_prompt
 
 HI, LOST, RAW = stream("Hi"), stream({"reasoning": "a"}), stream(FINAL, "Hi")
 STRIPPED = stream("analysisSo.assistantfinalHi")  # read only for a model that is claimed by name
-CURE = "move harmony-sse next to the engine: run"
+CURE = "move harmony-sse next to the engine: give the gateway's HTTP client a HarmonyTransport"
 
 
 @pytest.mark.parametrize("owner", ["vllm", "nvidia", None])

@@ -46,11 +46,12 @@ def test_a_choice_that_is_no_longer_sent_is_still_enforced():
 
 
 def test_only_a_field_that_is_unknown_is_remembered():
-    server = provider(A_CALL, A_CALL)
-    request = {"reasoning": {"effort": "low"}, "tools": tools("tides"), "tool_choice": "required"}
-    server.ask(request)
+    server = provider(A_CALL, A_CALL, A_CALL)
+    effort, forced = {"reasoning": {"effort": "low"}}, {"tools": tools("tides"), "tool_choice": "required"}
+    server.ask(effort | {"tools": tools("tides")})
+    server.ask(forced)
     del server.upstream.requests[:]
-    server.ask(request)
+    server.ask(effort | forced)
     assert ("reasoning" in server.upstream.requests[0], server.upstream.requests[0]["tool_choice"]) == (
         False,
         "required",

@@ -25,14 +25,18 @@ _FAILURES_RUNNING = 3  # of a route, before it is left alone
 _MAX_TARGETS = 1024
 _MAX_NAME = 1024
 
+_MOVE = (
+    "move harmony-sse next to the engine: give the gateway's HTTP client a HarmonyTransport, "
+    "run `harmony-sse serve` between the two, or mount it in the engine"
+)
 _NO_TOKENS = "{engine} returned no token ids, so text that its parser drops is lost"
 _USE_COMPLETIONS = (
     ": set source=completions (--source completions, or HARMONY_SSE_SOURCE=completions), "
-    "or, if the upstream is a gateway, move harmony-sse next to the engine"
+    f"or, if the upstream is a gateway, {_MOVE}"
 )
 _IN_A_GATEWAY = (
-    "the upstream gives no token ids and has no /v1/completions, so most broken turns cannot be mended here. If it is "
-    "a gateway, move harmony-sse next to the engine: run `harmony-sse serve` between the two, or mount it in the engine"
+    "the upstream gives no token ids and no resume, so most broken turns cannot be mended here. If it is a gateway, "
+    f"{_MOVE}"
 )
 _FELL_BACK = (
     "{engine} answered {answer} on {route}, so a request went to its chat route, whose parser can lose text; "
@@ -45,7 +49,7 @@ _WITHHELD = (
 )
 _NO_PROMPT = (
     "{engine} did not show its prompt (it answered {status}), so a request had only its chat route, and no resume; "
-    "if the upstream is a gateway, move harmony-sse next to the engine"
+    f"if the upstream is a gateway, {_MOVE}"
 )
 _NO_TURN_START = (
     "{engine} showed a prompt that does not end where a turn begins, so a request had only its chat route, and no "
@@ -144,7 +148,7 @@ class KnownLimits:
 
     def note_failed_turn(self, routing: Routing) -> None:
         """An engine that is not known may be a gateway too."""
-        if routing.engine is GENERIC and _lacks_completions(routing):
+        if routing.engine is GENERIC and (_lacks_completions(routing) or routing.settings.source != "completions"):
             self._reporter.warn_once(_IN_A_GATEWAY)
 
     def _note_protection(self, routing: Routing, request: UpstreamRequest, *, lacks_ids: bool) -> None:
