@@ -27,12 +27,12 @@ malformed_header missing_marker stray_marker unlabelled_text run_on call_without
 tool_call_shape cut_call finish_reason response_shape unfinished_stream history tapped salvaged resumed retried
 not_a_call lost_recipient reasoning_effort hosted_tool verbosity tool_image bad_call restored_reasoning
 stop_string forced_call loop reasoning_cap
-string_escapes missed_schema fenced_json bad_answer"""
+string_escapes missed_schema fenced_json bad_answer attachment"""
 EXPORTS = """Answer AsyncHarmonyTransport End HarmonyMiddleware HarmonyParser HarmonyTransport Reasoning Repair Report
 Settings ToolCall"""
 # Each imports only from itself and from those before it, so no folders make a circle.
 LAYERS = """engines repairs settings base harmony harmony/grammar harmony/read parser request stream stream/filters
-apis/api apis/openai_fields apis/translating apis/chat apis/responses apis/messages apis/ollama apis
+apis/api apis/attachments apis/openai_fields apis/translating apis/chat apis/responses apis/messages apis/ollama apis
 background telemetry memory upstream asgi middleware transport grpc proxy cli/pasted cli __init__ __main__"""
 DOES_IO = {"anyio", "asyncio", "trio", "starlette", "socket", "subprocess", "threading", "aiohttp", "http", "pathlib"}
 

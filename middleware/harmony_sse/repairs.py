@@ -64,6 +64,7 @@ class Repair(StrEnum):
     MISSED_SCHEMA = "missed_schema"
     FENCED_JSON = "fenced_json"
     BAD_ANSWER = "bad_answer"
+    ATTACHMENT = "attachment"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harmony_sse.apis.translating import NO_IMAGE
+from harmony_sse.apis.attachments import NO_IMAGE
 from tests.support.harness import FINAL, PREAMBLE, THINK, Body, message, stream
 from tests.support.responses import (
     TIDES,

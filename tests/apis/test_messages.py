@@ -2,7 +2,7 @@
 
 import pytest
 
-from harmony_sse.apis.translating import NO_IMAGE
+from harmony_sse.apis.attachments import NO_IMAGE
 from tests.support.harness import (
     CALL,
     DONE,
@@ -224,7 +224,7 @@ def test_with_thinking_disabled_there_is_none_and_little_effort():
     ("fields", "named"),
     [
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "mcp_tool_result"}]}]}, "messages[0].content[0].type"),
         ({"messages": [USER, {"role": "assistant", "content": "It is"}]}, "messages[1].role"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
     ],
@@ -249,7 +249,7 @@ def test_an_upstream_with_only_its_own_route_still_serves_it():
     ("fields", "named"),
     [
         ({"max_tokens": None}, "max_tokens"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),

@@ -42,6 +42,8 @@ def play(request):
 
     def play(*turns, status="completed", **options):
         scripts = [make(*turn, status=status, id=f"resp_{n}") for n, turn in enumerate(turns, 1)]
+        if any(SEARCH in turn for turn in turns):
+            options["request"] = {"tools": [{"type": "web_search"}]}
         return ask(*scripts, streamed=request.param, **options)
 
     return play
@@ -229,8 +231,8 @@ def test_the_bridge_converts_the_whole_request():
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
-        ({"tools": [{"type": "web_search_preview"}]}, "tools[0].type"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        ({"tools": [{"type": "file_search"}]}, "tools[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "screenshot"}]}]}, "input[0].content[0].type"),
     ],
 )
 def test_what_the_bridge_cannot_serve_goes_to_the_upstreams_route(fields, named):

@@ -17,6 +17,7 @@ from tests.support.responses import (
 TIDES = {"type": "function", "name": "tides", "parameters": {"type": "object"}}
 THOUGHT, GOOD = reasoning_item("Think", "."), message_item("Hi", " there")
 CALLED = call_item("tides", '{"a"', ":1}")
+WITH_SEARCH = {"tools": [{"type": "web_search"}]}
 SEARCH = {"type": "web_search_call", "action": {"type": "search", "query": "x"}}, None, ()
 REFUSAL = {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
 
@@ -99,7 +100,7 @@ def test_a_call_that_is_never_ended_is_withheld():
 
 @pytest.mark.parametrize("missing", [(), ("output_item.done",)])
 def test_a_built_in_tools_work_alone_is_no_answer(missing):
-    result = ask(packets(without(events_of(SEARCH, THOUGHT), *missing)))
+    result = ask(packets(without(events_of(SEARCH, THOUGHT), *missing)), request=WITH_SEARCH)
     assert final_of(result)["status"] == "failed"
     assert len(result.upstream.requests) == 1
 
@@ -143,7 +144,7 @@ def test_a_completed_response_has_no_details_and_keeps_those_of_its_usage():
 
 
 def test_an_unstreamed_body_gives_a_built_in_tools_item_its_place():
-    result = ask(response_body(message_item(THINK), SEARCH, GOOD), request={"stream": False})
+    result = ask(response_body(message_item(THINK), SEARCH, GOOD), request={"stream": False, **WITH_SEARCH})
     assert [item["type"] for item in result.json["output"]] == ["reasoning", "web_search_call", "message"]
 
 

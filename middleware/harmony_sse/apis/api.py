@@ -148,19 +148,18 @@ class Api(NamedTuple):
         return prefix.removesuffix("v1/") + route[1:] if route.startswith("/") else prefix + route
 
     def first_translation(self, request: Json, use: Use, context: Context) -> Translation | None:
-        """None where the request goes to the upstream's own route for this API, and not over the bridge."""
+        """None where it is not to be bridged. Raises NeedsRoute where it has to leave the bridge."""
         if self.bridge is None or use in (Use.OFF, Use.SPARE):
             return None
         try:
             translation = self.bridge.translate(request, context)
-        except NeedsRoute:
-            return None
-        except BadRequest:
+        except BadRequest as bad:
             if use is Use.ALWAYS or self.native is None:
                 raise
-            return None  # the upstream may know better
-        may_do_more = translation.leaves_out_features and context.engine.may_be_hosted
-        return None if may_do_more else translation
+            raise NeedsRoute(bad.failure.param or "") from None  # the upstream may know better
+        if translation.leaves_out_features and context.engine.may_be_hosted:
+            raise NeedsRoute("tools" if Repair.HOSTED_TOOL in translation.repairs else "text")
+        return translation
 
     def translation_after(self, error: ErrorResponse, body: bytes, context: Context) -> Translation | None:
         """Where the bridge may serve a request that the upstream's own route has turned away."""
@@ -178,7 +177,8 @@ class Api(NamedTuple):
             if not is_missing:
                 return None
             raise
-        return translation if is_missing or translation.leaves_out_features else None
+        has_attachments = not translation.repairs.isdisjoint((Repair.ATTACHMENT, Repair.TOOL_IMAGE))
+        return translation if is_missing or translation.leaves_out_features or has_attachments else None
 
     def has_own_route_after(self, error: ErrorResponse, use: Use) -> bool:
         """Where no setting has asked for the bridge, it must not fail a request that the upstream could serve."""

@@ -11,7 +11,6 @@ from ..base.codec import Json
 from ..base.errors import BadRequest
 from ..engines import Engine
 
-NO_IMAGE = "[An image was left out here, as this model cannot read images.]"
 T = TypeVar("T")
 
 _PLACE = re.compile(r"(.*?)(?: - at `\$(.*)`)?", re.DOTALL)

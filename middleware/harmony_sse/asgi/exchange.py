@@ -102,8 +102,8 @@ class Exchange:
 
     async def _finish(self) -> None:
         last = self._attempts[-1]
-        if last.is_passing and self._request.sniffer:
-            self._shared.reporter.count_unprotected(self._request.sniffer.reason)
+        self._request.note_route(has_passed=last.is_passing)
+        if last.is_passing:
             return
         if self._client.gone:
             self._request.reply.catch_up()

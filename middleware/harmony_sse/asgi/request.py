@@ -5,6 +5,7 @@ One that only asks for its prompt's size is answered here.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -53,6 +54,8 @@ T = TypeVar("T")
 
 _FIELD_HEADER = "X-Harmony-Reasoning-Field"
 _LARGE = 256 << 10  # bytes; a larger request is worked on in a thread
+_TOP_FIELD = re.compile(r"[.\[]")  # what follows may be a client's own words
+_LEFT_BRIDGE = "a request to /{route} went to the upstream's own route, which has no tap and no resume, because {why}"
 _UNAUTHORIZED = (401, 403)
 
 
@@ -94,10 +97,15 @@ class ClientRequest:
     first: Prepared = field(init=False)
     reply: Reply = field(init=False)
     sniffer: Sniffer | None = field(init=False)  # where only its response can make it ours
+    _why_not_bridged: str = ""
 
     async def prepare(self, fields: Json) -> None:
         is_slow = len(self.body) > _LARGE or bool(self.context.recalled)
-        translation = await _work(is_slow, partial(self.api.first_translation, fields, self.use, self.context))
+        try:
+            translation = await _work(is_slow, partial(self.api.first_translation, fields, self.use, self.context))
+        except NeedsRoute as needs:
+            translation = None
+            self._why_not_bridged = f"of its `{_TOP_FIELD.split(needs.field)[0]}`"
         if translation:
             await self._prepare(translation.chat, await _work(is_slow, partial(dumps, translation.chat)), translation)
         else:
@@ -110,6 +118,7 @@ class ClientRequest:
         if self.reply.parts.is_bridged:
             if not self.api.has_own_route_after(error, self.use):
                 return False
+            self._why_not_bridged = "the chat route turned it away"
             await self._prepare(await in_thread(loads, self.body), self.body, None)
         else:
             translation = await in_thread(self.api.translation_after, error, self.body, self.context)
@@ -118,6 +127,16 @@ class ClientRequest:
             await self._prepare(translation.chat, await in_thread(dumps, translation.chat), translation)
         self.use = Use.OFF
         return True
+
+    def note_route(self, *, has_passed: bool) -> None:
+        """Call at its end. `has_passed`: its response has gone out as it came."""
+        reporter = self.shared.reporter
+        has_left_bridge = self._why_not_bridged and not self.reply.parts.is_bridged
+        if has_left_bridge:
+            reporter.warn_once(_LEFT_BRIDGE.format(route=self.api.route, why=self._why_not_bridged))
+            reporter.count_unprotected("own_route")
+        elif has_passed and self.sniffer:
+            reporter.count_unprotected(self.sniffer.reason)
 
     async def _prepare(self, fields: Json, body: bytes, translation: Translation | None) -> None:
         """`fields` and `body` are the request in the upstream's API."""

@@ -60,6 +60,7 @@ class Options(Struct, frozen=True):
     is_claimed_by_name: bool = True  # if not, only its response can make it ours
     stream: bool = False
     tools: Tools = Tools()
+    kinds_of_tools: frozenset[str] | None = None  # such as "web_search"; None where the upstream may know of others
     choices: int = 1
     budget: int | None = None  # tokens
     has_stop_strings: bool = False

@@ -15,7 +15,7 @@ CAUSES: tuple[Cause, ...] = get_args(Cause)
 HARMLESS = frozenset((
     Repair.RESPONSE_SHAPE, Repair.TOOL_CALL_SHAPE, Repair.FINISH_REASON, Repair.CONTENT_LIST, Repair.HISTORY,
     Repair.REASONING_EFFORT, Repair.HOSTED_TOOL, Repair.VERBOSITY, Repair.TOOL_IMAGE, Repair.RESTORED_REASONING,
-    Repair.STOP_STRING, Repair.REASONING_CAP,
+    Repair.STOP_STRING, Repair.REASONING_CAP, Repair.ATTACHMENT,
 ))  # fmt: skip
 
 _OF_CODE: dict[str, Cause] = {

@@ -44,7 +44,8 @@ class _Block(NamedTuple):
 
 
 class MessagesSink(FastSink):
-    def __init__(self, setup: Setup, streaming: bool) -> None:
+    def __init__(self, setup: Setup, streaming: bool, *, wants_output: bool = True) -> None:
+        self._wants_output = wants_output
         self.id = f"msg_{os.urandom(12).hex()}"
         self._setup = setup
         self._streaming = streaming
@@ -59,13 +60,13 @@ class MessagesSink(FastSink):
             return self.keep_alive() if origin.raw.startswith(b":") and isinstance(origin, Unread) else b""
         if isinstance(origin, Output) and self._room < 0:
             raise LimitExceeded("the response", f"max_body_bytes={self._setup.settings.max_body_bytes}")
-        return self._write(events)
+        return self._write(events if self._wants_output else [])
 
     def finish(self, ending: Ending, usage: Counts | None) -> bytes:
         if ending.failure:
             error = error_body(ending.failure)
             return event_of(error, b"error") if self._streaming else dumps(error)
-        stop = _stop_fields(ending)
+        stop = _stop_fields(ending if self._wants_output else Ending("length"))
         counts = _usage(usage or Counts())
         if not self._streaming:
             return dumps(self._message() | stop | {"content": list(map(_finished, self._blocks)), "usage": counts})
@@ -76,7 +77,7 @@ class MessagesSink(FastSink):
         return self._write([]) + _PING
 
     def shortcut(self, origin: Output, event: Reasoning | Answer | None) -> Shortcut:
-        return Shortcut(render=partial(self._text, type(event))) if event else Shortcut()
+        return Shortcut(render=partial(self._text, type(event))) if event and self._wants_output else Shortcut()
 
     def _message(self) -> Json:
         """As it is before any output."""
@@ -157,7 +158,8 @@ def _usage(counts: Counts) -> Json:
     """Anthropic counts cached tokens apart from the input. Its clients refuse a message that leaves a count out."""
     prompt = counts.prompt or 0
     cached = min(counts.cached, prompt)
-    return {
+    details = {"output_tokens_details": {"thinking_tokens": counts.reasoning}} if counts.reasoning else {}
+    return details | {
         "input_tokens": prompt - cached,
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": cached,

@@ -3,62 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
-from ...base.codec import Json, dumps
+from ...base.codec import Json, as_object, dumps
 from ...base.errors import BadRequest
 from ...base.http import Headers
-from ...engines import Engine
 from ...repairs import Repair
 from ..api import Context, NeedsRoute, Translation
-from ..translating import NO_IMAGE, ChatMessages, checked
+from ..translating import checked
+from .history import TOOL_CHANGES, Blocks, Effort, Entry, HistoryReader, blocks_in
 from .sink import MessagesSink
 
-Blocks = str | list[Json]
 # They only tune Anthropic's own service.
 _IGNORED = (
     "metadata", "service_tier", "speed", "cache_control", "context_management", "diagnostics", "inference_geo",
-    "user_profile_id", "workspace_id", "betas", "anthropic_version", "anthropic_beta",
+    "user_profile_id", "workspace_id", "betas", "anthropic_version", "anthropic_beta", "billing_policy", "fallbacks",
+    "fallback_credit_token", "server_timeout_minutes", "thread", "resumption", "compaction",
 )  # fmt: skip
 _NEEDS_ROUTE = ("container", "mcp_servers")
+_HELD_BY_ANTHROPIC = {"thread": "previous_message_id", "resumption": "token"}  # each names what only it has kept
 _CHOICE_OF = {"auto": "auto", "any": "required", "none": "none"}
-_BILLING = "x-anthropic-billing-header:"  # it differs in each request, which would defeat the engine's prefix cache
-_BETWEEN_BLOCKS = "\n\n"
-
-
-class Entry(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: Blocks
-
-
-class Block(Struct):
-    type: str
-
-
-class TextBlock(Struct):
-    text: str
-
-
-class ThinkingBlock(Struct):
-    thinking: str
-
-
-class ToolUse(Struct):
-    id: str
-    name: str
-    input: Json
-
-
-class ToolResult(Struct):
-    tool_use_id: str
-    content: Blocks | None = None
-    is_error: bool | None = None
-
-
-class ToolReference(Struct):
-    tool_name: str
 
 
 class Tool(Struct):
@@ -66,6 +33,17 @@ class Tool(Struct):
     input_schema: Json
     description: str | None = None
     strict: bool | None = None
+    input_examples: list[Any] | None = None
+
+
+class ChangedTool(Struct):
+    type: str
+    name: str = ""
+    definition: Json = field(default_factory=dict)
+
+
+class ToolChange(Struct):
+    tool: ChangedTool
 
 
 class ToolChoice(Struct):
@@ -75,7 +53,7 @@ class ToolChoice(Struct):
 
 
 class ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
@@ -85,14 +63,14 @@ class Format(Struct):
 
 
 class OutputConfig(Struct):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     format: Format | None = None
 
 
 class Request(Struct):
     model: str
     messages: Annotated[list[Entry], Meta(min_length=1)]
-    max_tokens: Annotated[int, Meta(ge=1)]
+    max_tokens: Annotated[int, Meta(ge=0)]  # 0 only warms the cache
     system: Blocks | None = None
     stream: bool | None = None
     stop_sequences: list[str] | None = None
@@ -111,6 +89,8 @@ def translate(fields: Json, context: Context) -> Translation:
     request = checked(fields, Request)
     if request.messages[-1].role == "assistant":
         raise NeedsRoute(f"messages[{len(request.messages) - 1}].role")  # an answer to go on with
+    if fields.get("compaction"):
+        raise NeedsRoute("compaction")  # it asks for a summary in place of an answer
     return _translated(request, fields, context)
 
 
@@ -131,6 +111,9 @@ def _translated(request: Request, fields: Json, context: Context) -> Translation
     for key in _NEEDS_ROUTE:
         if fields.get(key):
             raise NeedsRoute(key)
+    for key, inner in _HELD_BY_ANTHROPIC.items():
+        if as_object(fields.get(key)).get(inner):
+            raise NeedsRoute(f"{key}.{inner}")
     if fields.get("n") not in (None, 1):
         raise BadRequest("n", "a message has one output")
     repairs: set[Repair] = set()
@@ -138,8 +121,8 @@ def _translated(request: Request, fields: Json, context: Context) -> Translation
     chat = {key: value for key, value in fields.items() if key not in _NOT_PASSED_ON and value is not None}
     chat |= {
         "model": request.model,
-        "messages": read_history(request, context.engine, repairs),
-        "max_tokens": request.max_tokens,
+        "messages": HistoryReader(context.engine, repairs).read(request.system or "", request.messages),
+        "max_tokens": request.max_tokens or 1,
         **_tool_fields(request),
         **_output_fields(request),
     }
@@ -148,11 +131,12 @@ def _translated(request: Request, fields: Json, context: Context) -> Translation
     if request.stream:
         chat |= {"stream": True, "stream_options": {"include_usage": True}}
     cap = request.thinking.budget_tokens if request.thinking else None
-    return Translation(chat, MessagesSink, frozenset(repairs), needs_object_arguments=True, reasoning_cap=cap)
+    sink = partial(MessagesSink, wants_output=request.max_tokens > 0)
+    return Translation(chat, sink, frozenset(repairs), needs_object_arguments=True, reasoning_cap=cap)
 
 
 def _tool_fields(request: Request) -> Json:
-    tools = [_tool(tool, f"tools[{at}]") for at, tool in enumerate(request.tools or ())]
+    tools = _tools(request)
     choice = request.tool_choice
     if not tools:
         if choice and choice.type in ("any", "tool"):
@@ -161,11 +145,39 @@ def _tool_fields(request: Request) -> Json:
     return {"tools": tools, **(_choice_fields(choice) if choice else {})}
 
 
+def _tools(request: Request) -> list[Json]:
+    """As its system messages have left them."""
+    tools = [_tool(tool, f"tools[{at}]") for at, tool in enumerate(request.tools or ())]
+    defined: dict[str, Json] = {}
+    withdrawn: set[str] = set()
+    for kind, block, place in _tool_changes(request):
+        changed = checked(block, ToolChange, place).tool
+        name = changed.name
+        if changed.type == "tool_definition":
+            tool = _tool(changed.definition, f"{place}.tool.definition")
+            name = tool["function"]["name"]
+            defined[name] = tool
+        if kind == "tool_removal":
+            withdrawn.add(name)
+        else:
+            withdrawn.discard(name)
+    kept = (tool for tool in tools if tool["function"]["name"] not in defined)
+    return [tool for tool in (*kept, *defined.values()) if tool["function"]["name"] not in withdrawn]
+
+
+def _tool_changes(request: Request) -> Iterator[tuple[str, Json, str]]:
+    for at, entry in enumerate(request.messages):
+        blocks = blocks_in(entry.content or "", f"messages[{at}].content") if entry.role == "system" else ()
+        yield from (block for block in blocks if block[0] in TOOL_CHANGES)
+
+
 def _tool(fields: Json, where: str) -> Json:
     if fields.get("type") not in (None, "custom"):
         raise NeedsRoute(f"{where}.type")  # Anthropic defines it, or runs it
     tool = checked(fields, Tool, where)
-    function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+    examples = (f"Example: {dumps(example).decode()}" for example in tool.input_examples or ())
+    description = "\n".join(filter(None, (tool.description, *examples)))
+    function = {"name": tool.name, "description": description, "parameters": tool.input_schema}
     return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
 
 
@@ -184,87 +196,9 @@ def _output_fields(request: Request) -> Json:
     fields: Json = {}
     if request.thinking and request.thinking.type == "disabled":  # the nearest that gpt-oss comes to it
         fields |= {"include_reasoning": False, "reasoning_effort": "low"}
-    if config.effort:
-        fields["reasoning_effort"] = config.effort
+    for each in (config, *(entry.output_config for entry in request.messages)):
+        if each and each.effort:
+            fields["reasoning_effort"] = each.effort
     if format := config.format or request.output_format:
         fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "output", "schema": format.schema}}
     return fields
-
-
-def read_history(request: Request, engine: Engine, repairs: set[Repair]) -> list[Json]:
-    messages = ChatMessages(engine)
-    _add_system(messages, request.system or "", "system")
-    for at, turn in enumerate(request.messages):
-        where = f"messages[{at}].content"
-        if turn.role == "system":
-            _add_system(messages, turn.content, where)
-        elif turn.role == "user":
-            _add_user(messages, turn.content, where, repairs)
-        else:
-            _add_assistant(messages, turn.content, where)
-    return messages.finish()
-
-
-def _blocks(content: Blocks, where: str) -> Iterator[tuple[str, Json, str]]:
-    """Each block's type, the block, and its place."""
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    for at, block in enumerate(blocks):
-        place = f"{where}[{at}]"
-        yield checked(block, Block, place).type, block, place
-
-
-def _text(kind: str, block: Json, place: str) -> str:
-    if kind != "text":
-        raise NeedsRoute(f"{place}.type")
-    return checked(block, TextBlock, place).text
-
-
-def _add_system(messages: ChatMessages, content: Blocks, where: str) -> None:
-    texts = [_without_billing(_text(*block)) for block in _blocks(content, where)]
-    if text := _BETWEEN_BLOCKS.join(filter(None, texts)):
-        messages.add_instructions(text)
-
-
-def _without_billing(text: str) -> str:
-    return text.partition("\n")[2] if text.startswith(_BILLING) else text
-
-
-def _add_user(messages: ChatMessages, content: Blocks, where: str, repairs: set[Repair]) -> None:
-    """Results come first, as they have to follow their calls."""
-    texts = []
-    for kind, block, place in _blocks(content, where):
-        if kind == "tool_result":
-            result = checked(block, ToolResult, place)
-            messages.add_result(result.tool_use_id, _result_text(result, f"{place}.content", repairs))
-        else:
-            texts.append(_text(kind, block, place))
-    if texts:
-        messages.add_user(_BETWEEN_BLOCKS.join(texts))
-
-
-def _result_text(result: ToolResult, where: str, repairs: set[Repair]) -> str:
-    lines = []
-    for kind, block, place in _blocks(result.content or "", where):
-        if kind == "image":
-            repairs.add(Repair.TOOL_IMAGE)
-            lines.append(NO_IMAGE)
-        elif kind == "tool_reference":
-            lines.append(f"The tool {checked(block, ToolReference, place).tool_name} can be called.")
-        else:
-            lines.append(_text(kind, block, place))
-    text = "\n".join(lines)
-    return f"Error: {text}" if result.is_error else text
-
-
-def _add_assistant(messages: ChatMessages, content: Blocks, where: str) -> None:
-    """Calls come last, so that text between two of them does not part the first from its result."""
-    calls = []
-    for kind, block, place in _blocks(content, where):
-        if kind == "tool_use":
-            calls.append(checked(block, ToolUse, place))
-        elif kind == "thinking":
-            messages.add_reasoning(checked(block, ThinkingBlock, place).thinking)
-        elif kind != "redacted_thinking":  # only Anthropic can read that
-            messages.add_content(_text(kind, block, place))
-    for call in calls:
-        messages.add_call(call.id, call.name, dumps(call.input).decode())

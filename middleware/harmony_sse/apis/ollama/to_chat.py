@@ -12,7 +12,8 @@ from ...base.errors import BadRequest
 from ...engines import Engine
 from ...repairs import Repair
 from ..api import Context, Translation
-from ..translating import NO_IMAGE, ChatMessages, checked
+from ..attachments import for_image
+from ..translating import ChatMessages, checked
 from .sink import OllamaSink
 
 # The other options, such as `num_ctx`, tune Ollama's own runner.
@@ -53,10 +54,9 @@ class Request(Struct):
 def translate(fields: Json, context: Context) -> Translation:
     """Raises BadRequest for a malformed request."""
     request = checked(fields, Request)
-    has_images = any(entry.images for entry in request.messages)
-    chat = chat_fields(fields) | {"messages": _history(request.messages, context.engine)}
-    repairs = frozenset([Repair.TOOL_IMAGE] if has_images else [])
-    return Translation(chat, OllamaSink, repairs, needs_object_arguments=True)
+    repairs: set[Repair] = set()
+    chat = chat_fields(fields) | {"messages": _history(request.messages, context.engine, repairs)}
+    return Translation(chat, OllamaSink, frozenset(repairs), needs_object_arguments=True)
 
 
 def chat_fields(request: Json) -> Json:
@@ -90,11 +90,12 @@ def _effort(think: object) -> str | None:
     return think if isinstance(think, str) else None
 
 
-def _history(entries: list[Entry], engine: Engine) -> list[Json]:
+def _history(entries: list[Entry], engine: Engine, repairs: set[Repair]) -> list[Json]:
     messages = ChatMessages(engine)
     unanswered: dict[str, Call] = {}  # by the ids that are made up here, as most clients send none
     for at, entry in enumerate(entries):
-        text = "\n".join(filter(None, [entry.content, NO_IMAGE if entry.images else ""]))
+        images = for_image(repairs, is_result=entry.role == "tool") if entry.images else ""
+        text = "\n".join(filter(None, [entry.content, images]))
         if entry.role == "system":
             messages.add_instructions(text)
         elif entry.role == "user":

@@ -15,22 +15,27 @@ from ...request.refusals import Change, Changes
 from .. import openai_fields
 from .items import text_of
 from .tools import Shapes
+from .updates import as_updated
 
 
 class ResponsesRequest(openai_fields.OpenAIRequest):
     route = "responses"
 
     def options(self, request: Json) -> Options:
+        request = as_updated(request)
         options = openai_fields.options_of(request)
+        kinds = frozenset(tool.kind for tool in openai_fields.tools_of(request))
         shapes = Shapes(request)
         return replace(
             options,
             tools=options.tools._replace(names=options.tools.names | shapes.names, bare_text=shapes.custom_names),
+            kinds_of_tools=None if request.get("prompt") else kinds,
             may_be_retried=not request.get("background"),  # that is answered at once, and its turn is never seen here
         )
 
     def contract(self, request: Json, on_bad_call: str, *, checks_all: bool = False) -> Contract:
         """The items of other tools go out as they come, so to hold text or a call would change their order."""
+        request = as_updated(request)
         contract = super().contract(request, on_bad_call, checks_all=checks_all)
         kinds = {tool.kind for tool in openai_fields.tools_of(request)}
         if kinds <= {"function"} and not request.get("prompt"):

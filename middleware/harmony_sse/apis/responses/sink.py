@@ -17,13 +17,14 @@ from .items import Final, ItemEvent, Opening, OtherEvent, Stage, UpstreamItem, t
 from .references import note_as_the_upstreams
 from .relayed import Outbox, RelayedItem, relayed
 from .tools import Shapes
+from .updates import as_updated
 from .writer import ResponseWriter, status_of
 
 _OF_THE_REQUEST = {Repair.HISTORY, Repair.REASONING_EFFORT}
 
 
 def in_place_sink_for(request: Json) -> MakeSink:
-    return partial(InPlaceSink, Shapes(request), request.get("store") is True)
+    return partial(InPlaceSink, Shapes(as_updated(request)), request.get("store") is True)
 
 
 class InPlaceSink(FastSink):

@@ -17,6 +17,7 @@ from ...stream.facts import Fact, Output
 from ...stream.protocols import FastSource, Setup
 from ...stream.slots import Kind, SlotFinder
 from ..openai_fields import RESPONSES_USAGE
+from .built_in import Unoffered
 from .items import (
     ADDED,
     ARGUMENTS_DELTA,
@@ -52,13 +53,18 @@ class ResponsesSource(FastSource):
         self._types = Counter[str]()  # of messages and calls
         self._ids: set[str] = set()
         self._has_cut_item = False
+        self._unoffered = Unoffered(setup)
 
     def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:
         kind = as_text(payload.get("type"))
         if kind in _ENDINGS:
             return self._end(Final(raw, as_object(payload.get("response")), payload), kind.removeprefix("response."))
         if kind in _OPENINGS:
+            self._unoffered.note_response(as_object(payload.get("response")))
             return [Opening(raw, payload)]
+        respelled = self._unoffered.respelled(kind, payload)
+        if respelled is not payload:
+            return self._done(b"", respelled, None) if respelled else []
         if kind == ADDED:
             return self._add(raw, payload, as_object(payload.get("item")), is_announced=True)
         item = self._owner(payload)
@@ -75,6 +81,7 @@ class ResponsesSource(FastSource):
         status = as_text(payload.get("status")) or "completed"
         if not isinstance(payload.get("output"), list) or status not in ("completed", "incomplete"):
             return None
+        self._unoffered.note_response(payload)
         found: list[Fact] = [Opening(b"", {"response": {**payload, "status": "in_progress", "output": []}})]
         for fields in as_objects(payload["output"]):
             for event in _events_of(fields):

@@ -12,8 +12,10 @@ from ...base.codec import Json, as_count, as_object, as_text, omit
 from ...base.errors import BadRequest
 from ...engines import Engine
 from ...repairs import Repair
+from .. import attachments
 from ..api import Context, NeedsRoute, Translation
-from ..translating import NO_IMAGE, ChatMessages, checked
+from ..translating import ChatMessages, checked
+from . import updates
 from .bridge import sink_for
 from .references import Kept, References
 from .tools import INPUT, Shapes, as_arguments, shown_name
@@ -21,10 +23,11 @@ from .tools import INPUT, Shapes, as_arguments, shown_name
 # They say nothing about the generation, or are served here.
 _IGNORED = (
     "store", "metadata", "stream_options", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
-    "safety_identifier", "service_tier", "client_metadata",
+    "safety_identifier", "service_tier", "client_metadata", "access_programs", "background_options", "image",
+    "storage_routing",
 )  # fmt: skip
 _NEEDS_ROUTE = (
-    "background", "conversation", "prompt", "top_logprobs", "max_tool_calls",
+    "background", "conversation", "prompt", "top_logprobs", "max_tool_calls", "moderation",
     "context_management", "previous_input_messages", "enable_response_messages",
 )  # fmt: skip
 _CONVERTED = (
@@ -33,7 +36,8 @@ _CONVERTED = (
 )  # fmt: skip
 _OF_HOSTED_TOOLS = ("web_search_call", "tool_search_call", "tool_search_output")
 # Agents offer these to every model, and no engine runs them.
-_LEFT_OUT = ("web_search", "web_search_2025_08_26", "tool_search")
+_LEFT_OUT = ("web_search", "tool_search")  # and their versions
+_ATTACHED = ("file", "audio", "video")  # words in the type of a part
 _ONE_STRING = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
 
 
@@ -118,18 +122,26 @@ class _Namespace(Struct):
     description: Any = None
 
 
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Json]
+
+
 def translate(fields: Json, context: Context) -> Translation:
     """Raises BadRequest for a malformed request, and NeedsRoute for one that chat cannot serve."""
     fields = {key: value for key, value in fields.items() if value is not None}
     request = checked(fields, _Request)
     _check_support(request, fields, context)
-    repairs = set() if request.text.verbosity in (None, "medium") else {Repair.VERBOSITY}
     # The rest is sampling and the like, which chat spells the same way or refuses by name.
     chat = omit(fields, *_IGNORED, *_NEEDS_ROUTE, *_CONVERTED)
     references = References(context.recalled or {})
     has_memory = context.recalled is not None
     kept = Kept(references.earlier_ids(fields), _input(request, references if has_memory else None))
-    read_with = partial(_messages, request, references.items_of(kept.earlier), kept.input)
+    earlier = references.items_of(kept.earlier)
+    fields = updates.as_updated(fields, [*earlier, *kept.input])
+    request = checked(fields, _Request)
+    repairs = set() if request.text.verbosity in (None, "medium") else {Repair.VERBOSITY}
+    read_with = partial(_messages, request, earlier, kept.input)
     chat["messages"] = read_with(_InputReader(context.engine, repairs))
     chat |= _tool_fields(request.tools, fields.get("tool_choice"), repairs)
     if "tools" not in chat:
@@ -231,7 +243,7 @@ class _InputReader:
                 self.messages.add_result(result.call_id, self._text(result.output, f"{where}.output", is_result=True))
             case kind if kind in _OF_HOSTED_TOOLS:
                 self._repairs.add(Repair.HOSTED_TOOL)
-            case _:
+            case kind if kind not in updates.KINDS:
                 raise NeedsRoute(f"{where}.type")
 
     def _add_call(self, item: Json, arguments: str, where: str) -> None:
@@ -257,9 +269,11 @@ class _InputReader:
 
     def _part(self, part: Json, where: str, is_result: bool) -> str:
         kind = checked(part, _Typed, where).type
-        if is_result and kind == "input_image":
-            self._repairs.add(Repair.TOOL_IMAGE)
-            return NO_IMAGE
+        if kind == "input_image":
+            return attachments.for_image(self._repairs, is_result=is_result)
+        if any(word in kind for word in _ATTACHED):
+            text = attachments.text_in(as_text(part.get("file_data")))
+            return attachments.for_file(self._repairs, text, as_text(part.get("filename")))
         if not kind.endswith(("text", "refusal")):
             raise NeedsRoute(f"{where}.type")
         key = "refusal" if kind == "refusal" else "text"
@@ -275,6 +289,10 @@ def _tool_fields(tools: Sequence[Json], choice: object, repairs: set[Repair]) ->
         for function in _functions(tool, f"tools[{at}]", repairs):
             if functions.setdefault(function["name"], function) != function:
                 raise NeedsRoute(f"tools[{at}].name")  # the model could not tell the two apart
+    if as_object(choice).get("type") == "allowed_tools":
+        subset = checked(choice, _AllowedTools, "tool_choice")
+        functions = _allowed(functions, subset.tools)
+        choice = subset.mode
     fields: Json = {}
     if functions:
         fields["tools"] = [{"type": "function", "function": function} for function in functions.values()]
@@ -286,9 +304,17 @@ def _tool_fields(tools: Sequence[Json], choice: object, repairs: set[Repair]) ->
     return fields
 
 
+def _allowed(functions: dict[str, Json], references: list[Json]) -> dict[str, Json]:
+    """The model is shown no others, as few engines could keep it from calling them."""
+    names = {shown_name(as_text(each.get("namespace")), as_text(each.get("name"))) for each in references}
+    namespaces = (as_text(each.get("name")) for each in references if each.get("type") == "namespace")
+    fronts = tuple(shown_name(namespace, "") for namespace in namespaces if namespace)
+    return {name: function for name, function in functions.items() if name in names or name.startswith(fronts)}
+
+
 def _functions(tool: Json, where: str, repairs: set[Repair]) -> list[Json]:
     kind = checked(tool, _Typed, where).type
-    if kind in _LEFT_OUT:
+    if kind.startswith(_LEFT_OUT):
         repairs.add(Repair.HOSTED_TOOL)
         return []
     if kind != "namespace":
