@@ -19,7 +19,7 @@ from tests.support.servers import ROOT, Process, free_port
 from tests.support.vocabulary import FOLDER
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN = [page for page in PAGES if page.name != "recipes.md"]
+RUN = [page for page in PAGES if page.name not in ("recipes.md", "transport.md")]  # `make test-clients` runs those
 BLOCKS = [(page.name, *block) for page in RUN for block in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())]
 PRINTS = {
     "client.py": 'call: tide_times {"port":"Brest"}\nanswer: At 06:10.',
@@ -52,7 +52,7 @@ def test_python(code):
         pytest.skip("`make test-engines` runs it in SGLang")
     names = {}
     exec(code, names)
-    assert "events" in names or names["app"].__call__
+    assert "events" in names or "client" in names or names["app"].__call__
 
 
 @pytest.mark.parametrize("script", blocks("sh"))

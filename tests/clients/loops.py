@@ -1,12 +1,17 @@
-"""`python loops.py CLIENT URL`: a streamed tool loop. Prints the ports that the tool ran with, and the answer."""
+"""`python loops.py CLIENT URL [RECIPE]`: a streamed tool loop. Prints the ports that the tool ran with, and the answer.
+
+A recipe is a file that makes the client's `model`.
+"""
 
 import asyncio
 import json
+import runpy
 import sys
 
 URL, MODEL, QUESTION = sys.argv[2], "gpt-oss", "[loop] When is high tide in Brest?"
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "tide_times", "parameters": SCHEMA}}]
+RECIPE = runpy.run_path(sys.argv[3]) if sys.argv[3:] else {}
 ports = []
 
 
@@ -30,9 +35,8 @@ async def openai():
     from openai import OpenAI
 
     def complete(messages):
-        with OpenAI(base_url=URL, api_key="none").chat.completions.stream(
-            model=MODEL, messages=messages, tools=TOOLS
-        ) as s:
+        client = RECIPE.get("client") or OpenAI(base_url=URL, api_key="none")
+        with client.chat.completions.stream(model=MODEL, messages=messages, tools=TOOLS) as s:
             return s.get_final_completion().choices[0].message
 
     return by_hand(complete)
@@ -41,8 +45,10 @@ async def openai():
 async def litellm():
     from litellm import completion, stream_chunk_builder
 
+    name = f"openai/{MODEL}" if RECIPE else f"hosted_vllm/{MODEL}"
+
     def complete(messages):
-        chunks = completion(f"hosted_vllm/{MODEL}", messages, tools=TOOLS, api_base=URL, stream=True)
+        chunks = completion(name, messages, tools=TOOLS, api_base=URL, api_key="none", stream=True)
         return stream_chunk_builder(list(chunks)).choices[0].message
 
     return by_hand(complete)
@@ -52,10 +58,8 @@ async def langchain():
     from langchain_core.messages import HumanMessage, ToolMessage
     from langchain_openai import ChatOpenAI
 
-    model, messages = (
-        ChatOpenAI(model=MODEL, base_url=URL, api_key="none").bind_tools([tide_times]),
-        [HumanMessage(QUESTION)],
-    )
+    model = RECIPE.get("model") or ChatOpenAI(model=MODEL, base_url=URL, api_key="none")
+    model, messages = model.bind_tools([tide_times]), [HumanMessage(QUESTION)]
     while len(messages) < 6:
         first, *rest = [chunk async for chunk in model.astream(messages)]
         messages.append(reply := sum(rest, first))
@@ -74,7 +78,7 @@ async def pydantic_ai():
         async for _ in events:
             pass
 
-    model = OpenAIChatModel(MODEL, provider=OpenAIProvider(base_url=URL, api_key="none"))
+    model = RECIPE.get("model") or OpenAIChatModel(MODEL, provider=OpenAIProvider(base_url=URL, api_key="none"))
     return (await Agent(model, tools=[Tool(tide_times)]).run(QUESTION, event_stream_handler=drain)).output
 
 
@@ -82,7 +86,7 @@ async def agents(model="OpenAIChatCompletionsModel"):
     import agents as sdk
     from openai import AsyncOpenAI
 
-    model = getattr(sdk, model)(MODEL, AsyncOpenAI(base_url=URL, api_key="none"))
+    model = RECIPE.get("model") or getattr(sdk, model)(MODEL, AsyncOpenAI(base_url=URL, api_key="none"))
     run = sdk.Runner.run_streamed(
         sdk.Agent("tides", model=model, tools=[sdk.function_tool(tide_times)]), QUESTION, max_turns=3
     )

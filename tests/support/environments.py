@@ -9,15 +9,17 @@ from pathlib import Path
 from tests.support.servers import ROOT
 
 HOME = Path(os.environ.get("CLIENTS_DIR", ROOT / ".clients"))
+OURS = ["anyio", "jsonschema-rs", "msgspec", "openai-harmony", "starlette"]  # the source itself is put on the path
 PACKAGES = {
     "loops": [
+        *OURS,
         "langchain-ollama==1.2.0",
         "langchain-openai==1.8.11",
         "openai-agents==0.28.0",
         "pydantic-ai-slim[openai]==2.82.0",
     ],
     "aider": ["aider-chat==0.86.2"],
-    "litellm": ["litellm[proxy]==1.108.22"],
+    "litellm": ["litellm[proxy]==1.108.22", *OURS],
     "ray": ["ray[serve]==2.61.*", "sse-starlette", "msgspec", "jsonschema-rs"],
     "matrix": ["--no-deps", "fair-matrix==0.2.6", "grpcio", "protobuf", "typing-extensions"],
 }

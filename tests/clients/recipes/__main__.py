@@ -7,5 +7,5 @@ for engine in (*ENGINES, OLLAMA):
     rigs.installed(engine)
 for name in environments.NODE_PACKAGES:
     environments.node_modules(name)
-for name in ("loops", "aider"):
+for name in ("loops", "aider", "litellm"):
     environments.installed(name)

@@ -10,8 +10,15 @@ from tests.support.servers import ROOT, proxy, wait_for
 
 ENGINES = ["vllm-0.33.0", "dynamo-1.6.1"]
 OLLAMA = "ollama-0.24.0"
-SECTIONS = re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs/recipes.md").read_text())
-RECIPES = {title: re.findall(r"(?ms)^```\w*\n(.*?)^```", text) for title, text in SECTIONS}
+
+
+def snippets_in(page):
+    """By their headings."""
+    sections = re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs" / page).read_text())
+    return {title: re.findall(r"(?ms)^```\w*\n(.*?)^```", text) for title, text in sections}
+
+
+RECIPES = snippets_in("recipes.md")
 PLAIN, WITH_MEMORY = RECIPES["The proxy"]
 
 

@@ -75,11 +75,20 @@ TIDES = [
     lost("Roscoff: 06:10", "Morlaix last.", "tide_times", {"port": "Morlaix"}),
     answer("Morlaix: 06:10", "They agree."),
 ]
+CLAUDE_CODE = [
+    doubled("Fill in the quay timetable.", "Read the quay.", "Read", {"file_path": "quay.txt"}),
+    lost(
+        "Quay: unknown", "Change it.", "Edit", {"file_path": "quay.txt", "old_string": "unknown", "new_string": "06:10"}
+    ),
+    unstarted("quay.txt has been updated", "See the almanac.", "Read", {"file_path": "almanac.pdf"}),
+    doubled("An attachment was left out", "Look again.", "Read", {"file_path": "notice.txt"}),
+    answer("Notice: no change", "The quay is done."),
+]
 PIER = "pier.txt\n```\nPier: 06:10\n```<|return|>"
 AIDER = [Turn("Fill in the pier timetable.", "Write it whole.", "<|return|>", "resumed", PIER, FINAL)]
 
 # The first rule that matches is played, so resumes come first, and then later turns before earlier ones.
-TURNS = [*CODEX, *PLAIN_CODEX, *OPENCODE, *TIDES, *AIDER][::-1]
+TURNS = [*CODEX, *PLAIN_CODEX, *OPENCODE, *TIDES, *AIDER, *CLAUDE_CODE][::-1]
 RESUMES = {f"{turn.thought}<|end|>{START}{turn.header}": turn.resumed for turn in TURNS if turn.resumed}
 RULES = [{"ends_with": ending, "say": say} for ending, say in RESUMES.items()]
 RULES += [{"when": turn.cue, "say": THINK + turn.thought + turn.rest} for turn in TURNS]
