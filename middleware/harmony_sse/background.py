@@ -46,9 +46,11 @@ class Background:
             trio.lowlevel.spawn_system_task(self._run, work, context=context)
 
     async def _run(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        with self._scope:
-            await work()
-        self._done.set()
+        try:
+            with self._scope:
+                await work()
+        finally:  # as trio exits, it cancels from a scope further out
+            self._done.set()
 
     def cancel(self) -> None:
         if self._task is None:

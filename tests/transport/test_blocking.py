@@ -1,15 +1,16 @@
 """What only the sync transport has to show."""
 
-import asyncio
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 from harmony_sse import HarmonyTransport
+from harmony_sse.transport.loop_thread import LoopThread
 from tests.conformance import check
 from tests.support.servers import ROOT, wait_for
 from tests.transport.engine import asking
@@ -78,11 +79,11 @@ def test_a_stream_can_be_closed_while_another_thread_waits_for_it(engine, client
     engine.wait_until_stopped()
 
 
-def test_it_works_inside_a_running_event_loop(engine, client):
+def test_it_works_inside_a_running_event_loop(engine, client, backend):
     async def main():
         return answer(client, engine, "Hi.")
 
-    assert asyncio.run(main()) == "Hi."
+    assert anyio.run(main, backend=backend) == "Hi."
 
 
 def test_it_leaves_no_thread_behind_even_before_it_is_closed(engine, client):
@@ -106,3 +107,16 @@ def test_ctrl_c_stops_the_engine_and_leaves_the_client_usable(engine, library):
 def test_a_fork_in_the_middle_of_a_stream_harms_neither_process(engine, library):
     with run(library, engine, FORKED) as child:
         assert child.communicate(timeout=30)[0] == "0 True True\n"
+
+
+def test_a_call_that_is_stopped_before_its_first_step_still_ends():
+    loop, is_stopping, ended = LoopThread(), threading.Event(), threading.Event()
+
+    async def hold_the_loop():
+        loop.start(anyio.sleep_forever, ended.set)
+        loop.stop(0)
+        is_stopping.set()
+
+    loop.start(hold_the_loop, lambda: None)
+    assert is_stopping.wait(5)
+    assert ended.wait(5)

@@ -32,15 +32,18 @@ class AsyncHarmonyTransport(AnyTransport):  # type: ignore[misc]
         self._inner = transport
         self._defaults = DefaultClients("AsyncClient")
         self._origins = Origins(self.settings)
+        self._calls: weakref.WeakSet[_AsyncCall] = weakref.WeakSet()
 
     async def handle_async_request(self, request: Any) -> Any:
         if not self._origins.may_claim(request):
             return await self._send(request)
         await request.aread()
         call = _AsyncCall(request, self._send, self._origins.middleware_for(request))
+        self._calls.add(call)
         return call.response_for(await call.next_message(), _Stream, call.library.AsyncByteStream)
 
     async def aclose(self) -> None:
+        self._leave_all()
         for sender in filter(None, (self._inner, *self._defaults.take_all())):
             await sender.aclose()
 
@@ -50,12 +53,17 @@ class AsyncHarmonyTransport(AnyTransport):  # type: ignore[misc]
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._leave_all()
         await (self._inner.__aexit__(*exception) if self._inner else self.aclose())
+
+    def _leave_all(self) -> None:
+        for call in self._calls:
+            call.stop()
 
     async def _send(self, request: Any) -> Any:
         if self._inner:
             return await self._inner.handle_async_request(request)
-        return await self._defaults.client_for(request).send(request, stream=True)
+        return await self._defaults.send(request)
 
 
 class _AsyncCall(Call):
@@ -82,6 +90,11 @@ class _AsyncCall(Call):
         super().leave()
         self._inbox.close()
 
+    def stop(self) -> None:
+        """Also wakes a reader."""
+        self.leave()
+        self._outbox.close()
+
     async def close(self) -> None:
         self.leave()
         with anyio.CancelScope(shield=True):
@@ -92,6 +105,8 @@ class _AsyncCall(Call):
             self._ending = await self.serve(middleware)
 
     async def _open(self, request: Any) -> Any:
+        if self._has_left:  # the transport may be closed, and would open again
+            raise self.closed_error()
         return await self._send_upstream(request)
 
     def _pieces_of(self, request: Any, response: Any) -> _Pieces:
@@ -101,7 +116,7 @@ class _AsyncCall(Call):
         try:
             self._outbox.send_nowait(message)
         except anyio.WouldBlock:
-            with suppress(anyio.BrokenResourceError):  # the client has left meanwhile
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # the client has left meanwhile
                 await self._outbox.send(message)
 
 

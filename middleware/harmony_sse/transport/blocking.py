@@ -7,6 +7,7 @@ caller's own thread, which does it while it waits: so Ctrl-C interrupts it, and 
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import socket
 import threading
@@ -17,6 +18,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Self
 
+import anyio
 from starlette.types import Message
 
 from ..background import SLOW_WORK, in_thread
@@ -59,7 +61,7 @@ class HarmonyTransport(AnyTransport):  # type: ignore[misc]
             return self._send(request)
         request.read()
         call = _BlockingCall(request, self._send, process.loop, is_timed=bool(self.settings.stall_timeout))
-        process.loop.start(partial(call.run, process.origins))
+        process.loop.start(partial(call.run, process.origins), call.finish)
         return call.response_for(call.next_message(), _Stream, call.library.SyncByteStream)
 
     def close(self) -> None:
@@ -88,7 +90,7 @@ class HarmonyTransport(AnyTransport):  # type: ignore[misc]
     def _send(self, request: Any) -> Any:
         if self._inner:
             return self._inner.handle_request(request)
-        return self._process.defaults.client_for(request).send(request, stream=True)
+        return self._process.defaults.send(request)
 
 
 class _Job(NamedTuple):
@@ -106,6 +108,7 @@ class _BlockingCall(Call):
         self._is_timed = is_timed
         self._inbox: SimpleQueue[Message | _Job | Exception] = SimpleQueue()
         self._computing: set[_Job] = set()  # the jobs that are no I/O
+        self._ending = self.closed_error()
         self._is_done = threading.Event()
 
     # On the caller's thread
@@ -138,12 +141,11 @@ class _BlockingCall(Call):
 
     async def run(self, origins: Origins) -> None:
         SLOW_WORK.set(self._compute)
-        ending = self.closed_error()
-        try:
-            ending = await self.serve(origins.middleware_for(self.request))
-        finally:
-            self._inbox.put(ending)
-            self._is_done.set()
+        self._ending = await self.serve(origins.middleware_for(self.request))
+
+    def finish(self) -> None:
+        self._inbox.put(self._ending)
+        self._is_done.set()
 
     def leave(self) -> None:
         super().leave()
@@ -151,22 +153,25 @@ class _BlockingCall(Call):
             _settle(job, *_outcome_of(job.work))
 
     async def _open(self, request: Any) -> Any:
-        return await self._wait_for(request, partial(self._send_upstream, request), lambda response: response.close())
+        work = partial(self._send_upstream, request)
+        if request.method == "GET":  # a look-up may go on beside the request, and after it
+            return await in_thread(work, may_abandon=True)
+        return await self._hand_over(work, lambda response: response.close()).result
 
     def _pieces_of(self, request: Any, response: Any) -> _Pieces:
-        return _Pieces(response, partial(self._wait_for, request))
+        needs_a_thread = request.method == "GET" or (self._is_timed and not _can_be_interrupted(response))
+        return _Pieces(response, partial(self._read, needs_a_thread))
 
     async def _deliver(self, message: Message) -> None:
         self._inbox.put(message)
         if self._is_timed and message.get("more_body"):
             await self._compute(lambda: None)
 
-    async def _wait_for(
-        self, request: Any, work: Callable[[], Any], undo: Callable[[Any], object] | None = None
-    ) -> Any:
-        if request.method == "GET":  # a look-up may go on beside the request, and after it
-            return await in_thread(work, may_abandon=True)
-        return await self._hand_over(work, undo).result
+    async def _read(self, needs_a_thread: bool, read: Callable[[], Any]) -> Any:
+        has_said_all = anyio.current_effective_deadline() < math.inf  # so the caller must be free to take the ending
+        if needs_a_thread or has_said_all:
+            return await in_thread(read, may_abandon=True)
+        return await self._hand_over(read).result
 
     async def _compute(self, work: Callable[[], Any]) -> Any:
         if self._has_left:
@@ -239,11 +244,16 @@ class _Pieces:
                 self._response.close()
 
     def _interrupt(self) -> None:
-        """To close a socket does not wake its reader. Under HTTP/2 it has other requests too, so it is left alone."""
-        extensions = self._response.extensions
-        if "network_stream" in extensions and extensions.get("http_version") != b"HTTP/2":
+        """To close a socket does not wake its reader."""
+        if _can_be_interrupted(self._response):
             with suppress(OSError, TypeError):
-                socket.socket.shutdown(extensions["network_stream"].get_extra_info("socket"), socket.SHUT_RDWR)
+                connection = self._response.extensions["network_stream"].get_extra_info("socket")
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
+def _can_be_interrupted(response: Any) -> bool:
+    """Under HTTP/2 its socket has other requests too."""
+    return "network_stream" in response.extensions and response.extensions.get("http_version") != b"HTTP/2"
 
 
 class _Stream:

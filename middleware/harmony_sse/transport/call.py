@@ -17,7 +17,7 @@ import anyio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..base.errors import CUT, SLOW, UNREACHABLE, OwnFailure
-from ..base.http import is_stream
+from ..base.http import ABOUT_BODY, is_stream, without
 from ..upstream.calls import local_scope
 from ..upstream.discovery import LOOK_UP_SECONDS
 from ..upstream.host import Forwarder
@@ -134,9 +134,11 @@ class Call(ABC):
             timeouts = {name: min(self._timeout(name) or LOOK_UP_SECONDS, LOOK_UP_SECONDS) for name in _TIMEOUTS}
             extensions = {**extensions, "timeout": timeouts}
         stream = self.library.ByteStream(body)
-        return self.library.Request(
+        request = self.library.Request(
             scope["method"], url, headers=scope["headers"], stream=stream, extensions=extensions
         )
+        request.read()  # for an inner transport that looks at its `content`
+        return request
 
     async def _relay(self, request: Any, send: Send) -> None:
         if request.method == "GET":  # a look-up, of which the client hears nothing
@@ -167,6 +169,11 @@ class Call(ABC):
 
     async def _pass_on(self, request: Any, response: Any, send: Send) -> None:
         headers = list(response.headers.raw)
+        if response.is_stream_consumed:  # the inner transport has read it, and decoded it
+            headers = without(headers, *ABOUT_BODY)
+            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+            await send({"type": "http.response.body", "body": response.content})
+            return
         is_timed = request.method == "POST" and is_stream(headers)
         pieces = self._pieces_of(request, response)
         try:

@@ -32,12 +32,13 @@ class DefaultClients:
         self._kind = kind
         self._clients: dict[str, Any] = {}
 
-    def client_for(self, request: Any) -> Any:
+    def send(self, request: Any) -> Any:
         library = library_of(request)
         if library.__name__ not in self._clients:
             limits = library.Limits(max_connections=1000, max_keepalive_connections=100)  # as the SDKs have them
             self._clients.setdefault(library.__name__, getattr(library, self._kind)(limits=limits))
-        return self._clients[library.__name__]
+        no_auth = library.Auth()  # the request has its credentials, which those in its URL must not replace
+        return self._clients[library.__name__].send(request, stream=True, auth=no_auth)
 
     def take_all(self) -> list[Any]:
         clients = list(self._clients.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -26,15 +27,15 @@ class LoopThread:
         thread = self._thread
         return thread is not None and thread.is_alive() and thread is not threading.current_thread()
 
-    def start(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        """It runs in the caller's context, and must not raise."""
+    def start(self, work: Callable[[], Coroutine[Any, Any, object]], then: Callable[[], object]) -> None:
+        """`work` runs in the caller's context, and must not raise. `then` follows, even if it never took a step."""
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self._thread = threading.Thread(target=self._run, args=[self._loop], name="harmony-sse", daemon=True)
                 self._thread.start()
             self._unstarted += 1
-            self._loop.call_soon_threadsafe(self._begin, work)
+            self._loop.call_soon_threadsafe(self._begin, work, then)
 
     def call_soon(self, callback: Callable[..., object], *arguments: object) -> None:
         """For a task that was started. Once there is none left, nothing is called."""
@@ -48,10 +49,14 @@ class LoopThread:
         if self._thread and self.can_be_waited_for:
             self._thread.join(seconds)
 
-    def _begin(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    def _begin(self, work: Callable[[], Coroutine[Any, Any, object]], then: Callable[[], object]) -> None:
         with self._lock:
             self._unstarted -= 1
-        keep_running(asyncio.create_task(work()))
+        if sniffio := sys.modules.get("sniffio"):  # anyio asks it, and the caller may be running on trio
+            sniffio.current_async_library_cvar.set("asyncio")
+        task = asyncio.create_task(work())
+        task.add_done_callback(lambda _: then())
+        keep_running(task)
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         with asyncio.Runner(loop_factory=lambda: loop):
