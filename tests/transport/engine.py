@@ -4,7 +4,7 @@ import json
 
 import anyio
 from starlette.requests import Request
-from starlette.responses import JSONResponse, StreamingResponse
+from starlette.responses import JSONResponse, RedirectResponse, StreamingResponse
 
 from tests.support.harness import CHAT, DONE, FINAL, HEADER_ERROR, THINK, chunk, error_event, message, stream
 from tests.support.servers import wait_for
@@ -37,6 +37,9 @@ class Engine:
         request = Request(scope, receive)
         self.seen.append(request)
         body = await request.body()
+        if scope["path"].startswith(("/old/", "/lost/")):
+            moved = scope["path"].removeprefix("/old") if "old" in scope["path"] else "/elsewhere"
+            return await RedirectResponse(moved)(scope, receive, send)
         if scope["path"].endswith("/models"):
             return await JSONResponse({"data": [{"id": "gpt-oss", "owned_by": self.owner}]})(scope, receive, send)
         if not scope["path"].endswith(CHAT):

@@ -231,3 +231,67 @@ def test_one_transport_serves_both_libraries(engine):
     for library in (httpx, httpx2):
         with library.Client(transport=transport) as client:
             assert b'"Hi."' in client.post(engine.chat, json=asking("Hi.")).content
+
+
+def test_a_redirect_of_the_chat_route_leads_the_client_to_its_own(engine):
+    http_client = anthropic.DefaultHttpxClient(transport=HarmonyTransport())
+    with anthropic.Anthropic(base_url=f"{engine.url}/old", api_key="a", max_retries=0, http_client=http_client) as sdk:
+        assert sdk.messages.create(**asking("Hi.", stream=False), max_tokens=99).content[1].text == "Hi."
+        with pytest.raises(anthropic.APIStatusError, match="redirects"):
+            sdk.with_options(base_url=f"{engine.url}/lost").messages.create(**asking("Hi."), max_tokens=99)
+
+
+def test_an_inner_transport_may_read_the_request_and_the_response(engine, library):
+    logged = []
+
+    class Logging(library.HTTPTransport):
+        def handle_request(self, request):
+            response = super().handle_request(request)
+            logged.append(request.content + response.read())
+            return response
+
+    with library.Client(transport=HarmonyTransport(Logging(verify=False))) as client:
+        assert check.assemble_stream(client.post(engine.chat, json=asking("Hi.")).content)["content"] == "Hi."
+    assert b'"messages"' in logged[-1]
+
+
+def test_credentials_in_the_url_do_not_replace_the_clients(engine):
+    with httpx.Client(transport=HarmonyTransport(), auth=("real", "key")) as client:
+        client.get(engine.url.replace("//", "//a:b@"))
+    assert engine.seen[0].headers["authorization"] == "Basic cmVhbDprZXk="
+
+
+def test_an_ending_does_not_wait_for_an_upstream_that_lingers(engine, client, monkeypatch):
+    monkeypatch.setattr("harmony_sse.asgi.attempt._ENDING_GRACE", 60)
+    response = client.open(engine.chat, json=asking("linger"))
+    read = client.reader(response)
+    read_until(read, b"[DONE]")
+    assert engine.running
+    client.close(response)
+    engine.wait_until_stopped()
+
+
+def test_closing_an_async_client_ends_its_requests_and_starts_none(engine, backend):
+    async def ask(client):
+        with pytest.raises(httpx.ReadError):
+            await client.post(engine.chat, json=asking("endless"))
+
+    async def main():
+        client = httpx.AsyncClient(transport=AsyncHarmonyTransport(httpx.AsyncHTTPTransport(verify=False)))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(ask, client)
+            await anyio.wait_all_tasks_blocked()
+            await client.aclose()
+        await anyio.sleep(0.1)
+
+    anyio.run(main, backend=backend)
+    wait_for(lambda: not engine.running, 5)
+
+
+def test_trio_can_exit_with_a_stream_open(engine):
+    async def main():
+        client = httpx.AsyncClient(transport=AsyncHarmonyTransport(httpx.AsyncHTTPTransport(verify=False)))
+        return await client.send(client.build_request("POST", engine.chat, json=asking("endless")), stream=True)
+
+    assert anyio.run(main, backend="trio").status_code == 200
+    engine.wait_until_stopped()

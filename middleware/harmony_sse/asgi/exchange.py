@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..background import Background, in_thread
 from ..base.errors import Failure
-from ..base.http import NDJSON, for_browsers
+from ..base.http import NDJSON, for_browsers, header, without
 from ..base.upstream_errors import refusal_in
 from ..harmony.read.ending import Ending
 from ..request.recovery import Recovery
@@ -25,6 +25,8 @@ from .response import Response
 from .sniffer import PassThrough
 
 _UNREADABLE = Failure("the upstream gave no response that could be read", "upstream_error")
+_REDIRECTED = Failure("the upstream redirects this request: use the address that it redirects to", "upstream_error")
+_REDIRECTS_WITH_BODY = (307, 308)
 
 
 class Exchange:
@@ -270,8 +272,19 @@ class Exchange:
                 await self._client.refuse(_UNREADABLE)
         elif not self._has_clients_shape(response) and response.status >= 400:
             await self._client.refuse(refusal_in(response.status, response.body))
+        elif response.status in _REDIRECTS_WITH_BODY and not self._request.api.is_own(response.request.route):
+            await self._pass_redirect(response)
         else:
             await self._client.respond(response.status, response.headers, response.original)
+
+    async def _pass_redirect(self, response: Response) -> None:
+        """The client follows it with its own body, which the route that we have asked could not read."""
+        location = self._request.scopes.as_for_client(header(response.headers, b"location"), response.request.route)
+        if location is None:
+            await self._client.refuse(_REDIRECTED)
+        else:
+            headers = [*without(response.headers, b"location"), (b"location", location)]
+            await self._client.respond(response.status, headers, response.original)
 
     def _has_clients_shape(self, response: Response) -> bool:
         """Whether the client could read an error of that route."""

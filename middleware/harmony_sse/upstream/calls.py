@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from urllib.parse import quote
 
 import anyio
@@ -73,6 +74,14 @@ class Scopes:
         scope = self.original() if self._api.is_own(route) else self.beside(route)
         scope["headers"] = _request_headers(scope["headers"], size)
         return scope
+
+    def as_for_client(self, location: bytes, route: str) -> bytes | None:
+        """A redirect of that route, made one of the client's own. None where it shows no more than one new path."""
+        paths = (self._pristine["path"], self.beside(route)["path"])
+        shared = len(posixpath.commonpath(paths).rstrip("/"))
+        clients, ours = (path[shared:].encode() for path in paths)
+        address, mark, query = location.partition(b"?")
+        return address.removesuffix(ours) + clients + mark + query if address.endswith(ours) else None
 
     def for_question(self, route: str, size: int) -> Scope:
         scope = self.beside(route)
