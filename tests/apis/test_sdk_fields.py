@@ -138,13 +138,16 @@ class TestMessages:
         assert [entry["content"] for entry in sent["messages"]] == ["Go.", "Go.", "New."]
         assert sent["reasoning_effort"] == "high"
 
-    def test_tools_that_a_system_message_adds_and_withdraws(self):
+    @pytest.mark.parametrize("is_compacted", [False, True])
+    def test_tools_that_a_system_message_adds_and_withdraws(self, is_compacted):
         moon = {"name": "moon", "input_schema": {}, "input_examples": [{"day": 1}]}
         changes = [
             {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": moon}},
             {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "tides"}},
         ]
-        (tool,) = sent_for_messages(messages=[GO, {"role": "system", "content": changes}])["tools"]
+        compacted = {"role": "assistant", "content": [{"type": "compaction", "content": "a", "tool_changes": changes}]}
+        entry = compacted if is_compacted else {"role": "system", "content": changes}
+        (tool,) = sent_for_messages(messages=[GO, entry, GO])["tools"]
         assert (tool["function"]["name"], tool["function"]["description"]) == ("moon", 'Example: {"day":1}')
 
     @pytest.mark.parametrize("streamed", [True, False])
@@ -172,6 +175,12 @@ class TestResponses:
         ({"type": "input_file", "file_data": f"data:text/csv;base64,{encoded('潮,1'.encode('utf-8-sig'))}"}, "潮,1"),
         ({"type": "input_file", "file_data": encoded(b"\x89PNG")}, NO_FILE),
         ({"type": "input_file", "file_data": "no base64!"}, NO_FILE),
+        ({"type": "input_file", "file_data": "data:text/plain,high%20tide"}, "high tide"),
+        ({"type": "input_file", "file_data": f"data:text/csv;base64,{encoded('é,1'.encode('cp1252'))}"}, "\ufffd,1"),
+        (
+            {"type": "input_file", "file_data": f"data:;charset=UTF-16;base64,{encoded('潮,1'.encode('utf-16'))}"},
+            "潮,1",
+        ),
         ({"type": "input_audio", "audio_url": "a"}, NO_FILE),
     )
 
@@ -208,6 +217,9 @@ class TestResponses:
             ({"remove": [{"type": "function", "name": "sun", "namespace": "sky"}]}, ["tides"]),
             ({"replace": [{"reference": {"type": "function", "name": "tides"}}]}, ["tides"]),
             ({"replace": []}, []),
+            ({"replace": [{"reference": {"type": "function", "name": "sun", "namespace": "sky"}}]}, ["sky__sun"]),
+            ({"remove": [{"type": "namespace", "name": "sky"}]}, ["tides"]),
+            ([{"type": "namespace", "name": "sky", "tools": [MOON]}], ["tides", "sky__sun", "sky__moon"]),
         ],
     )
     def test_items_that_change_the_tools_and_the_effort(self, change, names):
@@ -215,6 +227,13 @@ class TestResponses:
         update = {"type": "configuration_update", "tools": change, "reasoning": {"effort": "high"}}
         sent = sent_for_responses(input=[{"type": "additional_tools", "role": "developer", "tools": [sky]}, GO, update])
         assert (names_in(sent), sent["reasoning_effort"], sent["messages"]) == (names, "high", [GO])
+
+    def test_a_result_may_name_its_tool_in_place_of_its_call(self):
+        call = {"type": "function_call", "name": "moon", "arguments": "{}"}
+        result = {"type": "function_call_output", "name": "moon", "output": "Full."}
+        items = [GO, call | {"call_id": "a"}, call | {"call_id": "b"}, result | {"call_id": "a"}, result, result]
+        *_, answered, spare = sent_for_responses(input=items)["messages"]
+        assert (answered["tool_call_id"], spare["content"]) == ("b", "Output of moon:\nFull.")
 
     def test_in_place_a_tool_that_an_item_adds_is_offered(self):
         items = [{"type": "additional_tools", "role": "developer", "tools": [MOON]}, GO]

@@ -85,6 +85,7 @@ class SearchResult(Struct):
 
 class Compaction(Struct):
     content: str | None = None
+    tool_changes: list[Json] | None = None
 
 
 class HistoryReader:

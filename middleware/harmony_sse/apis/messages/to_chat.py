@@ -14,7 +14,7 @@ from ...base.http import Headers
 from ...repairs import Repair
 from ..api import Context, NeedsRoute, Translation
 from ..translating import checked
-from .history import TOOL_CHANGES, Blocks, Effort, Entry, HistoryReader, blocks_in
+from .history import TOOL_CHANGES, Blocks, Compaction, Effort, Entry, HistoryReader, blocks_in
 from .sink import MessagesSink
 
 # They only tune Anthropic's own service.
@@ -146,7 +146,7 @@ def _tool_fields(request: Request) -> Json:
 
 
 def _tools(request: Request) -> list[Json]:
-    """As its system messages have left them."""
+    """As its messages have left them."""
     tools = [_tool(tool, f"tools[{at}]") for at, tool in enumerate(request.tools or ())]
     defined: dict[str, Json] = {}
     withdrawn: set[str] = set()
@@ -167,8 +167,11 @@ def _tools(request: Request) -> list[Json]:
 
 def _tool_changes(request: Request) -> Iterator[tuple[str, Json, str]]:
     for at, entry in enumerate(request.messages):
-        blocks = blocks_in(entry.content or "", f"messages[{at}].content") if entry.role == "system" else ()
-        yield from (block for block in blocks if block[0] in TOOL_CHANGES)
+        for kind, block, place in blocks_in(entry.content or "", f"messages[{at}].content"):
+            if kind == "compaction":
+                yield from blocks_in(checked(block, Compaction, place).tool_changes or [], f"{place}.tool_changes")
+            elif kind in TOOL_CHANGES:
+                yield kind, block, place
 
 
 def _tool(fields: Json, where: str) -> Json:

@@ -112,8 +112,10 @@ class _CallItem(_Named, kw_only=True):
 
 
 class _ResultItem(Struct):
-    call_id: str
     output: _Content
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
 
 
 class _Namespace(Struct):
@@ -225,6 +227,8 @@ class _InputReader:
         self.messages = ChatMessages(engine)
         self._between_parts = between_parts
         self._repairs = repairs
+        self._unanswered: dict[str, dict[str, None]] = {}  # the ids of each tool's calls, in order
+        self._tool_of: dict[str, str] = {}
 
     def add(self, item: Any, where: str) -> None:
         match checked(item, _Item, where).type or "message":
@@ -239,8 +243,7 @@ class _InputReader:
             case "custom_tool_call":
                 self._add_call(item, as_arguments(checked(item.get(INPUT), str, f"{where}.{INPUT}")), where)
             case "function_call_output" | "custom_tool_call_output":
-                result = checked(item, _ResultItem, where)
-                self.messages.add_result(result.call_id, self._text(result.output, f"{where}.output", is_result=True))
+                self._add_result(checked(item, _ResultItem, where), where)
             case kind if kind in _OF_HOSTED_TOOLS:
                 self._repairs.add(Repair.HOSTED_TOOL)
             case kind if kind not in updates.KINDS:
@@ -248,7 +251,24 @@ class _InputReader:
 
     def _add_call(self, item: Json, arguments: str, where: str) -> None:
         call = checked(item, _CallItem, where)
-        self.messages.add_call(call.call_id, shown_name(as_text(call.namespace), call.name), arguments)
+        name = shown_name(as_text(call.namespace), call.name)
+        self._unanswered.setdefault(name, {})[call.call_id] = None
+        self._tool_of[call.call_id] = name
+        self.messages.add_call(call.call_id, name, arguments)
+
+    def _add_result(self, result: _ResultItem, where: str) -> None:
+        """It may name its tool in place of its call."""
+        if result.call_id is None and not result.name:
+            raise BadRequest(f"{where}.call_id", "is required")
+        text = self._text(result.output, f"{where}.output", is_result=True)
+        name = self._tool_of.get(result.call_id or "") or shown_name(result.namespace or "", result.name or "")
+        waiting = self._unanswered.get(name, {})
+        call_id = next(iter(waiting), None) if result.call_id is None else result.call_id
+        if call_id is None:
+            self.messages.add_user(f"Output of {name}:\n{text}")
+        else:
+            waiting.pop(call_id, None)
+            self.messages.add_result(call_id, text)
 
     def _add_message(self, message: _MessageItem, where: str) -> None:
         text = self._text(message.content, f"{where}.content")
