@@ -3,7 +3,7 @@
 import os
 import platform
 
-from benchmarks import conversation, cost, overhead, plots, proxy, sockets
+from benchmarks import conversation, cost, overhead, plots, proxy, sockets, transport
 
 print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
 plots.cost(cost.run())
@@ -11,3 +11,4 @@ overhead.run()
 plots.latency(sockets.run())
 proxy.run()
 conversation.run()
+transport.run()

@@ -10,6 +10,7 @@ from tests.support.harness import CHAT, DONE, FINAL, HEADER_ERROR, THINK, chunk,
 from tests.support.servers import wait_for
 
 MEGABYTES = 200
+WORDS = [" a", " <", " b", " <", "|", " c"] * 200
 
 
 def asking(said, **fields):
@@ -75,6 +76,8 @@ class Engine:
             sent.append(None)
             yield chunk({"content": "x" * (10**6 if said == "flood" else 1)})
             await anyio.sleep(0.02 if said == "endless" else 0)
+        for word in WORDS if said == "words" else ():
+            yield chunk({"content": word})
         await anyio.sleep(30 if said == "silent" else 0)
         yield chunk({}, "stop") + DONE
         await anyio.sleep(30 if said == "linger" else 0)

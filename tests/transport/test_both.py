@@ -19,7 +19,7 @@ from harmony_sse import AsyncHarmonyTransport, HarmonyTransport
 from tests.conformance import check
 from tests.support.harness import CHAT, FINAL, THINK
 from tests.support.servers import free_port, serving, wait_for
-from tests.transport.engine import MEGABYTES, Engine, asking
+from tests.transport.engine import MEGABYTES, WORDS, Engine, asking
 
 
 class Driver:
@@ -295,3 +295,11 @@ def test_trio_can_exit_with_a_stream_open(engine):
 
     assert anyio.run(main, backend="trio").status_code == 200
     engine.wait_until_stopped()
+
+
+@pytest.mark.parametrize("model", ["gpt-oss", "llama"])
+@pytest.mark.parametrize("settings", [{}, {"stall_timeout": 9}, {"mode": "observe"}], ids=str)
+def test_a_long_answer_comes_whole_and_in_order(engine, client_with, model, settings):
+    with client_with({"verify": False}, **settings) as client:
+        reply = client.post(engine.chat, asking("words", model=model))
+    assert check.assemble_stream(reply.content)["content"].endswith("words" + "".join(WORDS))

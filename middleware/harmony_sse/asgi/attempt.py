@@ -217,9 +217,22 @@ class Attempt:
             self.stop()
         self._silent_ticks = _JUST_NOW
 
+    def short_way(self, body: bytes) -> bytes | None:
+        """See SHORT_WAY."""
+        if self._sniffer and self._sniffer.has_declined:
+            return body
+        try:
+            return self._splice(body) if self._splice and self._is_streaming else None
+        except Exception as bug:
+            self._bug = bug
+            self._is_streaming = False
+            return None
+
     async def _read(self, message: Message) -> None:
         response = self.response
-        if self._is_stopped:
+        if self._bug and not self._is_stopped:
+            self.stop()
+        elif self._is_stopped:
             await self._cancel_in_app()
         elif response.has_ended:
             return

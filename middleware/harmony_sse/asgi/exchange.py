@@ -16,7 +16,7 @@ from ..request.recovery import Recovery
 from ..request.refusals import ErrorResponse
 from ..request.upstream_request import Prepared, ShownPrompt, UpstreamRequest
 from ..telemetry.summary import Summary, Verdict
-from ..upstream.calls import REPEAT
+from ..upstream.calls import REPEAT, SHORT_WAY
 from . import prompt_size
 from .attempt import Attempt
 from .client import Client
@@ -79,6 +79,8 @@ class Exchange:
         if sniffer:
             app = PassThrough(app, self._client, response, sniffer)
         attempt = Attempt(self._client, reply, response, sniffer)
+        if SHORT_WAY in scope and not self._shared.reporter.recorder:  # which must see every event
+            scope[SHORT_WAY] = attempt.short_way
         self._attempts.append(attempt)
         await attempt.run(app, scope, prepared)
         return attempt

@@ -39,6 +39,7 @@ class Sniffer:
         self.start: Message = {}
         self.is_stream = False
         self.has_claimed = False
+        self.has_declined = False
         self.held = bytearray()
         self._max_body_bytes = max_body_bytes
         self._framer = (LineFramer if stream_type == NDJSON else Framer)(_MAX_HELD)
@@ -57,6 +58,7 @@ class Sniffer:
     def read(self, message: Message) -> Owner:
         owner = self._read(message)
         self.has_claimed = owner is Owner.OURS
+        self.has_declined = owner is Owner.NOT_OURS
         return owner
 
     def take_held(self, *, more: bool) -> Message:

@@ -2,6 +2,7 @@
 
 The middleware runs on an event loop in one thread, which all callers share. All that blocks is handed back to the
 caller's own thread, which does it while it waits: so Ctrl-C interrupts it, and nothing is read ahead of the client.
+A plain event takes the short way, and never leaves that thread.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from starlette.types import Message
 
 from ..background import SLOW_WORK, in_thread
 from ..settings import Settings
+from ..stream.template import Splice
 from .call import Call
 from .libraries import AnyTransport, DefaultClients
 from .loop_thread import LoopThread
@@ -99,6 +101,10 @@ class _Job(NamedTuple):
     undo: Callable[[Any], object] | None  # for a result that nobody waits for any more
 
 
+class _Ready(NamedTuple):
+    body: bytes  # for the client
+
+
 class _BlockingCall(Call):
     def __init__(self, request: Any, send: Callable[[Any], Any], loop: LoopThread, *, is_timed: bool) -> None:
         """`is_timed`: the engine's silence is measured, so the time that the client takes must not count."""
@@ -116,7 +122,8 @@ class _BlockingCall(Call):
     def next_message(self) -> Message:
         try:
             while isinstance(item := self._inbox.get(), _Job):
-                self._do(item)
+                if (body := self._do(item)) is not None:
+                    return {"type": "http.response.body", "body": body, "more_body": True}
         except BaseException:
             self.close()
             raise
@@ -133,9 +140,16 @@ class _BlockingCall(Call):
         if self._loop.can_be_waited_for:
             self._is_done.wait(_CLOSING_SECONDS)
 
-    def _do(self, job: _Job) -> None:
-        if not job.result.done():
-            self._loop.call_soon(_settle, job, *_outcome_of(job.work))
+    def _do(self, job: _Job) -> bytes | None:
+        """Returns what has come by the short way."""
+        if job.result.done():
+            return None
+        value, error = _outcome_of(job.work)
+        if type(value) is _Ready:
+            self._inbox.put(job)  # the middleware still waits for a piece
+            return value.body
+        self._loop.call_soon(_settle, job, value, error)
+        return None
 
     # On the event loop
 
@@ -160,18 +174,19 @@ class _BlockingCall(Call):
 
     def _pieces_of(self, request: Any, response: Any) -> _Pieces:
         needs_a_thread = request.method == "GET" or (self._is_timed and not _can_be_interrupted(response))
-        return _Pieces(response, partial(self._read, needs_a_thread))
+        short_way = None if needs_a_thread or self._is_timed else self._short_way
+        return _Pieces(response, partial(self._read, needs_a_thread), short_way)
 
     async def _deliver(self, message: Message) -> None:
         self._inbox.put(message)
         if self._is_timed and message.get("more_body"):
             await self._compute(lambda: None)
 
-    async def _read(self, needs_a_thread: bool, read: Callable[[], Any]) -> Any:
+    async def _read(self, needs_a_thread: bool, pieces: _Pieces) -> Any:
         has_said_all = anyio.current_effective_deadline() < math.inf  # so the caller must be free to take the ending
         if needs_a_thread or has_said_all:
-            return await in_thread(read, may_abandon=True)
-        return await self._hand_over(read).result
+            return await in_thread(pieces.read, may_abandon=True)
+        return await self._hand_over(pieces.read_for_client).result
 
     async def _compute(self, work: Callable[[], Any]) -> Any:
         if self._has_left:
@@ -209,16 +224,17 @@ def _settle(job: _Job, value: Any, error: Exception | None) -> None:
 class _Pieces:
     """They are read on one thread, and may be closed from another meanwhile."""
 
-    def __init__(self, response: Any, wait_for: Callable[[Callable[[], Any]], Any]) -> None:
+    def __init__(self, response: Any, wait_for: Callable[[_Pieces], Any], short_way: Splice | None) -> None:
         self._response = response
         self._wait_for = wait_for
+        self._short_way = short_way
         self._pieces: Iterator[bytes] = iter(response.stream)
         self._lock = threading.Lock()
         self._is_reading = False
         self._is_closed = False
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while (piece := await self._wait_for(self._read)) is not None:
+        while (piece := await self._wait_for(self)) is not None:
             yield piece
 
     async def aclose(self) -> None:
@@ -229,7 +245,13 @@ class _Pieces:
                 return
         self._response.close()
 
-    def _read(self) -> bytes | None:
+    def read_for_client(self) -> _Ready | bytes | None:
+        piece = self.read()
+        with self._lock:  # once they are closed, the middleware goes on with the reply
+            body = self._short_way(piece) if piece and self._short_way and not self._is_closed else None
+        return piece if body is None else _Ready(body)
+
+    def read(self) -> bytes | None:
         with self._lock:
             if self._is_closed:
                 return None

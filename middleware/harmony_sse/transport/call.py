@@ -18,7 +18,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..base.errors import CUT, SLOW, UNREACHABLE, OwnFailure
 from ..base.http import ABOUT_BODY, is_stream, without
-from ..upstream.calls import local_scope
+from ..stream.template import Splice
+from ..upstream.calls import SHORT_WAY, local_scope
 from ..upstream.discovery import LOOK_UP_SECONDS
 from ..upstream.host import Forwarder
 from .libraries import as_subclass, library_of
@@ -53,6 +54,7 @@ class Call(ABC):
         self._error: Exception | None = None  # the latest of the inner transport's
         self._first_answer_at: float | None = None
         self._http_version = b"HTTP/1.1"
+        self._short_way: Splice | None = None  # for the latest request upstream
 
     @abstractmethod
     async def _open(self, request: Any) -> Any:
@@ -72,7 +74,8 @@ class Call(ABC):
         url = self.request.url
         path, _, query = url.raw_path.partition(b"?")
         scope = local_scope("POST", url.path, list(self.request.headers.raw))
-        scope = {**scope, "scheme": url.scheme, "raw_path": path, "query_string": query, _CALL: self}
+        scope = {**scope, "scheme": url.scheme, "raw_path": path, "query_string": query}
+        scope |= {_CALL: self, SHORT_WAY: None}
         try:
             await middleware(scope, self._receive, self._send)
         except OwnFailure as own:
@@ -114,6 +117,9 @@ class Call(ABC):
 
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self._request_for(scope, await _body_from(receive))
+        if request.method == "POST":
+            is_unread = send == self._send
+            self._short_way = bytes if is_unread else scope[SHORT_WAY]
         failure = None
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)

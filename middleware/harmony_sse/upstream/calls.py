@@ -15,6 +15,10 @@ from ..base.http import ABOUT_BODY, READABLE, Headers, header, with_json_body, w
 REPEAT = "harmony_sse.repeat"  # in the scope of each request but the first that one client request causes
 QUESTION = "prompt"  # its value in one that only asks for the upstream's prompt
 
+# In the scope where the app would like to hand plain events to the client itself. Its value becomes a function that
+# gives the client's bytes for one, or None where the app has to send it. Any thread may call that, while the app waits.
+SHORT_WAY = "harmony_sse.short_way"
+
 
 def _request_headers(headers: Headers, size: int) -> Headers:
     """The client's, made true of a body of that size, and accepting only the encodings that can be read here."""
