@@ -10,7 +10,7 @@ from rich.console import Console
 from harmony_sse.cli import demo
 
 logging.disable(logging.WARNING)
-for scene in ("empty", "lost", "healthy", "loop"):
+for scene in ("empty", "lost", "healthy", "loop", "contract"):
     del demo.SCENES[scene]
 console = Console(record=True, width=118, file=io.StringIO(), force_terminal=True)
 demo.run(serve=False, port=0, console=console)

@@ -54,7 +54,8 @@ def test_the_demo_needs_no_harmony_library_and_ends_by_itself():
     code = "import sys; sys.modules['openai_harmony'] = None; from harmony_sse.cli import main; main()"
     shown = subprocess.run([sys.executable, "-c", code, "demo"], capture_output=True, text=True, check=True, timeout=60)
     repairs = [line.strip() for line in shown.stdout.splitlines() if "repairs" in line]
-    assert [line.split()[-1] for line in repairs] == ["run_on", "retried", "retried", "tapped", "loop", "repairs"]
+    last_words = ["run_on", "retried", "retried", "tapped", "loop", "forced_call", "repairs"]
+    assert [line.split()[-1] for line in repairs] == last_words
     assert not shown.stderr
 
 

@@ -55,6 +55,7 @@ class Script:
 class Scene:
     title: str
     scripts: tuple[Script, ...]  # a second one is what a retry gets
+    tool_choice: str = "auto"
 
 
 SCENES = {
@@ -87,6 +88,11 @@ SCENES = {
             Script("Twelve twelves. " + "Wait, let me check that. " * 1600, finish="length"),
             Script(content="It is 144."),
         ),
+    ),
+    "contract": Scene(
+        'Prose, where tool_choice is "required"',
+        (Script("Brest, then.", "The tide is high."), Script(content=_CALL)),
+        tool_choice="required",
     ),
     "healthy": Scene("A healthy stream, unchanged", (Script("Twelve twelves.", "It is 144."),)),
 }
@@ -208,6 +214,7 @@ def _shortened(seen: Seen) -> Seen:
 
 def _ask(port: int, prefix: str, scene: str) -> Seen:
     request = {"model": MODEL, "stream": True, "tools": TOOLS, "messages": [{"role": "user", "content": scene}]}
+    request["tool_choice"] = SCENES[scene].tool_choice
     headers = {"content-type": "application/json"}
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
         connection.request("POST", f"{prefix}/chat/completions", json.dumps(request), headers)
