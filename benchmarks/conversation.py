@@ -11,11 +11,15 @@ from starlette.responses import JSONResponse
 
 from benchmarks.proxy import nginx_for, summary
 from harmony_sse import HarmonyMiddleware
+from harmony_sse.apis.chat.request import ChatRequest
 from harmony_sse.cli.display import assemble
-from tests.support import streams
+from harmony_sse.engines import VLLM
+from harmony_sse.request.prompt import render_prompt
+from tests.support import corpus, streams
 from tests.support.servers import on_uvicorn, proxy
 
 STEPS, AGENTS, TOKENS_A_SECOND, ROUNDS = 12, 10, 250, 3
+VLLM_CONTEXT = 131_072
 SCHEMA = {"type": "object", "properties": {name: {"type": "string", "description": name * 20} for name in "abcd"}}
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": streams.REASONING[:400], "parameters": SCHEMA}}
@@ -43,14 +47,20 @@ def request_at(step):
     return json.dumps({"model": "gpt-oss", "stream": True, "messages": messages, "tools": TOOLS}).encode()
 
 
+def prompt_at(step):
+    """The ids that vLLM sends back."""
+    request = json.loads(request_at(step))
+    return render_prompt(ChatRequest().read(request), VLLM, corpus.library(), VLLM_CONTEXT)
+
+
 @functools.cache
 def packets_at(step, form):
-    return streams.chat("vLLM", form, turn_at(step), prompt=len(request_at(step)) // 4).packets
+    return streams.chat("vLLM", form, turn_at(step), prompt=prompt_at(step)).packets
 
 
 async def engine(scope, receive, send):
     if scope["method"] == "GET":
-        card = {"id": "gpt-oss", "owned_by": "vllm", "max_model_len": 131_072}
+        card = {"id": "gpt-oss", "owned_by": "vllm", "max_model_len": VLLM_CONTEXT}
         return await JSONResponse({"data": [card]})(scope, receive, send)
     body, more = b"", True
     while more:

@@ -7,10 +7,11 @@ import statistics
 import time
 from functools import partial
 
+from benchmarks import conversation
 from benchmarks.timing import interleaved
 from harmony_sse import HarmonyMiddleware
 from tests.support import streams
-from tests.support.inprocess import REQUEST, bytes_per_stream, call, engine
+from tests.support.inprocess import REQUEST, bytes_per_stream, call, engine, output
 
 PATH = "/v1/chat/completions"
 
@@ -52,8 +53,26 @@ async def added_delay(form, size, rounds):
     return statistics.median(added) * 1e3, statistics.median(trips) * 1e3
 
 
+async def large_request(turn, *, sends_ids=True, rounds=61):
+    """Added CPU for an agent's request of 200 KB, tapped, to its end, in JSON round trips of that request."""
+    step = next(step for step in range(99) if len(conversation.request_at(step)) > 200_000)
+    body = conversation.request_at(step)
+    bare = engine(streams.chat("vLLM", "tapped", turn, prompt=conversation.prompt_at(step) if sends_ids else []))
+    ours = HarmonyMiddleware(bare)
+    assert b'"error"' not in await output(ours, PATH, body)
+    contenders = {app: partial(call, app, PATH, body) for app in (bare, ours)}
+    times = await interleaved(contenders | {json: lambda: json.dumps(json.loads(body))}, rounds)
+    return statistics.median((b - a) / unit for a, b, unit in zip(*times.values(), strict=True))
+
+
 async def measure():
     results = {}
+    for about, turn in (
+        ("an answer", streams.Turn("Ok.", "Hi.")),
+        ("a call", streams.Turn("Ok.", arguments='{"a":1}')),
+    ):
+        results[f"200 KB request, tapped, to the end of {about} (JSON round trips)"] = await large_request(turn)
+        results[f"the same with no prompt ids, {about}"] = await large_request(turn, sends_ids=False)
     for form in ("parsed", "tapped"):
         results[f"first token, 2 KB request, {form} (ms)"] = (await added_delay(form, 2048, 300))[0]
         added, trip = await added_delay(form, 1 << 20, 30)

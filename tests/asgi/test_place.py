@@ -36,7 +36,7 @@ def test_in_a_gateway_it_says_so_once_and_advises_no_setting(owner, caplog):
 
 def test_a_gateway_behind_is_logged_once_a_resume_has_shown_it(caplog):
     Server(with_prompt(LOST), Body({}, 404), HI, owner="vllm").ask()
-    assert caplog.text.count(CURE) == 1
+    assert caplog.text.count(f"cannot be mended here. If it is a gateway, {CURE}") == 1
 
 
 def test_in_an_engine_it_says_nothing_of_the_kind(caplog):

@@ -264,3 +264,21 @@ def test_usage_after_a_resume_from_text_does_not_count_the_reasoning_as_prompt()
     result = run(stream({"reasoning": "So."}), completion("Hi<|return|>", False), owner="sglang", request=request)
     before_the_turn = len(result.upstream.requests[1]["prompt"]) - len(tokens(resumed_from(result)))
     assert result.events[-1]["usage"]["prompt_tokens"] == before_the_turn
+
+
+@pytest.mark.parametrize("spacing", [b",", b", "])
+def test_a_long_prompt_that_is_parsed_late_gives_its_tools_its_size_and_a_resume(spacing):
+    declared = "namespace functions {\n\ntype moon = () => any;\n\n}"
+    prompt = [
+        *tokens(f"<|start|>developer<|message|>{declared}<|end|><|start|>user<|message|>{'Go ' * 2500}"),
+        *PROMPT,
+    ]
+    first = chunk({"role": "assistant"}, None, {"prompt_token_ids": []})
+    first = first.replace(b": []", b":[]").replace(b"[]", b"[%b]" % spacing.join(b"%d" % id for id in prompt))
+    call = CALL.replace("tides", "moon")
+    request = {"stream_options": {"include_usage": True}}
+    result = run([first, *tapped(THINK + call + "{", FAIL)[1:]], completion("}<|call|>"), request=request, owner="vllm")
+    assert result.brief[2] == [("moon", "{}")]
+    assert result.upstream.requests[1]["prompt"] == [*prompt, *tokens(THINK + call + "{")]
+    assert result.events[-1]["usage"]["prompt_tokens"] == len(prompt)
+    assert b"prompt_token_ids" not in result.body

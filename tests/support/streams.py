@@ -43,6 +43,7 @@ PROSE = Turn(REASONING, ANSWER)
 COMPARISONS = Turn(_comparing(topics["specialnames"][:9000]), _comparing(topics["formatstrings"][:9000]))
 HTML = Turn(REASONING[:200], pydoc.html.document(html.parser)[:16_000])
 ARGUMENTS = Turn(REASONING[:200], arguments=json.dumps({"path": "parser.py", "text": CODE[:16_000]}))
+JSON = Turn(REASONING[:200], ARGUMENTS.arguments)
 SHORT = Turn(topics["assert"][:230], topics["pass"][:200])
 
 
@@ -152,16 +153,16 @@ def _extra(kind, count, text):
     return {}
 
 
-def chat(engine, form, turn=PROSE, extra=None, prompt=71):
+def chat(engine, form, turn=PROSE, extra=None, prompt=range(1000, 1071)):
     """`form`: "parsed", "raw" (Harmony in content) or "tapped" (parsed, with token ids).
 
-    `extra`, for vLLM: "logprobs" or "usage", on every chunk. `prompt`: how many ids it sends back.
+    `extra`, for vLLM: "logprobs" or "usage", on every chunk. `prompt`: the ids that it sends back.
     """
     wrap, _, owner = ENGINES[engine]
     is_tapped = form == "tapped"
     payloads = [wrap({"role": "assistant", "content": ""})]
     if is_tapped and engine == "vLLM":
-        payloads[0]["prompt_token_ids"] = [1000 + at * 7919 % 100_000 for at in range(prompt)]
+        payloads[0]["prompt_token_ids"] = list(prompt)
     for count, (delta, text, id) in enumerate(_deltas(engine, form, turn), 1):
         if delta or is_tapped:
             payloads.append(wrap(delta, ids=[id] if is_tapped else None, **_extra(extra, count, text)))

@@ -17,6 +17,7 @@ _ALWAYS_ADMITTED = 256 << 10
 # Parsing holds the GIL, so these bound the pause. No context of gpt-oss could hold such a request.
 _MAX_BYTES = 16 << 20
 _MAX_VALUES = 200_000
+_LEAST_BYTES_A_VALUE = 1.5  # as `[],` counts twice
 _DIGITS_A_VALUE = 16  # a long integer costs as much as many small values
 _MANY_DIGITS = 2 << 20
 _STEP = 64 << 10  # bytes that are looked through at once
@@ -159,8 +160,10 @@ class _Scanner:
 def check_cost(data: bytes) -> None:
     if len(data) > _MAX_BYTES:
         raise TooCostly(f"it is over {_MAX_BYTES >> 20} MiB")
+    if len(data) <= _MAX_VALUES * _LEAST_BYTES_A_VALUE:
+        return
     # The first count is far quicker, and is too high by what stands in strings.
-    if len(data) > _MAX_VALUES and _values_in(data, len(data)) > _MAX_VALUES and _has_too_many_values(data):
+    if _values_in(data, len(data)) > _MAX_VALUES and _has_too_many_values(data):
         raise TooCostly(f"it holds more than {_MAX_VALUES:,} JSON values")
 
 

@@ -43,6 +43,17 @@ def dumps(value: Any) -> bytes:
         raise _too_deep() from None
 
 
+def dumps_from(fields: Json, original: Json, data: bytes) -> bytes:
+    """`data` holds `original`, which is not empty. Where members were only added, it is not written again."""
+    if fields is original:
+        return data
+    added = {key: value for key, value in fields.items() if key not in original}
+    is_kept = all(key in fields and fields[key] is value for key, value in original.items())
+    if added and is_kept and data.startswith(b'{"') and data.endswith(b"}"):
+        return b"%b,%b" % (data[:-1], dumps(added)[1:])
+    return dumps(fields)
+
+
 def load_object(data: bytes) -> Json | None:
     """The JSON object in `data`, or None where it holds anything else."""
     try:
@@ -50,6 +61,22 @@ def load_object(data: bytes) -> Json | None:
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+class Unparsed(NamedTuple):
+    numbers: bytes  # what stands between the brackets of a list
+
+
+def load_object_except(data: bytes, key: str) -> Json | None:
+    """The same, but in a large object that member, a list of numbers, stays `Unparsed`."""
+    if len(data) <= _SMALL or not key:
+        return load_object(data)
+    before, opening, rest = data.partition(b'"%b":[' % key.encode())
+    numbers, closing, after = rest.partition(b"]")
+    others = load_object(before + opening + closing + after) if closing else None
+    if others is None or others.get(key) != []:
+        return load_object(data)
+    return others | {key: Unparsed(numbers)}
 
 
 class Member(NamedTuple):

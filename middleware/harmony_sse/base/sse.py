@@ -12,6 +12,7 @@ KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
 _BOM = b"\xef\xbb\xbf"
 _CR = ord("\r")  # `in` finds an int faster than it finds bytes
+_LF = ord("\n")
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 
 
@@ -35,8 +36,7 @@ class Framer:
             data = data.removeprefix(_BOM)
             self._at_start = False
         if not buffer and _CR not in data:
-            blank_at = data.find(b"\n\n")
-            is_one_event = blank_at >= 0 and blank_at == len(data) - 2
+            is_one_event = data.find(_LF) == len(data) - 2 and data.endswith(b"\n\n")
             if is_one_event:
                 return [data]
             *whole, rest = data.split(b"\n\n")
@@ -73,6 +73,8 @@ class Framer:
 
 def data_of(event: bytes) -> bytes | None:
     """The event's data, or None for a comment."""
+    if event.find(_LF) == len(event) - 2 and event.startswith(b"data: ") and event[-1] == _LF and _CR not in event:
+        return event[6:-2]
     lines = event.splitlines()
     if len(lines) == 2 and event.startswith(b"data: "):
         return lines[0][6:]

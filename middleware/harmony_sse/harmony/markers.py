@@ -31,6 +31,7 @@ TERMINATOR_IDS = tuple(ID_OF[marker] for marker in TERMINATORS)
 HEADER_IDS = frozenset(ID_OF[marker] for marker in HEADER_MARKERS)
 FIRST_SPECIAL_ID = 199998
 ASSISTANT_ID = 173781
+USER_ID = 1428
 
 CHANNELS = ("analysis", "commentary", "final")
 OTHER_ROLES = ("user", "system", "developer", "tool")

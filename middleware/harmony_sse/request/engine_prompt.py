@@ -49,7 +49,7 @@ def up_to_last_user(prompt: Sequence[int], messages: Messages, vocabulary: Vocab
 
 def added_tools(prompt: Sequence[int], vocabulary: Vocabulary, declared: frozenset[str], body: bytes) -> set[str]:
     """Those that the prompt offers the model, and of which the client's request, `body`, knows nothing."""
-    text = vocabulary.spell(prompt[: _end_of_instructions(prompt, vocabulary)])
+    text = vocabulary.decode(prompt[: _end_of_instructions(prompt, vocabulary)])
     _, has_namespace, types = text.partition(b"namespace functions {")
     if has_namespace:
         names = _AS_A_TYPE.findall(types)

@@ -97,6 +97,8 @@ def _with_clean_calls(message: Message, tools: Tools) -> Message:
 
 
 def _clean_name(name: str, tools: Tools) -> str:
+    if not name or (name in tools.names and not tools.respelled):
+        return name
     return tools.clean(name) or name.partition("<|")[0] or name
 
 

@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..base import schemas
-from ..base.codec import Json, dumps, loads
+from ..base.codec import Json, dumps, dumps_from, loads
 from ..engines import Model, PromptField
 from ..harmony.contract import Due
 from ..harmony.markers import ID_OF, MARKER, MESSAGE
@@ -349,7 +349,7 @@ class Plan(Struct, frozen=True):
         return min(budgets, default=None)
 
     def _prepared(self, fields: Json, request: UpstreamRequest, original: Json | None = None) -> Prepared:
-        """Adds the tap, and what else is asked for our sake. A request that is still the `original` keeps its bytes."""
+        """Adds the tap, and what else is asked for our sake. What is left of the `original` keeps its bytes."""
         tap = self.routing.tap_on(request.route) if Change.TAP in request.allowed else None
         made = request.made
         if tap and (tapped := self.format.with_tap(fields, tap)):
@@ -361,7 +361,7 @@ class Plan(Struct, frozen=True):
                 fields = changed
                 made |= {change}
         request = replace(request, tap=tap, vocabulary=self.vocabulary if tap else None, made=made)
-        return Prepared(request, self.body if fields is original else dumps(fields))
+        return Prepared(request, dumps_from(fields, original, self.body) if original else dumps(fields))
 
     def _render(self, fields: Json) -> list[int]:
         if self.library is None or not self.routing.renders_prompt:

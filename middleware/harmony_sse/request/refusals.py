@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from .. import engines
@@ -19,7 +19,7 @@ _HISTORY_FIELDS = ("messages", "input")
 _ORDINARY_WORDS = ("model", "n", "stream", "user", "input", "text", "stop")  # they are fields too, but prove nothing
 
 
-class Change(Enum):
+class Change(IntEnum):
     """Something that is done to a request, and that an upstream may refuse."""
 
     TAP = auto()

@@ -5,8 +5,7 @@ An API subclasses Output and SideEvent to keep its own event beside the facts. O
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -137,7 +136,11 @@ class Gap(Struct, frozen=True):
 
 
 class PromptIds(Struct, frozen=True):
-    ids: array[int]
+    """Only a resume needs them all, and to parse them takes as long as the rest of a large request."""
+
+    size: int
+    front: Sequence[int]  # it holds the instructions
+    read: Callable[[], Sequence[int]]
 
 
 class ResponseEnd(Struct, frozen=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..base.codec import loads
 from ..harmony.events import Answer, Destination, Event, Reasoning
+from ..harmony.turn import Phase
 from .choice import Choice
 from .facts import Output
 from .generation import KeepAlive
@@ -47,6 +48,8 @@ class FastPath:
 
     def enter(self, output: Output, events: list[Event], choice: Choice) -> Splice | None:
         """The splice for the events after `output`, of which the general path has just made `events`."""
+        if not events and choice.turn.phase is not Phase.CALLING:  # only arguments give none
+            return None
         kind = choice.reader.destination_of(output.delta)
         event = _plain_event(kind, output.delta.text)
         if kind is None or events != ([event] if event else []):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from time import monotonic
 
-from ..base.codec import Json, load_object
+from ..base.codec import Json, load_object, load_object_except
 from ..base.errors import Failure
 from ..base.sse import data_of, error_in, event_of, is_done
 from ..base.upstream_errors import failure_in
@@ -27,16 +27,17 @@ class Generation:
         self.is_unwanted = False  # the rest is of no use, so the upstream should be stopped
         self.failure: Failure | None = None
         self.is_whole = False  # it came unstreamed
+        self._is_ndjson = request.gets_ndjson
 
     def facts_in(self, raw: bytes) -> Sequence[Fact]:
-        if self.request.gets_ndjson:
+        if self._is_ndjson:
             return self._facts_in_line(raw)
         data = data_of(raw)
         if data is not None and is_done(data):
             return [Done(raw), ResponseEnd()] if self.source.ends_at_done else [Done(raw)]
         if self.is_over:
             return ()
-        payload = None if data is None else load_object(data)
+        payload = None if data is None else load_object_except(data, self.source.unparsed_key)
         if payload is None:
             return self._facts_in_unread(raw)
         may_be_an_error = "error" in payload or "message" in payload or "detail" in payload

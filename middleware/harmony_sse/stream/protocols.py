@@ -54,6 +54,7 @@ class Source(ABC):
     may_cut_a_failed_turn = False  # it may report a parse error by nothing more than a cut connection
     ends_at_done = False  # `[DONE]` says that the response is complete
     arguments_event = b""  # the name of the events that hold a call's arguments, where they have their own
+    unparsed_key = ""  # of a member of its events that is large, and seldom needed
 
     @abstractmethod
     def feed(self, raw: bytes, payload: Json) -> Sequence[Fact]:

@@ -33,7 +33,7 @@ class Reply:
         self.splice: Splice | None = None  # the fast path, while it is open. It gives None for an event of another kind
         self._choices: dict[int, Choice] = {}
         self._finishing: int | None = None  # the choice whose finish reason came last
-        self._prompt: Sequence[int] | None = None  # the ids that come before the turn's
+        self._prompt: Sequence[int] | facts.PromptIds | None = None  # the ids that come before the turn's
         self._added_tools: set[str] = set()  # by the upstream, as its prompt shows
         self._side_filters = filters_for(parts.filters, setup)
         self._fast_path: FastPath | None = None
@@ -90,6 +90,8 @@ class Reply:
 
     def progress(self) -> Progress:
         choice = self._choice(0)
+        if isinstance(self._prompt, facts.PromptIds):
+            self._prompt = self._prompt.read()
         is_committed = choice.is_committed or self.sink.is_stored_upstream
         return choice.with_turn(Progress(self.spent, self.setup.usage.earlier, is_committed, self._prompt))
 
@@ -264,8 +266,9 @@ class Reply:
             case facts.ResponseEnd():
                 self.generation.end(fact)
             case facts.PromptIds():
-                self.note_prompt(fact.ids, self.generation.request.client_body)
-                self.setup.usage.note_prompt(len(fact.ids))
+                self.note_prompt(fact.front, self.generation.request.client_body)
+                self._prompt = fact
+                self.setup.usage.note_prompt(fact.size)
             case facts.OtherOutput():
                 self._choice(fact.choice).turn.note_other_output(is_answer=fact.is_answer)
             case facts.Withheld():

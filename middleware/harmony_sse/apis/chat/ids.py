@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
 
-from ...base.codec import Json, as_object, as_objects, as_text, loads, omit
+import msgspec
+
+from ...base.codec import Json, Unparsed, as_object, as_objects, as_text, loads, omit
 from ...base.sse import events_in, payloads_in
 from ...engines import RENDER_ONLY, Engine, PromptField, Tap
+from ...harmony.markers import ID_OF, START, USER_ID
 from ...request.upstream_request import ShownPrompt
+from ...stream.facts import PromptIds
 from ..openai_fields import BUDGET_FIELDS
 
 _NVEXT_IDS = "completion_token_ids"
 KEYS = ("token_ids", _NVEXT_IDS)
-_PROMPT_KEY = "prompt_token_ids"
-_IN_AN_EXTENSION = {"nvext": _PROMPT_KEY, "sglext": "input_ids"}
+PROMPT_KEY = "prompt_token_ids"
+_IN_AN_EXTENSION = {"nvext": PROMPT_KEY, "sglext": "input_ids"}
+PLACES_OF_PROMPT = frozenset((PROMPT_KEY, *_IN_AN_EXTENSION))
+_FIRST_USER = b",%d,%d," % (ID_OF[START], USER_ID)
+_read_ids = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]]).decode
 _ASKS_FOR_SGLEXT = "return_input_ids_in_sglext"
 _ANNOTATION = "token_ids"
 _STREAM_FIELDS = ("stream", "stream_options")
@@ -63,7 +73,7 @@ def compact(ids: object) -> array[int]:
 def asking_for_prompt(request: Json, engine: Engine) -> Json | None:
     """None where the request asks for it already, or the tap does."""
     if engine.prompt_field is PromptField.NVEXT:
-        return with_nvext(request, "extra_fields", _PROMPT_KEY)
+        return with_nvext(request, "extra_fields", PROMPT_KEY)
     if engine.prompt_field is PromptField.SGLEXT and not request.get(_ASKS_FOR_SGLEXT):
         return {**request, _ASKS_FOR_SGLEXT: True}
     return None
@@ -85,17 +95,35 @@ def as_shortest_chat(request: Json, engine: Engine) -> Json:
     return (asking_for_ids(question, engine.tap) if engine.tap else None) or question
 
 
-def take_prompt(chunk: Json, *, hide: bool) -> array[int] | None:
+def take_prompt(chunk: Json, *, hide: bool) -> PromptIds | None:
     """None where the chunk has none."""
-    if _PROMPT_KEY in chunk:
-        return compact(chunk.pop(_PROMPT_KEY) if hide else chunk[_PROMPT_KEY])
+    if PROMPT_KEY in chunk:
+        return _as_prompt(chunk.pop(PROMPT_KEY) if hide else chunk[PROMPT_KEY])
     for name, key in _IN_AN_EXTENSION.items():
         if key in (extension := as_object(chunk.get(name))):
             prompt = extension.pop(key) if hide else extension[key]
             if not extension:
                 del chunk[name]
-            return compact(prompt)
+            return _as_prompt(prompt)
     return None
+
+
+def _as_prompt(value: object) -> PromptIds | None:
+    if not isinstance(value, Unparsed):
+        ids = compact(value)
+        return PromptIds(len(ids), ids, lambda: ids) if ids else None
+    text = value.numbers
+    first_user = text.find(_FIRST_USER)
+    if first_user < 0:
+        return _as_prompt(_parsed(text))
+    return PromptIds(text.count(b",") + 1, _parsed(text[:first_user]), partial(_parsed, text))
+
+
+def _parsed(numbers: bytes) -> list[int]:
+    try:
+        return _read_ids(b"[%b]" % numbers)
+    except msgspec.DecodeError:
+        return []
 
 
 def shown_in(answer: bytes) -> ShownPrompt:
@@ -104,10 +132,15 @@ def shown_in(answer: bytes) -> ShownPrompt:
         return ShownPrompt(200, text=text)
     prompts = [
         *map(_in_annotation, events_in(answer)),
-        *(take_prompt(chunk, hide=False) or compact(chunk.get("tokens")) for chunk in chunks),
+        *map(_prompt_in, chunks),
     ]
     has_ids = any(take_ids(chunk, c, hide=False) for chunk in chunks for c in as_objects(chunk.get("choices")))
     return ShownPrompt(200, next(filter(None, prompts), ()), has_ids)
+
+
+def _prompt_in(chunk: Json) -> Sequence[int]:
+    prompt = take_prompt(chunk, hide=False)
+    return prompt.read() if prompt else compact(chunk.get("tokens"))
 
 
 def _text_of_prompt(answer: Json) -> str:

@@ -51,6 +51,8 @@ class ChatSource(FastSource):
         self._setup = setup
         self._request = request
         self._hides_ids = request.hides_ids
+        self._hides_prompt = request.hides_prompt
+        self.unparsed_key = ids.PROMPT_KEY if self._hides_prompt else ""
         # Whether its events can be fit to go out as they are.
         self._is_for_the_client = not (request.step or self._hides_ids or request.hides_running_usage)
         self._must_respell = Change.PROMPT in request.made  # the one that has held the prompt
@@ -108,8 +110,10 @@ class ChatSource(FastSource):
                 del payload["usage"]
             elif counts.is_sum:
                 payload["usage"] = CHAT_USAGE.write(counts)
-        prompt = ids.take_prompt(payload, hide=request.hides_prompt)
-        return [facts.PromptIds(prompt)] if prompt and request.prompt is None else []
+        if ids.PLACES_OF_PROMPT.isdisjoint(payload):
+            return []
+        prompt = ids.take_prompt(payload, hide=self._hides_prompt)
+        return [prompt] if prompt and request.prompt is None else []
 
     def _read(self, raw: bytes, payload: Json, entry: Json, *, whole: bool = False, may_repeat: bool = False) -> Chunk:
         return read_choice(
