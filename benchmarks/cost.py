@@ -46,6 +46,7 @@ def cases():
         "usage on every chunk, tapped": partial(chat, "tapped", extra="usage"),
         "logprobs, tapped": partial(chat, "tapped", extra="logprobs"),
         "stop strings, tapped": lambda: asking(chat("tapped"), stop=["\nObservation:", "</answer>"]),
+        "a JSON answer, tapped": lambda: asking(chat("tapped", streams.JSON), response_format={"type": "json_object"}),
         "bridged to Responses, tapped": lambda: asking(
             chat("tapped"), "/v1/responses", input="Go.", messages=None, store=False
         ),
@@ -56,8 +57,10 @@ def cases():
         "Dynamo, prose": partial(streams.chat, "Dynamo", "tapped"),
         "Dynamo, arguments": partial(streams.chat, "Dynamo", "tapped", streams.ARGUMENTS),
         "SGLang, prose": streams.completions,
-        "Ollama, prose": streams.from_ollama,
-        "llama.cpp, prose": partial(streams.chat, "llama.cpp", "parsed"),
+        "Ollama, to chat": streams.from_ollama,
+        "Ollama, to NDJSON": partial(streams.from_ollama, path="/api/chat"),
+        "llama.cpp, to chat": streams.from_llamacpp,
+        "llama.cpp, to NDJSON": partial(streams.from_llamacpp, path="/api/chat"),
     }
 
 
@@ -95,7 +98,7 @@ async def measure(stream, peers=False):
     ours, body = HarmonyMiddleware(bare), json.dumps(REQUEST | stream.request).encode()
     check(await output(ours, stream.path, body), stream.turn)
     times = max(2000 // len(stream.packets), 1)  # a short turn is timed several times over
-    payloads = [packet.partition(b"data: ")[2] for packet in stream.packets if b"[DONE]" not in packet] * times
+    payloads = [packet[packet.index(b"{") :] for packet in stream.packets if b"[DONE]" not in packet] * times
     contenders = {
         "bare": partial(repeated, partial(call, bare, stream.path, body), times),
         "harmony-sse": partial(repeated, partial(call, ours, stream.path, body), times),

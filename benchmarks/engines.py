@@ -24,7 +24,11 @@ KEY = f"sk-{secrets.token_hex(32)}"  # the LiteLLM proxy does not start without 
 THOUGHT, SAID = "weigh the tide " * 100, "sail at dawn " * 30
 ANALYSIS = f"<|channel|>analysis<|message|>{THOUGHT}<|end|>"
 GOOD, BROKEN = f"{ANALYSIS}{FINAL}{SAID}<|return|>", f"{ANALYSIS}<|channel|>final<|message|>{SAID}<|return|>"
+AS_JSON = json.dumps({"plan": SAID})
 RULES = [
+    {"when": "[broken] [json]", "ends_with": "final<|message|>", "say": f"{AS_JSON}<|return|>"},
+    {"when": "[broken] [json]", "say": GOOD},
+    {"when": "[json]", "say": f"{ANALYSIS}{FINAL}{AS_JSON}<|return|>"},
     {
         "when": "[broken]",
         "ends_with": "<|end|><|start|>assistant<|channel|>final<|message|>",
@@ -87,10 +91,36 @@ def inside_vllm(folder):
         # The script would repeat its fault, so the second request is steered to a sound turn.
         with serving(second_time_lucky(bare.url)) as url, proxy(url, "--no-tap", "--no-resume") as front:
             report("retry", [ask(front.url, "[broken]") for _ in range(4)][1:])
+            print("To JSON, for a turn that answers in prose:")
+            report("retry", [ask_for_json(front.url) for _ in range(4)][1:], AS_JSON)
+        with proxy(bare.url) as front:
+            report("constrained resume", [ask_for_json(front.url) for _ in range(4)][1:], AS_JSON)
 
 
-def report(step, turns):
-    assert all(turn[2] == SAID for turn in turns)
+def ask_for_json(url):
+    return ask(url, "[broken] [json]", response_format={"type": "json_object"})
+
+
+def asking_for_the_prompt(folder):
+    """The proxy as it is by default, beside one that stays on the chat route and so asks nothing."""
+    rules = [{"when": "[paced]", "say": "<|channel|>final<|message|>weigh<|return|>"}]
+    print("First token in ms: the engine alone, the proxy with no question, the proxy")
+    for name, flags in {"sglang-1.0.1": (), "llamacpp-9222": (), "ollama-0.24.0": ("--context", "32768")}.items():
+        with (
+            Rig(folder, name, flags, rules=rules) as rig,
+            proxy(rig.url, "--source", "chat", "--no-tap", "--no-resume") as on_chat,
+            proxy(rig.url) as front,
+        ):
+            for words in (10, 20_000):
+                text = "[paced]" + " tide" * words
+                rounds = [[ask(each.url, text) for each in (rig, on_chat, front)] for _ in range(12)][1:]
+                assert all(turn[0] > 0 for turns in rounds for turn in turns)
+                medians = [statistics.median(turn[0] * 1e3 for turn in turns) for turns in zip(*rounds, strict=True)]
+                print(f"  {name}, {words} tokens:", *(f"{median:.1f}" for median in medians))
+
+
+def report(step, turns, answer=SAID):
+    assert all(turn[2] == answer for turn in turns)
     print(f"  {step}: {statistics.median(turn[1] for turn in turns):.2f} s, {turns[0][3]} tokens")
 
 
@@ -162,3 +192,4 @@ if __name__ == "__main__":
     peers()
     with tempfile.TemporaryDirectory() as scratch:
         inside_vllm(scratch)
+        asking_for_the_prompt(scratch)
