@@ -25,7 +25,7 @@ from tests.support.rigs import (
 )
 from tests.support.servers import free_port, proxy, wait_for
 
-VLLM = ("vllm-0.35.0", "vllm-0.33.0", "vllm-0.27.1")
+VLLM = ("vllm-0.36.0", "vllm-0.35.0", "vllm-0.33.0", "vllm-0.27.1")
 HEALTHY = ("raw-analysis-then-final", "preamble-then-call", "whitespace-and-unicode-kept", "final-without-analysis")
 RESULT_HEADERS = ("<|channel|>commentary to=assistant", " to=assistant<|channel|>commentary")
 CHAT_FIELDS = [
