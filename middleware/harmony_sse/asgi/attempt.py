@@ -218,7 +218,7 @@ class Attempt:
         self._silent_ticks = _JUST_NOW
 
     def short_way(self, body: bytes) -> bytes | None:
-        """See SHORT_WAY."""
+        """See SHORT_WAY. Another thread may call it, while the app waits."""
         if self._sniffer and self._sniffer.has_declined:
             return body
         try:
@@ -286,6 +286,7 @@ class Attempt:
             self._cancel_within(_ENDING_GRACE)
 
     def _cancel_within(self, seconds: float) -> None:
+        """The sync transport takes a deadline for the sign that no more text is wanted."""
         self._scope.deadline = min(self._scope.deadline, anyio.current_time() + seconds)
 
     async def _cancel_in_app(self) -> None:

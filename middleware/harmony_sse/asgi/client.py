@@ -14,7 +14,7 @@ _MAX_STRAY_MESSAGES = 8  # the body has been read, so there should be none befor
 
 class Client:
     def __init__(self, send: Send, api: Api) -> None:
-        self.send = send
+        self.send = send  # each event of a stream that is under way goes straight here, which spares it a call
         self._api = api
         self.headers: Headers = []  # the upstream's, for whatever response is made here
         self.gone = False

@@ -1,4 +1,4 @@
-"""The size of a prompt that is shown as text: for usage after a cancel, and where an engine would cut it silently."""
+"""Whether a prompt fits an engine that would cut it silently. That may take counting it, which usage can use too."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..upstream.discovery import MAX_WAIT, real_context
 from .request import ClientRequest
 
 _DROPPED = "{engine.name} dropped old messages from a chat to fit its context; raise that with {engine.context_setting}"
-_SURE_TO_FIT = 512  # bytes
+_SURE_TO_FIT = 512  # tokens
 
 
 class Loss(NamedTuple):
@@ -27,16 +27,16 @@ async def loss_in(request: ClientRequest, question: UpstreamRequest, prompt: str
     if not request.model.engine.cuts_prompt:
         return None
     kept = await in_thread(request.plan.kept_in, prompt, question)
-    most = len(prompt.encode(errors="replace"))  # tokens
-    may_be_cut = kept.may_be_cut and most > _SURE_TO_FIT
+    max_tokens = len(prompt.encode(errors="replace"))  # each takes a byte at least
+    may_be_cut = kept.may_be_cut and max_tokens > _SURE_TO_FIT
     if not (kept.lacks_some or may_be_cut):
         return None
     context = await _context(request)
     # Text can also be missing because a gateway has redacted it.
-    has_dropped = kept.lacks_some and most + len(request.plan.body) > (context or _SURE_TO_FIT)
+    has_dropped = kept.lacks_some and max_tokens + len(request.plan.body) > (context or _SURE_TO_FIT)
     if has_dropped and (kept.lacks_the_task or request.reply.parts.is_bridged):
         return Loss(False, context)
-    if context and may_be_cut and most > context and await _is_over(request, prompt, context):
+    if context and may_be_cut and max_tokens > context and await _is_over(request, prompt, context):
         return Loss(False, context)
     return Loss(True, context) if has_dropped else None
 

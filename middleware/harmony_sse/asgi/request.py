@@ -1,7 +1,4 @@
-"""Reads a client's request, decides whether it is ours and how it is served, and makes its plan and its reply.
-
-One that only asks for its prompt's size is answered here.
-"""
+"""Reads a client's request, decides whether it is ours and how it is served, and makes its plan and its reply."""
 
 from __future__ import annotations
 
@@ -20,7 +17,7 @@ from ..apis.api import Api, Context, Native, NeedsRoute, Place, Translation, Use
 from ..apis.responses.references import RenamedResponses
 from ..background import in_thread
 from ..base.codec import Json, as_text, dumps, loads
-from ..base.errors import BadRequest, Failure, LimitExceeded, OwnFailure
+from ..base.errors import BadRequest, LimitExceeded
 from ..base.http import REQUEST_ID, credentials_in, header
 from ..engines import ADAPTER_HEADER, GENERIC, RENDER_ONLY, Engine, Model
 from ..harmony.read.ending import OnEmpty
@@ -29,10 +26,10 @@ from ..harmony.tools import Tools
 from ..memory.memory import ClientMemory, Memory
 from ..request.conversation import Options, RequestFormat
 from ..request.plan import Plan
-from ..request.prompt import MAX_COUNTED, Library, Unrenderable, as_the_engine_reads, render_prompt
+from ..request.prompt import Library
 from ..request.recall import Gaps, Notes, Recalled, as_written, gaps_in, without_ids
 from ..request.recovery import RetryBudget
-from ..request.refusals import Change, ErrorResponse
+from ..request.refusals import ErrorResponse
 from ..request.routing import Mount, Routing, for_engine
 from ..request.upstream_request import Prepared
 from ..settings import REASONING_FIELDS, Settings
@@ -43,11 +40,12 @@ from ..stream.usage import Usage
 from ..telemetry.reporter import Reporter
 from ..telemetry.summary import Caller
 from ..upstream.calls import Scopes
-from ..upstream.discovery import MAX_WAIT, Discovery, status_of_listing
+from ..upstream.discovery import MAX_WAIT, Discovery
 from ..upstream.host import Host, Served
 from ..upstream.limits import KnownLimits, Target
 from ..upstream.vocabulary import Libraries
 from .body import Body, BodyBudget, has_key, model_in
+from .counting import count_tokens
 from .sniffer import FormatSniffer, RouteSniffer, Sniffer
 
 T = TypeVar("T")
@@ -56,7 +54,6 @@ _FIELD_HEADER = "X-Harmony-Reasoning-Field"
 _LARGE = 256 << 10  # bytes; a larger request is worked on in a thread
 _TOP_FIELD = re.compile(r"[.\[]")  # what follows may be a client's own words
 _LEFT_BRIDGE = "a request to /{route} went to the upstream's own route, which has no tap and no resume, because {why}"
-_UNAUTHORIZED = (401, 403)
 
 
 class Shared:
@@ -261,7 +258,7 @@ async def read_request(shared: Shared, api: Api, body: Body, scope: Scope) -> Cl
         return None
     if api.count_field:
         library = await shared.libraries.any_library(read_at + MAX_WAIT, "tokens are not counted here")
-        return await _count_tokens(shared.app, scope, api, fields, model.engine, library) if library else None
+        return await count_tokens(shared.app, scope, api, fields, model.engine, library) if library else None
 
     scopes = Scopes(scope, api)
     use = _use_of_bridge(shared, api, fields, scope, model.engine) if is_claimed else Use.OFF
@@ -328,29 +325,3 @@ async def _first_request(plan: Plan, fields: Json, *, is_large: bool) -> Prepare
         return await in_thread(lambda: plan.first(plan.read(fields)))
     conversation = plan.read(fields)
     return await _work(plan.is_slow(conversation), partial(plan.first, conversation))
-
-
-async def _count_tokens(
-    app: ASGIApp, scope: Scope, api: Api, request: Json, engine: Engine, library: Library
-) -> int | None:
-    """None for a prompt that cannot be rendered here."""
-    status = await status_of_listing(app, scope, api)  # no other request would show the key to the upstream
-    if status in _UNAUTHORIZED:
-        raise OwnFailure(Failure("the upstream refuses these credentials", "unauthorized", status))
-    return await in_thread(_count, api, request, engine, library)
-
-
-def _count(api: Api, request: Json, engine: Engine, library: Library) -> int | None:
-    if api.bridge is None:
-        return None
-    try:
-        fields = api.bridge.translate(request, Context(engine)).chat
-    except NeedsRoute as needs:
-        raise BadRequest(needs.field, "cannot be counted, as the model cannot read it") from None
-    format = chat.NATIVE.request
-    fields = format.with_change(fields, Change.EFFORT, frozenset(), engine) or fields
-    conversation = as_the_engine_reads(format.read(fields), format.options(fields), engine)
-    try:
-        return len(render_prompt(conversation, engine, library, MAX_COUNTED))
-    except Unrenderable:
-        return None

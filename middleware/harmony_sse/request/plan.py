@@ -1,7 +1,7 @@
 """Which requests go upstream for one client request: the first, an alternative to a refused one, a recovery.
 
 A plan decides, and changes nothing: neither itself, nor the request, nor the turn. So it can run in a
-thread, and a request that the upstream turns away leaves no trace.
+thread, and a request that the upstream turns away leaves no trace. Only a `Numbering` grows, with each new text.
 """
 
 from __future__ import annotations

@@ -70,7 +70,7 @@ class Recovery:
         return self._free_step
 
     def request_for(self, step: RecoveryStep, progress: Progress) -> Prepared | None:
-        """It changes nothing, so it can run in a thread."""
+        """It can run in a thread."""
         is_our_doing = self._free_step == "retry"
         return self._plan.recover(step, self._first, progress._replace(is_our_doing=is_our_doing))
 
@@ -132,7 +132,7 @@ class Recovery:
             self._generations_left += 1
             self._is_paid_for = True
         elif step == "resume":
-            self._free_step = "retry"  # a healthy generation was cancelled for it
+            self._free_step = "retry"  # alone, the engine would have finished this turn, or held it to its grammar
         else:
             self._free_step = None
             self._generations_left = 0  # neither route gives a turn

@@ -160,4 +160,4 @@ class FastSink(Sink):
 
     @abstractmethod
     def shortcut(self, origin: Output, event: Reasoning | Answer | None) -> Shortcut | None:
-        """For what it was just fed: one text, or none for held arguments. None if it has no short way."""
+        """For what it was just fed: one text, or none for held arguments. None if it has no shortcut."""

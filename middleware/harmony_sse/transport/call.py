@@ -118,8 +118,8 @@ class Call(ABC):
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self._request_for(scope, await _body_from(receive))
         if request.method == "POST":
-            is_unread = send == self._send
-            self._short_way = bytes if is_unread else scope[SHORT_WAY]
+            is_unread = send == self._send  # the middleware has stepped aside
+            self._short_way = _unchanged if is_unread else scope[SHORT_WAY]
         failure = None
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
@@ -206,6 +206,10 @@ class Call(ABC):
     def _timeout(self, name: str) -> float | None:
         seconds: float | None = self.request.extensions.get("timeout", {}).get(name)
         return seconds
+
+
+def _unchanged(event: bytes) -> bytes:
+    return event
 
 
 async def _body_from(receive: Receive) -> bytes:

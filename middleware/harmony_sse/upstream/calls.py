@@ -15,8 +15,8 @@ from ..base.http import ABOUT_BODY, READABLE, Headers, header, with_json_body, w
 REPEAT = "harmony_sse.repeat"  # in the scope of each request but the first that one client request causes
 QUESTION = "prompt"  # its value in one that only asks for the upstream's prompt
 
-# In the scope where the app would like to hand plain events to the client itself. Its value becomes a function that
-# gives the client's bytes for one, or None where the app has to send it. Any thread may call that, while the app waits.
+# The transport puts this key into its scope, and the exchange sets it to a function from one plain event to the
+# client's bytes, or to None for any other event. So the sync transport serves its caller with no change of thread.
 SHORT_WAY = "harmony_sse.short_way"
 
 
