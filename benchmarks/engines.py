@@ -111,7 +111,7 @@ def asking_for_the_prompt(folder):
             proxy(rig.url, "--source", "chat", "--no-tap", "--no-resume") as on_chat,
             proxy(rig.url) as front,
         ):
-            for words in (10, 20_000):
+            for words in (10, 7_000):
                 text = "[paced]" + " tide" * words
                 rounds = [[ask(each.url, text) for each in (rig, on_chat, front)] for _ in range(12)][1:]
                 assert all(turn[0] > 0 for turns in rounds for turn in turns)

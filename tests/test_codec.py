@@ -2,9 +2,10 @@
 
 import json
 
+import msgspec
 import pytest
 
-from harmony_sse.base.codec import Unparsed, dumps_from, load_object_except
+from harmony_sse.base.codec import Unparsed, dumps, dumps_from, load_object_except
 
 PAD = b'"pad":"%b"' % (b"a" * 10_000)
 
@@ -29,3 +30,7 @@ def test_added_members(data, change):
 def test_the_rest_keeps_its_bytes():
     original = {"a": 1.0}
     assert dumps_from(original | {"b": 2}, original, b'{"a": 1.00}') == b'{"a": 1.00,"b":2}'
+
+
+def test_json_that_is_kept_as_written_can_stand_beside_half_a_character():
+    assert json.loads(dumps(["\ud83d", msgspec.Raw(b'{"a":1}')])) == ["\ud83d", {"a": 1}]

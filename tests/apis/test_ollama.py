@@ -192,3 +192,9 @@ def test_line_ends_and_a_bom_make_no_difference(data, size):
     framer = LineFramer(99)
     lines = [each for at in range(0, len(data), size) for each in framer.feed(data[at : at + size])]
     assert [json.loads(each) for each in (*lines, framer.finish()) if each] == [{"a": 1}, {"b": 2}]
+
+
+def test_the_bridge_takes_a_role_in_any_case_as_ollama_does():
+    server = Server(stream("Hi."), owner="Cerebras")
+    server.ask({"messages": [{"role": "User", "content": "Go."}]}, API_CHAT)
+    assert server.upstream.requests[0]["messages"] == [GO]

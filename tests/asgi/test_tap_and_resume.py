@@ -49,6 +49,12 @@ def test_dynamo_is_asked_its_own_way():
     assert result.json["nvext"] == {"timing": 1}
 
 
+def test_a_null_does_not_hide_the_prompt_in_an_extension():
+    whole = message(content="Hi")
+    whole.content.update(prompt_token_ids=None, nvext={"prompt_token_ids": PROMPT})
+    assert "nvext" not in run(whole, request={"stream": False}, owner="nvidia").json
+
+
 def test_ids_that_are_no_harmony_are_not_trusted():
     packets = [
         chunk({"role": "assistant", "content": "Hi"}, token_ids=[5]),

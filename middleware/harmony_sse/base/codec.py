@@ -38,7 +38,7 @@ def dumps(value: Any) -> bytes:
         try:
             return _encode(value)
         except UnicodeEncodeError:
-            return json.dumps(value, separators=(",", ":"), default=lambda raw: float(bytes(raw))).encode()
+            return json.dumps(value, separators=(",", ":"), default=lambda raw: json.loads(bytes(raw))).encode()
     except RecursionError:
         raise _too_deep() from None
 
@@ -64,7 +64,7 @@ def load_object(data: bytes) -> Json | None:
 
 
 class Unparsed(NamedTuple):
-    numbers: bytes  # what stands between the brackets of a list
+    numbers: bytes  # what stands between the brackets of a list; it has not been checked
 
 
 def load_object_except(data: bytes, key: str) -> Json | None:

@@ -9,7 +9,7 @@ from typing import Self
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..apis.chat import ids
+from ..apis.chat import ids, question
 from ..base.codec import Json, as_objects, as_text, dumps, load_object
 from ..base.errors import SLOW, OwnFailure
 from ..base.http import with_json_body
@@ -129,7 +129,7 @@ class Probe:
         status, body = await self._upstream.call(self._middleware, "chat/completions", request)
         generations = [reply for reply in replies if not reply.is_question]
         was_in_vain = len(replies) > 1 and replies[0].is_question and replies[1].is_chat
-        was_in_vain = was_in_vain and not ids.shown_in(replies[0].body).text
+        was_in_vain = was_in_vain and not question.shown_in(replies[0].body).text
         return ProbeResult(status, body, generations, replies[0] if was_in_vain else None)
 
 

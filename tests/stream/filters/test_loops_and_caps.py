@@ -189,7 +189,7 @@ def test_a_cap_applies_once_and_leaves_the_retry_for_a_turn_that_then_fails():
     assert result.brief[1] == "Hi"
 
 
-@pytest.mark.parametrize(("owner", "options"), [("llamacpp", {}), ("vllm", {"resume": False})])
+@pytest.mark.parametrize(("owner", "options"), [("Cerebras", {}), ("vllm", {"resume": False})])
 def test_where_resume_is_impossible_nothing_changes(owner, options):
     request = {"reasoning": {"max_tokens": 5}, "stream": False}
     result = run(message(reasoning=LONG, content="Hi"), request=request, owner=owner, tap=False, **options)

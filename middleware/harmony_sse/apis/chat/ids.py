@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
 from functools import partial
-from typing import Annotated
 
-import msgspec
-
-from ...base.codec import Json, Unparsed, as_object, as_objects, as_text, loads, omit
-from ...base.sse import events_in, payloads_in
-from ...engines import RENDER_ONLY, Engine, PromptField, Tap
+from ...base.codec import Json, Unparsed, as_object, loads
+from ...engines import Engine, PromptField, Tap
 from ...harmony.markers import ID_OF, START, USER_ID
-from ...request.upstream_request import ShownPrompt
 from ...stream.facts import PromptIds
-from ..openai_fields import BUDGET_FIELDS
 
 _NVEXT_IDS = "completion_token_ids"
 KEYS = ("token_ids", _NVEXT_IDS)
@@ -23,10 +16,7 @@ PROMPT_KEY = "prompt_token_ids"
 _IN_AN_EXTENSION = {"nvext": PROMPT_KEY, "sglext": "input_ids"}
 PLACES_OF_PROMPT = frozenset((PROMPT_KEY, *_IN_AN_EXTENSION))
 _FIRST_USER = b",%d,%d," % (ID_OF[START], USER_ID)
-_read_ids = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]]).decode
 _ASKS_FOR_SGLEXT = "return_input_ids_in_sglext"
-_ANNOTATION = "token_ids"
-_STREAM_FIELDS = ("stream", "stream_options")
 
 
 def asking_for_ids(request: Json, tap: Tap) -> Json | None:
@@ -79,26 +69,10 @@ def asking_for_prompt(request: Json, engine: Engine) -> Json | None:
     return None
 
 
-def as_tokenize_request(request: Json) -> Json:
-    return omit(request, *_STREAM_FIELDS)
-
-
-def as_shortest_chat(request: Json, engine: Engine) -> Json:
-    """Streamed, as an unstreamed turn that fails gives no prompt, and older Dynamo shows it only in a stream."""
-    left_out = (*_STREAM_FIELDS, *BUDGET_FIELDS, "min_tokens")
-    question = omit(request, *left_out) | {"stream": True, "max_tokens": 1}
-    if engine.prompt_field is PromptField.RENDER_ONLY:
-        return question | {"stream": False, RENDER_ONLY: True}  # the budget is for a server that ignores the field
-    if engine.prompt_field is PromptField.NVEXT:
-        question = with_nvext(question, "annotations", _ANNOTATION) or question
-    question = asking_for_prompt(question, engine) or question
-    return (asking_for_ids(question, engine.tap) if engine.tap else None) or question
-
-
 def take_prompt(chunk: Json, *, hide: bool) -> PromptIds | None:
     """None where the chunk has none."""
-    if PROMPT_KEY in chunk:
-        return _as_prompt(chunk.pop(PROMPT_KEY) if hide else chunk[PROMPT_KEY])
+    if at_the_top := _as_prompt(chunk.pop(PROMPT_KEY, None) if hide else chunk.get(PROMPT_KEY)):
+        return at_the_top
     for name, key in _IN_AN_EXTENSION.items():
         if key in (extension := as_object(chunk.get(name))):
             prompt = extension.pop(key) if hide else extension[key]
@@ -109,51 +83,15 @@ def take_prompt(chunk: Json, *, hide: bool) -> PromptIds | None:
 
 
 def _as_prompt(value: object) -> PromptIds | None:
-    if not isinstance(value, Unparsed):
-        ids = compact(value)
-        return PromptIds(len(ids), ids, lambda: ids) if ids else None
-    text = value.numbers
-    first_user = text.find(_FIRST_USER)
-    if first_user < 0:
-        return _as_prompt(_parsed(text))
-    return PromptIds(text.count(b",") + 1, _parsed(text[:first_user]), partial(_parsed, text))
+    if isinstance(value, Unparsed) and (first_user := value.numbers.find(_FIRST_USER)) >= 0:
+        numbers = value.numbers
+        return PromptIds(numbers.count(b",") + 1, _parsed(numbers[:first_user]), partial(_parsed, numbers))
+    ids = _parsed(value.numbers) if isinstance(value, Unparsed) else compact(value)
+    return PromptIds(len(ids), ids, lambda: ids) if ids else None
 
 
-def _parsed(numbers: bytes) -> list[int]:
+def _parsed(numbers: bytes) -> array[int]:
     try:
-        return _read_ids(b"[%b]" % numbers)
-    except msgspec.DecodeError:
-        return []
-
-
-def shown_in(answer: bytes) -> ShownPrompt:
-    chunks = payloads_in(answer)
-    if text := next(filter(None, map(_text_of_prompt, chunks)), ""):
-        return ShownPrompt(200, text=text)
-    prompts = [
-        *map(_in_annotation, events_in(answer)),
-        *map(_prompt_in, chunks),
-    ]
-    has_ids = any(take_ids(chunk, c, hide=False) for chunk in chunks for c in as_objects(chunk.get("choices")))
-    return ShownPrompt(200, next(filter(None, prompts), ()), has_ids)
-
-
-def _prompt_in(chunk: Json) -> Sequence[int]:
-    prompt = take_prompt(chunk, hide=False)
-    return prompt.read() if prompt else compact(chunk.get("tokens"))
-
-
-def _text_of_prompt(answer: Json) -> str:
-    """llama.cpp's, or Ollama's."""
-    return as_text(answer.get("prompt") or as_object(answer.get("_debug_info")).get("rendered_template"))
-
-
-def _in_annotation(event: bytes) -> array[int] | None:
-    """`event: token_ids`, and a comment that holds a JSON list in a JSON string."""
-    fields = dict(line.partition(b":")[::2] for line in event.splitlines() if line)
-    if fields.get(b"event", b"").strip() != _ANNOTATION.encode():
-        return None
-    try:
-        return compact(loads(fields.get(b"", b"").strip(b' "')))
+        return compact(loads(b"[%b]" % numbers))
     except ValueError:
-        return None
+        return array("I")

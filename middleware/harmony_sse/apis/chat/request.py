@@ -14,7 +14,7 @@ from ...request.conversation import Conversation, Message, Options, RawGeneratio
 from ...request.refusals import Change, Changes
 from ...request.upstream_request import ShownPrompt
 from .. import openai_fields
-from . import completions, generate, history, ids
+from . import completions, generate, history, ids, question
 
 _STREAM_WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 # Past these the engine gets them, as to look for them here would be slow.
@@ -107,11 +107,11 @@ class ChatRequest(openai_fields.OpenAIRequest):
         if omitting:
             request = {**request, "messages": request["messages"][:-omitting]}
         if route == self.route:
-            return ids.as_shortest_chat(request, engine)
-        return ids.as_tokenize_request(request)
+            return question.as_shortest_chat(request, engine)
+        return question.as_tokenize_request(request)
 
     def shown_in(self, answer: bytes) -> ShownPrompt:
-        return ids.shown_in(answer)
+        return question.shown_in(answer)
 
     def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
         return completions.loses_nothing(request, engine)

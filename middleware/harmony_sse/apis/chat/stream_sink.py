@@ -223,7 +223,7 @@ class ChoiceWriter:
             chunk.must_be_rewritten()
 
     def _is_unchanged(self, chunk: Chunk, events: list[Event]) -> bool:
-        """The short way for the common chunk: one text, and nothing before it that waits."""
+        """A quick test for the common chunk: one text, and nothing before it that waits."""
         delta = chunk.delta
         if not chunk.is_intact or chunk.finish or delta.calls:
             return False

@@ -14,7 +14,7 @@ from ...request.conversation import Conversation, Message, Options, PastCall, Ra
 from ...request.refusals import Change, Changes
 from ...request.upstream_request import ShownPrompt
 from .. import openai_fields
-from ..chat import generate, ids
+from ..chat import generate, question
 from ..chat.generate import NO_STOPS
 from ..chat.history import read_call
 from ..chat.request import ChatRequest
@@ -31,7 +31,9 @@ class OllamaRequest(RequestFormat):
         return replace(options, tools=options.tools._replace(needs_objects=True))
 
     def contract(self, request: Json, on_bad_call: str, *, checks_all: bool = False) -> Contract:
-        return _CHAT.contract(chat_fields(request) | {"messages": request.get("messages")}, on_bad_call)
+        return _CHAT.contract(
+            chat_fields(request) | {"messages": request.get("messages")}, on_bad_call, checks_all=checks_all
+        )
 
     def read(self, request: Json) -> Conversation:
         entries = request.get("messages")
@@ -60,7 +62,7 @@ class OllamaRequest(RequestFormat):
         return self.with_budget(omit(request, "keep_alive"), 1) | {"stream": False, RENDER_ONLY: True}
 
     def shown_in(self, answer: bytes) -> ShownPrompt:
-        return ids.shown_in(answer)
+        return question.shown_in(answer)
 
     def is_kept_by_completions(self, request: Json, engine: Engine) -> bool:
         return True

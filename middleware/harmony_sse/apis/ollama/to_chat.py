@@ -53,10 +53,19 @@ class Request(Struct):
 
 def translate(fields: Json, context: Context) -> Translation:
     """Raises BadRequest for a malformed request."""
+    entries = fields.get("messages")
+    if isinstance(entries, list):
+        fields = fields | {"messages": list(map(_in_lower_case, entries))}
     request = checked(fields, Request)
     repairs: set[Repair] = set()
     chat = chat_fields(fields) | {"messages": _history(request.messages, context.engine, repairs)}
     return Translation(chat, OllamaSink, frozenset(repairs), needs_object_arguments=True)
+
+
+def _in_lower_case(entry: Any) -> Any:
+    """Ollama takes a role in any case."""
+    role = as_object(entry).get("role")
+    return entry | {"role": role.lower()} if isinstance(role, str) else entry
 
 
 def chat_fields(request: Json) -> Json:
