@@ -103,7 +103,7 @@ def ask_for_json(url):
 
 def asking_for_the_prompt(folder):
     """The proxy as it is by default, beside one that stays on the chat route and so asks nothing."""
-    rules = [{"when": "[paced]", "say": "<|channel|>final<|message|>weigh<|return|>"}]
+    rules = [{"when": "[paced]", "say": "<|channel|>final<|message|>We weigh it.<|return|>"}]
     print("First token in ms: the engine alone, the proxy with no question, the proxy")
     for name, flags in {"sglang-1.0.1": (), "llamacpp-9222": (), "ollama-0.24.0": ("--context", "32768")}.items():
         with (
