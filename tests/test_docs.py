@@ -38,12 +38,7 @@ def blocks(language):
 
 def test_no_snippet_is_of_a_kind_that_is_not_run():
     """`make test-engines` asks Prometheus."""
-    assert {kind for _, kind, _ in BLOCKS} == {"python", "sh", "text", "mermaid", "promql", "toml"}
-
-
-def test_the_readme_sets_codex_up_as_the_recipe_that_is_run():
-    (config,) = (text for _, kind, text in BLOCKS if kind == "toml")
-    assert f"```toml\n{config}```" in (ROOT / "docs/recipes.md").read_text()
+    assert {kind for _, kind, _ in BLOCKS} == {"python", "sh", "text", "mermaid", "promql"}
 
 
 @pytest.mark.parametrize("code", blocks("python"))
@@ -72,6 +67,8 @@ def test_shell(script):
                 server.url = "http://127.0.0.1:" + re.search(r" --port (\d+)", line)[1]
                 stack.enter_context(server)
                 continue
+            if line == "make test":
+                continue  # this is it
             # The environment is filled already.
             line = line.replace("make demo", "$(make -n demo | tail -1 | sed s,.venv/bin/,,)")
             done = subprocess.run(

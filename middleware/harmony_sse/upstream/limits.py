@@ -1,4 +1,9 @@
-"""What an upstream's responses show that it cannot do. That is kept for a while, and told to the operator."""
+"""What an upstream's responses show that it cannot do. That is kept for a while, and told to the operator.
+
+One client's bad request must not change what others get. So a field counts as refused only if the refusal named it
+alone, and the request then succeeded without it, and a limit on tokens only if a request that kept to it succeeded. A
+route counts as missing after three 404 or 405 running. Three 5xx only rest it, for the credentials that got them.
+"""
 
 from __future__ import annotations
 

@@ -213,7 +213,10 @@ class TokenReader:
         return [*ids, *NEXT_MESSAGE] if ids else []
 
     def _next_header(self) -> list[int]:
-        """A broken header is kept, repaired, only where it leaves no doubt."""
+        """A broken header is kept, repaired, only where it leaves no doubt.
+
+        `final` is forced after reasoning only with no tools offered, as otherwise a call may have been lost.
+        """
         turn = self.router.turn
         broken = self.router.broken_header or Header()
         if broken.recipient and turn.tools.declares(broken.recipient):
