@@ -37,7 +37,7 @@ _MOVE = (
 _NO_TOKENS = "{engine} returned no token ids, so text that its parser drops is lost"
 _USE_COMPLETIONS = (
     ": set source=completions (--source completions, or HARMONY_SSE_SOURCE=completions), "
-    f"or, if the upstream is a gateway, {_MOVE}"
+    f"which skips any guardrail on the chat route, or, if the upstream is a gateway, {_MOVE}"
 )
 _IN_A_GATEWAY = (
     "the upstream gives no token ids and no resume, so most broken turns cannot be mended here. If it is a gateway, "
