@@ -21,5 +21,6 @@ async def chat(request):
 app = Starlette(routes=[Route("/v1/chat/completions", chat, methods=["POST"])])
 app.add_middleware(HarmonyMiddleware)
 scope = local_scope("POST", "/v1/chat/completions", [])
-_, body = anyio.run(fetch, app, scope, b'{"model": "gpt-oss", "stream": true}', 1 << 20)
+request = {"model": "gpt-oss", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+_, body = anyio.run(fetch, app, scope, json.dumps(request).encode(), 1 << 20)
 assert b'{"content":"Hi"}' in body and b"<|" not in body and body.endswith(b"[DONE]\n\n"), body

@@ -18,6 +18,7 @@ from harmony_sse.engines import ENGINES, OLLAMA_GENERATE, Model
 from harmony_sse.harmony.grammar.header import opens_with_header
 from harmony_sse.harmony.markers import MARKERS
 from harmony_sse.harmony.read.ending import OnEmpty
+from harmony_sse.harmony.read.spellings import spelling_of
 from harmony_sse.harmony.read.tokens import Numbering
 from harmony_sse.request.conversation import Options
 from harmony_sse.request.plan import Plan
@@ -152,7 +153,9 @@ def parser(data):
     size, finish = len(data) % 7 + 1, ("stop", "length", None)[len(data) % 3]
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
     is_raw = len(data) % 2
-    may_be_headless = not is_raw and "<|end|><|start|>assistant" in text and not opens_with_header(text)
+    has_late_header = "<|end|><|start|>assistant" in text and not opens_with_header(text)
+    has_stripped_one = "assistantfinal" in text and spelling_of(text) == "plain" and not opens_with_header(text)
+    may_be_headless = not is_raw and (has_late_header or has_stripped_one)
     try:
         cut, whole = (corpus.read(each, finish, raw=is_raw) for each in (pieces, [text]))
         assert cut == whole or may_be_headless
