@@ -153,7 +153,7 @@ def parser(data):
     size, finish = len(data) % 7 + 1, ("stop", "length", None)[len(data) % 3]
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
     is_raw = len(data) % 2
-    has_late_header = "<|end|><|start|>assistant" in text and not opens_with_header(text)
+    has_late_header = ("<|start|>assistant" in text or "<|channel|>" in text) and not opens_with_header(text)
     has_stripped_one = "assistantfinal" in text and spelling_of(text) == "plain" and not opens_with_header(text)
     may_be_headless = not is_raw and (has_late_header or has_stripped_one)
     try:
