@@ -168,7 +168,9 @@ def request(data):
 
     def others(asked):
         messages = asked["messages"] if isinstance(asked.get("messages"), list) else []
-        return dumps([m.get("content") for m in messages if isinstance(m, dict) and m.get("role") != "assistant"])
+        entries = [entry for entry in messages if isinstance(entry, dict)]
+        # Ollama takes a role in any case.
+        return dumps([entry.get("content") for entry in entries if str(entry.get("role")).lower() != "assistant"])
 
     try:
         if asked := load_object(data):
