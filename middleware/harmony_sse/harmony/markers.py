@@ -28,6 +28,7 @@ ID_OF = {
 }  # fmt: skip
 MARKER_OF = {token: marker for marker, token in ID_OF.items()}
 TERMINATOR_IDS = tuple(ID_OF[marker] for marker in TERMINATORS)
+END_OF_TURN_IDS = (ID_OF[RETURN], ID_OF[CALL], ID_OF[END_OF_TEXT])
 HEADER_IDS = frozenset(ID_OF[marker] for marker in HEADER_MARKERS)
 FIRST_SPECIAL_ID = 199998
 ASSISTANT_ID = 173781

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ...base.codec import Json, as_object, as_objects, as_requested_count, omit
 from ...engines import OLLAMA_GENERATE, Engine, Tap
 from ...harmony.contract import Contract
-from ...harmony.markers import CALL, END_OF_TEXT, ID_OF, MARKER, RETURN, TERMINATOR_IDS
+from ...harmony.markers import END_OF_TURN_IDS, MARKER, TERMINATOR_IDS
 from ...request.conversation import Conversation, Message, Options, RawGeneration
 from ...request.refusals import Change, Changes
 from ...request.upstream_request import ShownPrompt
@@ -21,7 +21,6 @@ _STREAM_WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 _MAX_STOP_STRINGS = 32
 _MAX_STOP_CHARS = 256
 _KEEP_THE_MATCH = ("include_stop_str_in_output", "no_stop_trim")  # vLLM's, and SGLang's
-_ENDS_OF_A_TURN = (ID_OF[RETURN], ID_OF[CALL], ID_OF[END_OF_TEXT])
 _CAP_FIELD = "thinking_token_budget"
 _CAP_INSIDE = {"reasoning": "max_tokens", "thinking": "budget_tokens"}
 
@@ -180,7 +179,7 @@ def stop_strings_in(request: Json) -> tuple[str, ...]:
 def stop_tokens_in(request: Json) -> frozenset[int]:
     tokens = request.get("stop_token_ids")
     listed = map(as_requested_count, tokens) if isinstance(tokens, list) else ()
-    return frozenset(token for token in listed if token is not None and token not in _ENDS_OF_A_TURN)
+    return frozenset(token for token in listed if token is not None and token not in END_OF_TURN_IDS)
 
 
 def includes_stop_string(request: Json) -> bool:

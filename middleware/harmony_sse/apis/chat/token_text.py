@@ -11,14 +11,13 @@ from collections.abc import Sequence
 from ...base.codec import Json, as_object, as_objects, as_text
 from ...base.errors import NO_MARKERS, Failure
 from ...harmony.events import Delta
-from ...harmony.markers import CALL, CHANNELS, END_OF_TEXT, ID_OF, MARKER_START, PATIENCE, RETURN
+from ...harmony.markers import CHANNELS, END_OF_TURN_IDS, ID_OF, MARKER_START, PATIENCE, RETURN
 from ...request.upstream_request import UpstreamRequest
 from ...stream.facts import Fact, Output, ResponseEnd
 from ...stream.protocols import Setup
 from ...stream.slots import Kind, SlotFinder
 from .source import TEXT_SLOTS, CompletionsSource
 
-_STOP_TOKENS = (ID_OF[RETURN], ID_OF[CALL], ID_OF[END_OF_TEXT])
 _STRIPPED_OPENINGS = (*CHANNELS, " to=")
 _NO_MARKERS = Failure("the engine's raw output has no markers", NO_MARKERS)
 _SLOTS = SlotFinder(TEXT_SLOTS | {"response": Kind.TEXT, "created_at": Kind.OTHER})
@@ -77,7 +76,7 @@ class TokenTextSource(CompletionsSource):
             return ()
         ids = self.vocabulary.read(as_text(as_object(entry["delta"]).get("content")))
         if ids:
-            self._is_open = ids[-1] not in _STOP_TOKENS
+            self._is_open = ids[-1] not in END_OF_TURN_IDS
         if self._is_open and entry.get("finish_reason") == "stop":
             self._is_open = False
             ids.append(ID_OF[RETURN])
