@@ -167,7 +167,10 @@ def _tools(request: Request) -> list[Json]:
 
 def _tool_changes(request: Request) -> Iterator[tuple[str, Json, str]]:
     for at, entry in enumerate(request.messages):
-        for kind, block, place in blocks_in(entry.content or "", f"messages[{at}].content"):
+        blocks = entry.content if isinstance(entry.content, list) else []
+        if not any(block.get("type") in (*TOOL_CHANGES, "compaction") for block in blocks):
+            continue  # the history's reader has checked them already
+        for kind, block, place in blocks_in(blocks, f"messages[{at}].content"):
             if kind == "compaction":
                 yield from blocks_in(checked(block, Compaction, place).tool_changes or [], f"{place}.tool_changes")
             elif kind in TOOL_CHANGES:

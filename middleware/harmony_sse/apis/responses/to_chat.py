@@ -140,8 +140,10 @@ def translate(fields: Json, context: Context) -> Translation:
     has_memory = context.recalled is not None
     kept = Kept(references.earlier_ids(fields), _input(request, references if has_memory else None))
     earlier = references.items_of(kept.earlier)
-    fields = updates.as_updated(fields, [*earlier, *kept.input])
-    request = checked(fields, _Request)
+    updated = updates.as_updated(fields, [*earlier, *kept.input])
+    if updated is not fields:
+        fields = updated
+        request = checked(fields, _Request)
     repairs = set() if request.text.verbosity in (None, "medium") else {Repair.VERBOSITY}
     read_with = partial(_messages, request, earlier, kept.input)
     chat["messages"] = read_with(_InputReader(context.engine, repairs))
